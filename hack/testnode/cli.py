@@ -1,0 +1,80 @@
+"""Run a throwaway Kubernetes node by hand. See docs/test-node.md."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from .host import NodeError, report
+from .images import ensure_image
+from .machine import Machine
+from .node import Node
+from .recipes import RECIPES
+
+_PROJECT = Path(__file__).resolve().parents[2]
+
+
+def _build(args: argparse.Namespace) -> None:
+    print(ensure_image(args.name))
+
+
+def _up(args: argparse.Namespace) -> None:
+    if args.nri and not RECIPES[args.name].has_nri:
+        raise NodeError(f"the containerd of the {args.name} node has no NRI")
+    with Node.boot(args.name) as node:
+        if args.mismatched or args.nri:
+            node.reset(mismatched=args.mismatched, nri=args.nri)
+        node.start_kubelet()
+        node.machine.detach()
+    report(f"{args.name} is up; enter it with `hack/node ssh`, stop it with `hack/node down`")
+
+
+def _ssh(args: argparse.Namespace) -> None:
+    terminal = ["-t"] if sys.stdin.isatty() and sys.stdout.isatty() else []
+    os.execvp("ssh", [*Node.attach().ssh_command(*terminal), *args.command])
+
+
+def _install(_: argparse.Namespace) -> None:
+    Node.attach().install(_PROJECT)
+
+
+def _down(_: argparse.Namespace) -> None:
+    if machine := Machine.running():
+        machine.kill()
+    else:
+        report("no test node is running")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hack/node", description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    up = commands.add_parser("up", help="boot a node and leave it running, with kubelet started")
+    up.add_argument("name", choices=RECIPES)
+    up.add_argument("--mismatched", action="store_true", help="put containerd on cgroupfs while kubelet is on systemd")
+    up.add_argument("--nri", action="store_true", help="turn on containerd's NRI")
+    up.set_defaults(action=_up)
+
+    ssh = commands.add_parser("ssh", help="open a shell on the node, or run a command there")
+    ssh.add_argument("command", nargs=argparse.REMAINDER)
+    ssh.set_defaults(action=_ssh)
+
+    commands.add_parser("install", help="install this checkout on the node").set_defaults(action=_install)
+    commands.add_parser("down", help="stop the node and discard its disk").set_defaults(action=_down)
+
+    build = commands.add_parser("build", help="build a node's image, unless it is cached, and print its directory")
+    build.add_argument("name", choices=RECIPES)
+    build.set_defaults(action=_build)
+    return parser
+
+
+def main() -> int:
+    args = _parser().parse_args()
+    try:
+        args.action(args)
+    except (NodeError, OSError) as error:
+        report(f"error: {error}")
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

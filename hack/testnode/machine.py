@@ -1,0 +1,158 @@
+"""The QEMU process: one at a time, and never outliving its owner."""
+
+import fcntl
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from .host import NodeError, cache_dir, tail
+from .recipes import Recipe, recipe_named
+
+# Standard input is a pipe from the owner. The kernel closes it however the owner ends, and unlike PR_SET_PDEATHSIG
+# that does not depend on which thread started the guest and leaves someone alive to clean up.
+_SUPERVISOR = """
+directory=$1; shift
+"$@" </dev/null &
+qemu=$!
+{ read -r word; [ "$word" = detach ] || kill -KILL $qemu; } <&0 &
+wait $qemu
+kill $! 2>/dev/null
+rm -rf "$directory"
+"""
+
+
+@dataclass(frozen=True)
+class Machine:
+    recipe: Recipe
+    image: Path
+    directory: Path
+    port: int
+    supervisor: "subprocess.Popen[bytes] | None" = None
+
+    @classmethod
+    def start(cls, recipe: Recipe, image: Path) -> "Machine":
+        with _lock_path().open("a+") as lock, _console_path().open("ab") as console:
+            if not _try_lock(lock):
+                raise NodeError(
+                    "a test node is already running, and only one runs at a time\n"
+                    "hint: wait for the run that uses it, or stop it with `hack/node down`"
+                )
+            console.truncate(0)
+            directory, port = Path(tempfile.mkdtemp(prefix="testnode-")), _free_port()
+            lock.truncate(0)
+            json.dump({"name": recipe.name, "image": str(image), "directory": str(directory), "port": port}, lock)
+            lock.flush()
+            supervisor = subprocess.Popen(
+                ["bash", "-c", _SUPERVISOR, "testnode", str(directory), *_qemu(recipe, image, directory, port)],
+                stdin=subprocess.PIPE,
+                stdout=console,
+                stderr=console,
+                env={**os.environ, "TMPDIR": str(directory)},
+                pass_fds=[lock.fileno()],  # The lock lasts exactly as long as the guest.
+                start_new_session=True,
+            )
+        return cls(recipe, image, directory, port, supervisor)
+
+    @classmethod
+    def running(cls) -> "Machine | None":
+        if not _locked():
+            return None
+        state = json.loads(_lock_path().read_text())
+        return cls(recipe_named(state["name"]), Path(state["image"]), Path(state["directory"]), state["port"])
+
+    def alive(self) -> bool:
+        return self.directory.exists()
+
+    def console(self) -> str:
+        return tail(_console_path().read_text(errors="replace"))
+
+    def detach(self) -> None:
+        if self.supervisor and self.supervisor.stdin:
+            self.supervisor.stdin.write(b"detach\n")
+            self.supervisor.stdin.close()
+
+    def release(self) -> None:
+        """Stop the guest if this process owns it."""
+        if self.supervisor and self.supervisor.stdin and not self.supervisor.stdin.closed:
+            self.supervisor.stdin.close()
+            self.supervisor.wait()
+
+    def kill(self) -> None:
+        """Stop the guest, whoever started it."""
+        with suppress(FileNotFoundError, ProcessLookupError):
+            os.kill(int((self.directory / "qemu.pid").read_text()), signal.SIGKILL)
+        deadline = time.monotonic() + 30
+        while _locked():
+            if time.monotonic() > deadline:
+                raise NodeError(f"QEMU did not exit; its pid is in {self.directory}/qemu.pid")
+            time.sleep(0.05)
+
+
+def _lock_path() -> Path:
+    return cache_dir() / "node.lock"
+
+
+def _console_path() -> Path:
+    return cache_dir() / "console.log"
+
+
+def _try_lock(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _locked() -> bool:
+    with _lock_path().open("a") as lock:
+        return not _try_lock(lock)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _accelerator() -> str:
+    # Some sandboxes offer a /dev/kvm that opens but kills its guests; their CPUs show neither flag.
+    if re.search(r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text()) and os.access("/dev/kvm", os.R_OK | os.W_OK):
+        return "-accel kvm"
+    return "-accel tcg,thread=multi"
+
+
+def _qemu(recipe: Recipe, image: Path, directory: Path, port: int) -> list[str]:
+    kernel = (
+        "root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet panic=-1 net.ifnames=0 systemd.show_status=error "
+        # Hardening and self-tests only slow a throwaway guest, and a starved virtual CPU is not a broken clock.
+        "mitigations=off init_on_alloc=0 apparmor=0 audit=0 cryptomgr.notests nowatchdog no_timer_check tsc=reliable"
+    )
+    if not recipe.cgroup_v2:
+        kernel += " systemd.unified_cgroup_hierarchy=0"
+    # SMT is only visible to the guest with an Intel model.
+    hardware = f"""
+        {_accelerator()} -cpu Nehalem,vendor=GenuineIntel -smp 8,sockets=2,cores=2,threads=2 -m 2G
+        -object memory-backend-ram,id=m0,size=1G -numa node,nodeid=0,cpus=0-3,memdev=m0
+        -object memory-backend-ram,id=m1,size=1G -numa node,nodeid=1,cpus=4-7,memdev=m1
+        -nodefaults -no-reboot -display none -serial stdio -device nvme,drive=root,serial=root
+        -nic user,model=virtio-net-pci,restrict=on,ipv6=off,hostfwd=tcp:127.0.0.1:{port}-:22
+    """
+    disk = str(image / "disk.raw").replace(",", ",,")
+    return [
+        "qemu-system-x86_64",
+        *hardware.split(),
+        # `snapshot` sends writes to a qcow2 overlay that QEMU unlinks at once, so no exit can leave it behind.
+        *("-drive", f"file={disk},format=raw,if=none,id=root,snapshot=on"),
+        *("-kernel", str(image / "vmlinuz"), "-append", kernel),
+        *("-pidfile", str(directory / "qemu.pid")),
+    ]

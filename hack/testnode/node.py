@@ -1,0 +1,117 @@
+"""A Kubernetes node in a throwaway guest."""
+
+import json
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from shlex import quote
+from typing import Any, Self, TypeVar
+
+from . import configs, pods, product
+from .guest import Guest
+from .host import NodeError, Progress, report
+from .images import ensure_image
+from .machine import Machine
+from .recipes import recipe_named
+
+T = TypeVar("T")
+
+
+class Node(Guest):
+    def __init__(self, machine: Machine) -> None:
+        super().__init__(machine)
+        self.name = machine.recipe.name
+        self.cgroup_v2 = machine.recipe.cgroup_v2
+        self.has_nri = machine.recipe.has_nri
+
+    @classmethod
+    def boot(cls, name: str, *, progress: Progress = report) -> Self:
+        """Build the image if need be and boot it. The node is as after `reset()`: healthy, with kubelet stopped."""
+        image = ensure_image(name, progress)
+        node = cls(Machine.start(recipe_named(name), image))
+        try:
+            progress(f"booting {name}")
+            node.connect()
+            node.reset()
+        except BaseException:
+            node.close()
+            raise
+        return node
+
+    @classmethod
+    def attach(cls) -> Self:
+        """The node that `hack/node up` started. Closing it leaves it running."""
+        machine = Machine.running()
+        if machine is None:
+            raise NodeError("no test node is running\nhint: start one with `hack/node up stable`")
+        return cls(machine)
+
+    def close(self) -> None:
+        self.machine.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def reset(self, *, mismatched: bool = False, nri: bool = False, kubelet_driver: str = "systemd") -> None:
+        """Remove all pods and all state of kubelet and runtimehook, and restart containerd. kubelet stays stopped."""
+        if kubelet_driver not in ("systemd", "cgroupfs"):
+            raise NodeError(f"kubelet_driver is systemd or cgroupfs, not {kubelet_driver!r}")
+        if mismatched and kubelet_driver != "systemd":
+            raise NodeError("a mismatched node has kubelet on the systemd driver")
+        if nri and not self.has_nri:
+            raise NodeError(f"the containerd of the {self.name} node has no NRI")
+        systemd_cgroup = kubelet_driver == "systemd" and not mismatched
+        script = Path(__file__).with_name("reset.sh").read_text()
+        # Kept in the guest, so that every process that attaches starts kubelet on the same driver.
+        script += f"printf {kubelet_driver} >/run/testnode-driver"
+        self.run(script, input=configs.containerd(self.machine.recipe, systemd_cgroup=systemd_cgroup, nri=nri))
+
+    def install(self, project_dir: str | Path) -> None:
+        """Install the project into /opt/runtimehook, with its commands on PATH. Running daemons are not restarted."""
+        product.install(self, Path(project_dir))
+
+    def start_kubelet(
+        self, endpoint: str = configs.CONTAINERD_ENDPOINT, config: Mapping[str, Any] | None = None
+    ) -> None:
+        """Start or restart kubelet, without waiting for it. `config` replaces top-level KubeletConfiguration keys."""
+        flags = configs.kubelet_flags(self.machine.recipe, endpoint)
+        self.run(
+            f"cd /var/lib/kubelet; cat >config.yaml; printf %s {quote(flags)} >kubeadm-flags.env\n"
+            "systemctl restart kubelet",
+            input=configs.kubelet(self.read("/run/testnode-driver"), config or {}),
+        )
+
+    def stop_kubelet(self) -> None:
+        self.run("systemctl stop kubelet")
+
+    def add_pod(self, manifest: Mapping[str, Any]) -> None:
+        """Add or replace a static pod. kubelet and the runtime know it as `<name>-node`."""
+        self.write(pods.manifest_path(manifest["metadata"]["name"]), json.dumps(manifest))
+
+    def remove_pod(self, name: str) -> None:
+        self.run(f"rm -f {quote(pods.manifest_path(name))}")
+
+    def logs(self, pod: str, container: str) -> str:
+        """What the container's latest attempt has written to standard output; empty if it has not started."""
+        return pods.stdout_of(self.run(pods.latest_log_script(pod, container)))
+
+    def journal(self, lines: int = 25) -> str:
+        """The last lines from each of kubelet, containerd and runtimehook."""
+        script = f"""
+            for unit in kubelet containerd 'runtimehook*'; do
+                echo "--- $unit"; journalctl --quiet --no-hostname --lines {lines} --unit "$unit" || true
+            done
+        """
+        return self.run(script, check=False)
+
+    def wait(self, predicate: Callable[[], T | None], what: str, timeout: float = 120, interval: float = 0.5) -> T:
+        """Poll until `predicate` returns something true, and return that."""
+        deadline = time.monotonic() + timeout
+        while not (value := predicate()):
+            if time.monotonic() > deadline:
+                raise NodeError(f"timed out after {timeout:g} s waiting for {what}\n{self.journal()}")
+            time.sleep(interval)
+        return value

@@ -17,6 +17,10 @@ from typing import IO
 from .host import NodeError, cache_dir, tail
 from .recipes import Recipe, recipe_named
 
+BUSY = """\
+a test node is already running, and only one runs at a time
+hint: wait for the run that uses it, or stop it with `hack/node down`"""
+
 # Standard input is a pipe from the owner. The kernel closes it however the owner ends, and unlike PR_SET_PDEATHSIG
 # that does not depend on which thread started the guest and leaves someone alive to clean up.
 _SUPERVISOR = """
@@ -42,10 +46,7 @@ class Machine:
     def start(cls, recipe: Recipe, image: Path) -> "Machine":
         with _lock_path().open("a+") as lock, _console_path().open("ab") as console:
             if not _try_lock(lock):
-                raise NodeError(
-                    "a test node is already running, and only one runs at a time\n"
-                    "hint: wait for the run that uses it, or stop it with `hack/node down`"
-                )
+                raise NodeError(BUSY)
             console.truncate(0)
             directory, port = Path(tempfile.mkdtemp(prefix="testnode-")), _free_port()
             lock.truncate(0)

@@ -11,7 +11,7 @@ from . import configs, pods, product
 from .guest import Guest
 from .host import NodeError, Progress, report
 from .images import ensure_image
-from .machine import Machine
+from .machine import BUSY, Machine
 from .recipes import recipe_named
 
 T = TypeVar("T")
@@ -27,6 +27,8 @@ class Node(Guest):
     @classmethod
     def boot(cls, name: str, *, progress: Progress = report) -> Self:
         """Build the image if need be and boot it. The node is as after `reset()`: healthy, with kubelet stopped."""
+        if Machine.running():  # Starting would say the same, but only after a build.
+            raise NodeError(BUSY)
         image = ensure_image(name, progress)
         node = cls(Machine.start(recipe_named(name), image))
         try:

@@ -61,5 +61,17 @@ fi
 
 : >/run/testnode-used
 mkdir -p /etc/kubernetes/manifests /var/lib/kubelet
-systemctl start containerd
-ctr -n k8s.io images import /usr/local/share/busybox.tar
+if [ -d /var/lib/containerd.fresh ]; then
+    cp -a /var/lib/containerd.fresh /var/lib/containerd
+    systemctl start containerd
+else
+    systemctl start containerd
+    ctr -n k8s.io images import /usr/local/share/busybox.tar
+    # Restoring this copy is far quicker than another import. Its databases are consistent while containerd is frozen.
+    pid=$(systemctl show --property MainPID --value containerd)
+    kill -STOP "$pid"
+    cp -a /var/lib/containerd /var/lib/containerd.fresh
+    kill -CONT "$pid"
+fi
+# containerd 1.6 tells systemd that it is ready before CRI is. CRI's last step is to open its streaming port.
+until [[ $(ss --listening --tcp --numeric --processes) == *'"containerd"'* ]]; do sleep 0.1; done

@@ -76,6 +76,9 @@ class Machine:
     def console(self) -> str:
         return tail(_console_path().read_text(errors="replace"))
 
+    def panicked(self) -> bool:
+        return b"Kernel panic" in _console_path().read_bytes()
+
     def detach(self) -> None:
         if self.supervisor and self.supervisor.stdin:
             self.supervisor.stdin.write(b"detach\n")

@@ -30,15 +30,23 @@ class Node(Guest):
         if Machine.running():  # Starting would say the same, but only after a build.
             raise NodeError(BUSY)
         image = ensure_image(name, progress)
-        node = cls(Machine.start(recipe_named(name), image))
-        try:
-            progress(f"booting {name}")
-            node.connect()
-            node.reset()
-        except BaseException:
-            node.close()
-            raise
-        return node
+        progress(f"booting {name}")
+        retries = 2
+        while True:
+            node = cls(Machine.start(recipe_named(name), image))
+            try:
+                node.connect()
+                node.reset()
+            except BaseException as error:
+                node.close()
+                # While the kernel patches its own code, as it does most at boot, another emulated CPU can run a stale
+                # translation and die on an int3. Emulating on one thread would rule that out, at half the speed.
+                if not (retries and isinstance(error, NodeError) and node.machine.panicked()):
+                    raise
+                retries -= 1
+                progress("the guest's kernel panicked; booting again")
+            else:
+                return node
 
     @classmethod
     def attach(cls) -> Self:

@@ -1,0 +1,1 @@
+"""Gives Kubernetes containers their cpuset, CFS quota and memory protection before they start."""

@@ -1,0 +1,3 @@
+from runtimehook.cli.main import main
+
+main()

@@ -1,0 +1,44 @@
+"""The commands that run the daemon."""
+
+import functools
+from typing import Any
+
+import click
+
+from runtimehook.cli import daemon
+from runtimehook.cli.daemon import DaemonOptions
+from runtimehook.cli.options import Command, Common, common, option
+from runtimehook.clients.endpoint import socket_path
+from runtimehook.frontends import proxy as cri_proxy
+from runtimehook.frontends.listener import listening
+
+
+def daemon_options(command: Command) -> Command:
+    @option("--log-format", type=click.Choice(["text", "json"]), default="text", help="The form of log lines.")
+    @option(
+        "--reconcile-interval",
+        type=click.FloatRange(0, 86400),
+        default=10,
+        metavar="SECONDS",
+        help="How often to reread the config and check the kernel; 0 for only on SIGHUP.",
+    )
+    @functools.wraps(command)
+    def with_options(shared: Common, log_format: str, reconcile_interval: float, **others: Any) -> Any:
+        return command(shared, DaemonOptions(log_format, reconcile_interval), **others)
+
+    return with_options
+
+
+@click.command()
+@option("--listen", metavar="ENDPOINT", default="unix:///run/runtimehook/cri.sock", help="The socket for kubelet.")
+@common
+@daemon_options
+def proxy(shared: Common, options: DaemonOptions, listen: str) -> None:
+    """Run as a CRI proxy between kubelet and containerd."""
+    path = socket_path(listen)
+    daemon.run(
+        shared,
+        options,
+        cri_proxy.FRONTEND,
+        lambda engine, channel: listening(path, shared.runtime, cri_proxy.Proxy(engine, channel)),
+    )

@@ -1,0 +1,56 @@
+"""The commands that look at a node."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import click
+
+from runtimehook.cli import output
+from runtimehook.cli.options import Common, common, json_flag
+from runtimehook.clients.cri import Runtime, RuntimeFailure
+from runtimehook.clients.endpoint import dial
+from runtimehook.host.machine import Host
+from runtimehook.model.errors import OperatorError
+from runtimehook.report import resolve as resolving
+
+T = TypeVar("T")
+
+
+def with_runtime(options: Common, work: Callable[[Runtime], Awaitable[T]]) -> T:
+    async def connected() -> T:
+        async with dial(options.runtime) as channel:
+            return await work(Runtime(channel, timeout=20))
+
+    try:
+        return asyncio.run(connected())
+    except RuntimeFailure as error:
+        raise OperatorError(
+            f"the runtime at {options.runtime} did not answer ({error})",
+            "Run as root, check that containerd is up, or set --runtime-endpoint.",
+        ) from error
+
+
+@click.command()
+@click.argument("name", metavar="NAME_OR_ID")
+@json_flag
+@common
+def resolve(options: Common, name: str, as_json: bool) -> None:
+    """Print the actual cgroup of a pod or container.
+
+    Takes [NAMESPACE/]POD[/CONTAINER], a container's name, or the start of an id.
+    """
+    report = with_runtime(options, lambda runtime: resolving.resolve(Host(options.host_root), runtime, name))
+    if as_json:
+        output.print_json(report)
+        return
+    rows = []
+    for member in report.members:
+        by_path: dict[str, list[str]] = {}
+        for controller, path in sorted((member.cgroup or {}).items()):
+            by_path.setdefault(path, []).append(controller)
+        who = (f"{member.namespace}/{member.pod}", member.container or "(sandbox)", member.id[:13])
+        rows += [(*who, ",".join(names), path) for path, names in by_path.items()] or [(*who, "-", member.note)]
+    output.table(("POD", "CONTAINER", "ID", "CONTROLLERS", "CGROUP"), rows)
+    if report.parent and report.asked_parent and not report.inside_pod:
+        output.say(f"\nThis is outside the pod's cgroup, {report.asked_parent}, so the pod's limits do not cover it.")

@@ -1,0 +1,89 @@
+"""The commands that need neither root nor a node."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from runtimehook.cli import output
+from runtimehook.cli.options import Common, common, json_flag
+from runtimehook.model.errors import OperatorError
+from runtimehook.policy import config, manifest
+from runtimehook.policy.document import MAX_BYTES, DocumentError
+from runtimehook.report import explain as explaining
+from runtimehook.store.config_file import ConfigFile, read_input
+
+
+@click.command("check-config")
+@click.argument("file", type=click.Path(path_type=Path))
+@json_flag
+@common
+def check_config(_: Common, file: Path, as_json: bool) -> None:
+    """Validate a config file."""
+    try:
+        parsed = ConfigFile(file).load()
+    except OperatorError as error:
+        if as_json:
+            output.print_json({"valid": False, "error": str(error), "warnings": []})
+        raise
+    warnings = [warning.in_file(file) for warning in config.warnings(parsed)]
+    if as_json:
+        output.print_json({"valid": True, "error": None, "warnings": warnings})
+        return
+    for warning in warnings:
+        output.say(f"warning: {warning}")
+    output.say(f"{file} is valid: mode {parsed.mode}, {len(parsed.rules)} rule{'s' * (len(parsed.rules) != 1)}")
+
+
+@click.command()
+@click.argument("file", metavar="POD.yaml", type=click.Path(path_type=Path, allow_dash=True))
+@click.option("-n", "--namespace", default="default", show_default=True, help="For a manifest that names none.")
+@json_flag
+@common
+def explain(options: Common, file: Path, namespace: str, as_json: bool) -> None:
+    """Show what a manifest would get, and why.
+
+    Takes pods, workloads with a pod template, and lists of them; - reads standard input.
+    """
+    data = sys.stdin.buffer.read(MAX_BYTES + 1) if str(file) == "-" else read_input(file)
+    try:
+        pods = manifest.read_pods(data, namespace)
+    except DocumentError as error:
+        raise OperatorError(error.in_file(file)) from error
+    if not pods:
+        raise OperatorError(f"{file} has no pod", "Give a Pod, or a workload such as a Deployment.")
+    node, node_name = explaining.choose_node(options.host_root, named=options.named_root is not None)
+    report = explaining.explain(options.config.load(), node, node_name, pods)
+    if as_json:
+        output.print_json(report)
+    else:
+        _print_explanation(report)
+    sys.exit(0 if report.fine else 1)
+
+
+def _print_explanation(report: explaining.Explanation) -> None:
+    output.say(
+        f"On {report.node}" + (", in observe mode, which applies none of this:" * (report.mode == "observe") or ":")
+    )
+    for pod in report.pods:
+        for container in pod.containers:
+            output.say()
+            output.say(f"{pod.namespace}/{pod.name} ({pod.qos_class}), container {container.name}", bold=True)
+            rows = [
+                (
+                    setting,
+                    row.asked or "-",
+                    output.human(setting, row.wanted) if row.wanted else row.state,
+                    output.why(row),
+                )
+                for setting, row in container.settings.items()
+            ]
+            if rows:
+                output.table(("SETTING", "ASKED", "GETS", "SOURCE"), rows, indent=2)
+            else:
+                output.say(f"  ignored by {container.ignored_by}" if container.ignored_by else "  nothing is asked")
+            output.print_rules(container.rules)
+            for warning in container.warnings:
+                output.say(f"  warning: {warning}")
+            if container.refusal:
+                output.say(f"  would not start: {container.refusal}")

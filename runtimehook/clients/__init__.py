@@ -1,0 +1,1 @@
+"""Clients of the services around the daemon."""

@@ -1,0 +1,221 @@
+"""The calls that runtimehook itself makes to the runtime, and the translation of CRI's messages."""
+
+from collections.abc import AsyncIterator, Mapping
+from typing import TypeVar
+
+import grpc
+import msgspec
+from google.protobuf.message import DecodeError, Message
+from msgspec import Struct
+
+from runtimehook.model.records import STAMP_KEY
+from runtimehook.model.workload import (
+    ListedContainer,
+    ListedPod,
+    Listing,
+    Pod,
+    Resources,
+    SeenContainer,
+    SeenPod,
+    State,
+    own_annotations,
+)
+from runtimehook.wire import cri_pb2 as cri
+
+M = TypeVar("M", bound=Message)
+S = TypeVar("S", bound=Struct)
+_TIMEOUT = 60
+# UNKNOWN is containerd's word for a container whose shim it has lost. It may well be running.
+_STATES = {cri.CREATED: State.CREATED, cri.EXITED: State.EXITED}
+
+
+class RuntimeFailure(Exception):
+    """The runtime did not answer, or refused."""
+
+
+class NotFound(RuntimeFailure):
+    """The runtime has no such sandbox or container."""
+
+
+def resources_from(message: "cri.Resources | _RequestResources") -> Resources:
+    return Resources(
+        cpu_period=message.cpu_period,
+        cpu_quota=message.cpu_quota,
+        cpu_shares=message.cpu_shares,
+        memory_limit=message.memory_limit_in_bytes,
+        cpuset_cpus=message.cpuset_cpus,
+        cpuset_mems=message.cpuset_mems,
+        unified=dict(message.unified),
+    )
+
+
+def resources_to(resources: Resources) -> cri.Resources:
+    """Merging the result into a message changes only the fields that say something."""
+    return cri.Resources(
+        cpu_period=resources.cpu_period,
+        cpu_quota=resources.cpu_quota,
+        cpu_shares=resources.cpu_shares,
+        memory_limit_in_bytes=resources.memory_limit,
+        cpuset_cpus=resources.cpuset_cpus,
+        cpuset_mems=resources.cpuset_mems,
+        unified=resources.unified,
+    )
+
+
+def pod_from(
+    pod_id: str,
+    source: cri.PodConfig | cri.PodSandboxStatusResponse.Status,
+    linux: "cri.PodConfig.Linux | _RequestLinux",
+    handler: str = "",
+) -> Pod:
+    return Pod(
+        id=pod_id,
+        uid=source.metadata.uid,
+        namespace=source.metadata.namespace,
+        name=source.metadata.name,
+        labels=dict(source.labels),
+        annotations=own_annotations(source.annotations),
+        cgroup_parent=linux.cgroup_parent,
+        handler=handler,
+        resources=resources_from(linux.resources),
+    )
+
+
+# containerd's verbose status is JSON and no stable API, so every key may be missing.
+class _RequestResources(Struct, frozen=True):
+    cpu_period: int = 0
+    cpu_quota: int = 0
+    cpu_shares: int = 0
+    memory_limit_in_bytes: int = 0
+    cpuset_cpus: str = ""
+    cpuset_mems: str = ""
+    unified: dict[str, str] = {}
+
+
+class _RequestLinux(Struct, frozen=True):
+    cgroup_parent: str = ""
+    resources: _RequestResources = _RequestResources()
+
+
+class _Request(Struct, frozen=True):
+    linux: _RequestLinux = _RequestLinux()
+
+
+class _SpecCpu(Struct, frozen=True):
+    shares: int = 0
+    quota: int = 0
+    period: int = 0
+    cpus: str = ""
+    mems: str = ""
+
+
+class _SpecMemory(Struct, frozen=True):
+    limit: int = 0
+
+
+class _SpecResources(Struct, frozen=True):
+    cpu: _SpecCpu = _SpecCpu()
+    memory: _SpecMemory = _SpecMemory()
+    unified: dict[str, str] = {}
+
+
+class _SpecLinux(Struct, frozen=True):
+    resources: _SpecResources = _SpecResources()
+
+
+class _Spec(Struct, frozen=True):
+    annotations: dict[str, str] = {}
+    linux: _SpecLinux = _SpecLinux()
+
+
+class _Info(Struct, rename="camel"):
+    pid: int = 0
+    sandbox_id: str = msgspec.field(name="sandboxID", default="")
+    runtime_type: str = ""
+    config: _Request | None = None
+    runtime_spec: _Spec | None = None
+
+
+def _verbose(info: Mapping[str, bytes], key: str, kind: type[S]) -> S:
+    try:
+        return msgspec.json.decode(info.get(key, b"{}"), type=kind)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise RuntimeFailure(f"the runtime's verbose status is unreadable: {error}") from error
+
+
+class Runtime:
+    def __init__(self, channel: grpc.aio.Channel, timeout: float = _TIMEOUT) -> None:
+        self.channel = channel
+        self._timeout = timeout
+
+    async def list(self) -> Listing:
+        # Containers first: then none can be missing its sandbox for having been made between the two calls.
+        containers = await self._call("ListContainers", cri.Ref(), cri.ListContainersResponse)
+        pods = await self._call("ListPodSandbox", cri.Ref(), cri.ListPodSandboxResponse)
+        return Listing(
+            {
+                p.id: ListedPod(p.id, p.metadata.namespace, p.metadata.name, p.state == cri.POD_READY)
+                for p in pods.items
+            },
+            [
+                ListedContainer(
+                    c.id, c.pod_sandbox_id, c.metadata.name, _STATES.get(c.state, State.RUNNING), c.created_at
+                )
+                for c in containers.containers
+            ],
+        )
+
+    async def pod(self, pod_id: str) -> SeenPod:
+        request = cri.StatusRequest(id=pod_id, verbose=True)
+        reply = await self._call("PodSandboxStatus", request, cri.PodSandboxStatusResponse)
+        info, status = _verbose(reply.info, "info", _Info), reply.status
+        pod = pod_from(status.id or pod_id, status, (info.config or _Request()).linux, status.runtime_handler)
+        return SeenPod(pod, info.pid, info.runtime_type)
+
+    async def container(self, container_id: str) -> SeenContainer:
+        request = cri.StatusRequest(id=container_id, verbose=True)
+        reply = await self._call("ContainerStatus", request, cri.ContainerStatusResponse)
+        info, status = _verbose(reply.info, "info", _Info), reply.status
+        spec = info.runtime_spec or _Spec()
+        cpu, resources = spec.linux.resources.cpu, spec.linux.resources
+        return SeenContainer(
+            id=status.id or container_id,
+            pod_id=info.sandbox_id,
+            name=status.metadata.name,
+            state=_STATES.get(status.state, State.RUNNING),
+            pid=info.pid,
+            exit_code=status.exit_code,
+            requested=resources_from((info.config or _Request()).linux.resources),
+            spec=Resources(
+                cpu.period, cpu.quota, cpu.shares, resources.memory.limit, cpu.cpus, cpu.mems, resources.unified
+            ),
+            # The proxy's stamp is in the request; NRI's is only in the spec.
+            stamp=status.annotations.get(STAMP_KEY) or spec.annotations.get(STAMP_KEY, ""),
+        )
+
+    async def update(self, container_id: str, resources: Resources) -> None:
+        request = cri.UpdateContainerResourcesRequest(container_id=container_id, linux=resources_to(resources))
+        await self._call("UpdateContainerResources", request, cri.Ref)
+
+    async def reconnections(self) -> AsyncIterator[None]:
+        """Yields each time that the connection comes back after a break."""
+        broken = False
+        while True:
+            state = self.channel.get_state(try_to_connect=True)
+            if state is not grpc.ChannelConnectivity.READY:
+                broken = True
+            elif broken:
+                broken = False
+                yield
+            await self.channel.wait_for_state_change(state)
+
+    async def _call(self, method: str, request: Message, reply: type[M]) -> M:
+        call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
+        call = self.channel.unary_unary(f"/runtime.v1.RuntimeService/{method}")
+        try:
+            return reply.FromString(await call(request.SerializeToString(), timeout=self._timeout))
+        except grpc.aio.AioRpcError as error:
+            kind = NotFound if error.code() is grpc.StatusCode.NOT_FOUND else RuntimeFailure
+            raise kind(f"{method}: {error.details()}") from error
+        except DecodeError as error:
+            raise RuntimeFailure(f"{method}: the reply is not valid protobuf") from error

@@ -1,0 +1,1 @@
+"""The container lifecycle, every write, and reconciliation."""

@@ -1,0 +1,81 @@
+"""What front ends tell the engine, and what they are told."""
+
+from dataclasses import dataclass
+
+from runtimehook.model.workload import Pod, Resources
+
+
+@dataclass(frozen=True, slots=True)
+class Frontend:
+    """The ways in which front ends differ, as far as the engine must know."""
+
+    name: str
+    # Seconds for which a call may wait for facts, and a start for its barrier.
+    lookup_deadline: float
+    start_deadline: float
+    # Seconds after which a create, start or update with no outcome is asked about.
+    patience: float
+    # The runtime runs no update while it waits for our answer, and shows us our own updates.
+    inside_runtime: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """What to change in a request. With no patch, the request goes on untouched."""
+
+    patch: Resources | None = None
+    stamp: str = ""
+    # Names this create in its outcome, which may come when there is no container id yet.
+    ticket: object = None
+
+
+@dataclass(frozen=True, slots=True)
+class SandboxUp:
+    pod: Pod
+    pid: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class SandboxDown:
+    id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Created:
+    id: str
+    ticket: object = None
+
+
+@dataclass(frozen=True, slots=True)
+class CreateFailed:
+    ticket: object
+    # The call was cut off, so the container may exist all the same.
+    maybe: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Updated:
+    id: str
+    accepted: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Exited:
+    """The container has stopped or been removed."""
+
+    id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Unsure:
+    """Only the runtime knows how a call about this container ended; with no id, anything may have been missed."""
+
+    id: str = ""
+
+
+Event = SandboxUp | SandboxDown | Created | CreateFailed | Started | Updated | Exited | Unsure

@@ -1,0 +1,163 @@
+"""The engine that every front end calls. Until it has a usable config, every call passes through."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from runtimehook.clients.cri import Runtime
+from runtimehook.engine.calls import Decision, Event, Frontend, Unsure
+from runtimehook.engine.configuration import Configuration, settings_for
+from runtimehook.engine.context import Context
+from runtimehook.engine.guard import guard
+from runtimehook.engine.journal import Journal
+from runtimehook.engine.lifecycle import Lifecycle
+from runtimehook.engine.workers import Workers, after, within
+from runtimehook.host.machine import Host
+from runtimehook.model.records import DaemonRecord
+from runtimehook.model.workload import Container, Pod, Resources, State
+from runtimehook.plan.ledger import Ledger
+from runtimehook.store.config_file import ConfigFile
+from runtimehook.store.records import DAEMON, RecordStore
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(
+        self, frontend: Frontend, host: Host, runtime: Runtime, config: ConfigFile, store: RecordStore
+    ) -> None:
+        self.frontend, self._host, self._runtime, self._store = frontend, host, runtime, store
+        self.configuration = Configuration(config)
+        self.context: Context | None = None
+        self._lifecycle: Lifecycle | None = None
+        self._loaded = asyncio.Event()
+        self._journal = Journal(store)
+        self._ticks: Workers[None] = Workers("tick", self._tick, longest_retry=10)
+
+    async def create(self, pod: Pod, container: Container, sandbox_pid: int = 0) -> Decision:
+        """Raises Refused."""
+        if lifecycle := await self._once_loaded():
+            with self._call({"pod": str(pod), "container": container.name}):
+                return await lifecycle.create(pod, container, sandbox_pid)
+        return Decision()
+
+    async def start(self, container_id: str, pid: int = 0) -> None:
+        """The barrier before a container's first instruction. Raises Refused."""
+        if lifecycle := await self._once_loaded():
+            with self._call({"id": container_id}):
+                await lifecycle.start(container_id, pid)
+
+    async def update(self, container_id: str, asked: Resources) -> Decision:
+        """Takes kubelet's new values, which stay provisional until the Updated event."""
+        if lifecycle := await self._once_loaded():
+            with self._call({"id": container_id}):
+                return await lifecycle.update(container_id, asked)
+        return Decision()
+
+    def observe(self, event: Event) -> None:
+        """Idempotent, for events in any order. Never waits."""
+        if self._lifecycle:
+            with self._call({"event": type(event).__name__}):
+                self._lifecycle.observe(event)
+
+    def reload(self) -> None:
+        """Reads the config and the node again, and reconciles."""
+        self._ticks.mark(None)
+
+    @property
+    def unready(self) -> str:
+        """Why settings are not being enforced; empty when they are."""
+        if self.context is None:
+            return self.configuration.error or "the node has not been read yet"
+        reconciler = self.context.reconciler
+        return reconciler.error or ("" if reconciler.synced else "the runtime has not been listed yet")
+
+    async def run(self, interval: float) -> None:
+        """Owns every task until it is cancelled. With an interval of 0 there is no timer."""
+        try:
+            with guard({"in": "start"}):
+                await self._refresh()
+            self._loaded.set()
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._follow_runtime())
+                while interval:
+                    await asyncio.sleep(interval)
+                    self.reload()
+        finally:
+            await self.close()
+
+    async def idle(self) -> None:
+        """Waits until nothing is under way and the records are written."""
+        await self._loaded.wait()
+        await self._ticks.settled([None])
+        if self.context:
+            await self.context.idle()
+        await self._journal.flush()
+
+    async def close(self) -> None:
+        await self._ticks.close()
+        if self.context:
+            await self.context.close()
+        await self._journal.flush()
+        await self._journal.workers.close()
+        self._host.systemd.close()
+
+    async def _once_loaded(self) -> Lifecycle | None:
+        """A call can arrive in the moment that it takes to read the config and the records."""
+        if not self._loaded.is_set():
+            await within(after(self.frontend.lookup_deadline), self._loaded.wait())
+        return self._lifecycle
+
+    @contextmanager
+    def _call(self, about: dict[str, object]) -> Iterator[None]:
+        with guard(about):
+            try:
+                yield
+            finally:
+                if self.context:
+                    self.context.flush()
+
+    async def _follow_runtime(self) -> None:
+        async for _ in self._runtime.reconnections():
+            self.observe(Unsure())
+
+    async def _refresh(self) -> None:
+        changed = await self.configuration.refresh()
+        config = self.configuration.config
+        if config and self.context is None:
+            saved = await asyncio.to_thread(self._store.load)
+            ledger = Ledger(self._host.node(), config.limits, partial(settings_for, config), guard)
+            self.context = Context(self.frontend, ledger, self._host, self._runtime, self._journal, saved)
+            self._lifecycle = Lifecycle(self.context)
+            self.context.reconciler.request()
+        elif config and self.context:
+            node = self._host.node()
+            if changed or node != self.context.ledger.node:
+                self.context.ledger.configure(node, config.limits, partial(settings_for, config))
+                self.context.flush()
+        self._journal.mark(DaemonRecord, DAEMON, self._record)
+
+    async def _tick(self, _: None) -> bool:
+        await self._loaded.wait()
+        await self._refresh()
+        if context := self.context:
+            await context.reconciler.run_once()
+            self._read_back(context)
+        await self._journal.audit()
+        return True
+
+    def _read_back(self, context: Context) -> None:
+        containers = context.containers
+        for slot in context.ledger.slots():
+            with guard(slot.log_fields()):
+                if slot.run.state is State.RUNNING and not containers.workers.failing(slot) and containers.faults(slot):
+                    containers.workers.mark(slot)
+        for path in context.ledger.ancestors.paths() if context.reconciler.synced else ():
+            if not context.ancestors.workers.failing(path):
+                context.ancestors.workers.mark(path)
+
+    def _record(self, _: str) -> DaemonRecord:
+        state = self.configuration
+        return DaemonRecord(1, self.frontend.name, state.config.mode if state.config else "", state.digest, state.error)

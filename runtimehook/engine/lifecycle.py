@@ -1,0 +1,235 @@
+"""A container's way from create to exit: the calls that decide, and the events that say how they ended."""
+
+import logging
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from runtimehook.engine import barrier
+from runtimehook.engine.calls import (
+    Created,
+    CreateFailed,
+    Decision,
+    Event,
+    Exited,
+    SandboxDown,
+    SandboxUp,
+    Started,
+    Unsure,
+    Updated,
+)
+from runtimehook.engine.context import Context
+from runtimehook.engine.workers import after, within
+from runtimehook.model.errors import Refused
+from runtimehook.model.records import Stamp, encode
+from runtimehook.model.settings import NOTHING, show
+from runtimehook.model.workload import Container, Pod, Resources, State
+from runtimehook.plan.slots import Run, Sandbox, Slot
+
+log = logging.getLogger(__name__)
+_FULL_ID = 64
+# When a pod shrinks, kubelet writes the pod's own cgroup just after its containers, and tells nobody.
+_AFTER_RESIZE = 2.0
+
+
+@dataclass(frozen=True, slots=True)
+class _Ticket:
+    slot: Slot
+    run: Run
+
+
+class Lifecycle:
+    def __init__(self, context: Context) -> None:
+        self._context, self._ledger, self._reconciler = context, context.ledger, context.reconciler
+        self._frontend, self._writes = context.frontend, context.containers.workers
+
+    async def create(self, pod: Pod, container: Container, pid: int) -> Decision:
+        deadline = after(self._frontend.lookup_deadline)
+        # The runtime's copy of the pod comes first: a later create may carry annotations edited since.
+        if not self._reconciler.synced or (pod.id not in self._ledger.sandboxes and not pid):
+            await within(deadline, self._reconciler.run_once())
+        sandbox = self._sandbox(pod, pid)
+        if sandbox.placement is None and self._ledger.concerns(sandbox, container):
+            await within(deadline, self._context.placements.settled([sandbox]))
+        return self._decide(self._sandbox(pod, pid), container)
+
+    def _decide(self, sandbox: Sandbox, container: Container) -> Decision:
+        self._reconciler.touch((sandbox.pod.id, container.name))
+        try:
+            slot = self._ledger.admit(sandbox, container)
+        except Refused as refusal:
+            log.warning("create refused", {"pod": str(sandbox.pod), "container": container.name, "reason": refusal})
+            raise
+        self._writes.release(slot)
+        self._context.hold(slot, "create")
+        self._log_decision(slot)
+        ticket, values = _Ticket(slot, slot.run), slot.run.sent
+        if not values:
+            return Decision(ticket=ticket)
+        stamp = encode(Stamp(1, container.resources, values)).decode()
+        return Decision(self._context.containers.patch(values), stamp, ticket)
+
+    async def start(self, container_id: str, pid: int) -> None:
+        deadline = after(self._frontend.start_deadline)
+        slot = await self._find(container_id)
+        if slot is None or slot.run.state not in (State.CREATING, State.CREATED):
+            return
+        run = slot.run
+        self._created(slot, run.id)  # a start implies it, should that event have been lost
+        self._context.flush()
+        unmet = await barrier.prepare(self._context, slot, pid, deadline)
+        if slot.run.id != run.id or not slot.run.state.live:
+            return
+        self._context.containers.note_problems(slot, unmet)
+        unmet |= self._ledger.plan(slot).refusals()
+        if self._ledger.limits.enforce and (required := {k: v for k, v in unmet.items() if k in slot.settings.require}):
+            log.warning("start refused", {**slot.log_fields(), "reason": Refused(required)})
+            raise Refused(required)
+        self._context.hold(slot, "start")
+        self._ledger.advance(slot, State.STARTING)
+        self._reconciler.touch(run.id)
+
+    async def update(self, container_id: str, asked: Resources) -> Decision:
+        context, ledger = self._context, self._ledger
+        deadline = after(self._frontend.start_deadline)
+        slot = await self._find(container_id)
+        if slot is None:
+            return Decision()
+        run = slot.run
+        if self._is_echo(run, asked):
+            run.echoed = True
+            return Decision(context.containers.patch(ledger.note_changing(slot)))
+        context.hold(slot, "update")
+        self._reconciler.touch(run.id)
+        if not self._frontend.inside_runtime:
+            await within(deadline, self._writes.paused(slot))
+        if slot.run is not run or not run.state.live:
+            return Decision()
+        run.before_update = run.before_update or run.container.resources
+        ledger.resize(slot, run.container.resources.updated(asked))
+        context.flush()
+        await within(deadline, context.ancestors.workers.settled(context.ancestors.above(slot.sandbox, NOTHING)))
+        run.offered = ledger.note_changing(slot)
+        context.containers.clear_burst(slot, run.offered.cpu_quota or asked.values().cpu_quota)
+        return Decision(context.containers.patch(run.offered) if run.offered else None)
+
+    def _is_echo(self, run: Run, asked: Resources) -> bool:
+        # Some runtimes drop `unified` on the way to us.
+        own = run.own_update
+        return self._frontend.inside_runtime and own is not None and replace(asked, unified=own.unified) == own
+
+    def observe(self, event: Event) -> None:
+        ledger = self._ledger
+        match event:
+            case SandboxUp(pod, pid):
+                self._sandbox(pod, pid)
+            case SandboxDown(pod_id):
+                pod_id = _expand(pod_id, ledger.sandboxes)
+                self._reconciler.touch(pod_id)
+                if sandbox := ledger.sandboxes.get(pod_id):
+                    ledger.drop_sandbox(sandbox)
+            case CreateFailed(ticket, maybe):
+                self._create_failed(ticket, maybe)
+            case Created(container_id, _Ticket() as ticket) if self._is_current(ticket):
+                self._created(ticket.slot, container_id)
+            case Unsure(""):
+                self._reconciler.doubt(*ledger.by_id)
+            case _:
+                self._container_event(event)
+
+    def _container_event(self, event: Created | Started | Updated | Exited | Unsure) -> None:
+        ledger, container_id = self._ledger, _expand(event.id, self._ledger.by_id)
+        self._reconciler.touch(container_id)
+        slot = ledger.by_id.get(container_id)
+        if slot is None:
+            if not isinstance(event, Exited):
+                self._reconciler.request()
+            return
+        match event:
+            case Created():
+                self._created(slot, container_id)
+            case Started():
+                self._created(slot, container_id)
+                ledger.advance(slot, State.RUNNING)
+                self._writes.release(slot, "start")
+            case Updated(_, accepted):
+                self._updated(slot, accepted)
+            case Exited() if slot.run.state is State.CREATING:
+                self._create_failed(_Ticket(slot, slot.run), maybe=False)
+            case Exited():
+                ledger.advance(slot, State.EXITED)
+            case Unsure():
+                self._writes.release(slot)
+                self._reconciler.doubt(container_id)
+
+    def _is_current(self, ticket: _Ticket) -> bool:
+        return ticket.slot.run is ticket.run and ticket.run.state is State.CREATING
+
+    def _created(self, slot: Slot, container_id: str) -> None:
+        self._reconciler.touch(container_id, (slot.sandbox.pod.id, slot.name))
+        if slot.run.state is State.CREATING:
+            self._ledger.created(slot, container_id)
+            self._writes.release(slot, "create")
+
+    def _create_failed(self, ticket: object, maybe: bool) -> None:
+        if isinstance(ticket, _Ticket) and self._is_current(ticket):
+            slot = ticket.slot
+            self._reconciler.touch((slot.sandbox.pod.id, slot.name))
+            self._writes.release(slot, "create")
+            if not maybe:
+                self._ledger.abandon(slot)
+        # Its sandbox may be gone, or the name taken by a container that we have not heard of.
+        self._reconciler.request()
+
+    def _updated(self, slot: Slot, accepted: bool) -> None:
+        run = slot.run
+        if run.echoed:
+            run.echoed = False
+            return
+        if run.before_update is not None:
+            if accepted:
+                self._ledger.note_sent(slot, run.offered)
+            else:
+                self._ledger.resize(slot, run.before_update)
+            run.before_update, run.offered = None, NOTHING
+            self._ledger.dirty_slots.add(slot)
+            for path in self._context.ancestors.above(slot.sandbox, NOTHING):
+                if self._ledger.ancestors.holds(path):
+                    self._context.ancestors.workers.mark_later(path, _AFTER_RESIZE)
+        self._writes.release(slot, "update")
+
+    def _sandbox(self, pod: Pod, pid: int) -> Sandbox:
+        self._reconciler.touch(pod.id)
+        sandbox = self._ledger.add_sandbox(pod)
+        sandbox.pid = sandbox.pid or pid
+        if sandbox.placement is None and not self._context.placements.busy(sandbox):
+            self._context.placements.mark(sandbox)
+        return sandbox
+
+    async def _find(self, container_id: str) -> Slot | None:
+        def live() -> Slot | None:
+            slot = self._ledger.by_id.get(_expand(container_id, self._ledger.by_id))
+            return slot if slot and slot.run.state.live else None
+
+        if live() is None:
+            await within(after(self._frontend.lookup_deadline), self._reconciler.run_once())
+        return live()
+
+    def _log_decision(self, slot: Slot) -> None:
+        plan, fields = self._ledger.plan(slot), slot.log_fields()
+        for warning in slot.settings.warnings:
+            log.warning("annotation not used", {**fields, "reason": warning})
+        for setting, outcome in plan.outcomes.items():
+            given = show(setting, plan.values.get(setting)) if outcome.state == "given" else outcome.state
+            fields[setting] = f"{given} ({'; '.join(filter(None, (outcome.source, outcome.reason)))})"
+        if plan.outcomes:
+            level = logging.WARNING if plan.refusals() else logging.INFO
+            log.log(level, "decided" if self._ledger.limits.enforce else "would decide", fields)
+
+
+def _expand(prefix: str, known: dict[str, Sandbox] | dict[str, Slot]) -> str:
+    """containerd takes any unique prefix of an id, and crictl passes on what was typed."""
+    if prefix in known or len(prefix) >= _FULL_ID:
+        return prefix
+    matches = [one for one in known if one.startswith(prefix)]
+    return matches[0] if len(matches) == 1 and prefix else prefix

@@ -1,0 +1,141 @@
+"""Background work that is marked rather than queued: one run at a time for each key, on the state of that moment."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from runtimehook.engine.guard import guard
+
+K = TypeVar("K", bound=Hashable)
+_FIRST_RETRY = 0.1
+
+
+@dataclass(slots=True)
+class _Job:
+    marked: int = 0
+    done: int = 0
+    failures: int = 0
+    task: asyncio.Task[None] | None = None
+    timer: asyncio.TimerHandle | None = None
+    holds: dict[Hashable, asyncio.TimerHandle] = field(default_factory=dict)
+    progress: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Workers(Generic[K]):
+    """`settle` returns False to be run again, after a delay that doubles up to `longest_retry` seconds."""
+
+    def __init__(self, name: str, settle: Callable[[K], Awaitable[bool]], longest_retry: float = 300) -> None:
+        self._name = name
+        self._settle = settle
+        self._longest_retry = longest_retry
+        self._jobs: dict[K, _Job] = {}
+        self._closed = False
+
+    def mark(self, key: K) -> None:
+        job = self._job(key)
+        job.marked += 1
+        self._advance(key, job)
+
+    def mark_later(self, key: K, delay: float) -> None:
+        job = self._job(key)
+        job.timer = job.timer or asyncio.get_running_loop().call_later(delay, self.mark, key)
+
+    def hold(self, key: K, token: Hashable, patience: float, expired: Callable[[], None]) -> None:
+        """Starts no run for this key until the token is released, or `patience` seconds have passed."""
+
+        def expire() -> None:
+            self.release(key, token)
+            expired()
+
+        holds = self._job(key).holds
+        if token in holds:
+            holds[token].cancel()
+        holds[token] = asyncio.get_running_loop().call_later(patience, expire)
+
+    def release(self, key: K, token: Hashable = None) -> None:
+        """With no token, releases every hold."""
+        if job := self._jobs.get(key):
+            for held in [held for held in job.holds if token in (None, held)]:
+                job.holds.pop(held).cancel()
+            self._advance(key, job)
+
+    def held(self, key: K) -> bool:
+        return key in self._jobs and bool(self._jobs[key].holds)
+
+    def busy(self, key: K) -> bool:
+        """A run is under way or due."""
+        return key in self._jobs and self._jobs[key].done < self._jobs[key].marked
+
+    def failing(self, key: K) -> bool:
+        return key in self._jobs and self._jobs[key].failures > 0
+
+    def running(self) -> list[asyncio.Task[None]]:
+        return [job.task for job in self._jobs.values() if job.task]
+
+    async def settled(self, keys: Iterable[K]) -> None:
+        """Waits until each key has had a run that began after its latest mark. A failing key is tried again now."""
+        goals = []
+        for key in keys:
+            if self.failing(key) and not self.busy(key):
+                self.mark(key)
+            if job := self._jobs.get(key):
+                goals.append((job, job.marked))
+        for job, goal in goals:
+            while job.done < goal and not self._closed:
+                await job.progress.wait()
+
+    async def paused(self, key: K) -> None:
+        """Waits for the run under way on a held key."""
+        if (job := self._jobs.get(key)) and job.task:
+            await asyncio.wait([job.task])
+
+    async def close(self) -> None:
+        self._closed = True
+        for job in self._jobs.values():
+            job.progress.set()
+            for pending in filter(None, (job.task, job.timer, *job.holds.values())):
+                pending.cancel()
+        await asyncio.gather(*self.running(), return_exceptions=True)
+
+    def _job(self, key: K) -> _Job:
+        if key not in self._jobs:
+            self._jobs[key] = _Job()
+        return self._jobs[key]
+
+    def _advance(self, key: K, job: _Job) -> None:
+        if job.task or job.holds or self._closed:
+            return
+        if job.done < job.marked:
+            if job.timer:
+                job.timer.cancel()
+            job.timer, job.task = None, asyncio.create_task(self._run(key, job))
+        elif job.failures:
+            self.mark_later(key, min(_FIRST_RETRY * 2 ** min(job.failures - 1, 20), self._longest_retry))
+        elif not job.timer:
+            del self._jobs[key]
+
+    async def _run(self, key: K, job: _Job) -> None:
+        if not job.holds:
+            goal, succeeded = job.marked, False
+            with guard({"in": self._name}):
+                succeeded = await self._settle(key)
+            job.done, job.failures = goal, 0 if succeeded else job.failures + 1
+            job.progress.set()
+            job.progress = asyncio.Event()
+        job.task = None
+        self._advance(key, job)
+
+
+async def within(deadline: float, waiting: Awaitable[object]) -> bool:
+    """Waits until a time on the loop's clock. Work that was only being watched carries on after it."""
+    try:
+        async with asyncio.timeout_at(deadline):
+            await waiting
+    except TimeoutError:
+        return False
+    return True
+
+
+def after(seconds: float) -> float:
+    return asyncio.get_running_loop().time() + seconds

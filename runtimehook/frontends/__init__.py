@@ -1,0 +1,1 @@
+"""Wire messages to engine calls and back. No decisions."""

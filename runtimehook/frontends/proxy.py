@@ -1,0 +1,141 @@
+"""The CRI proxy. It decodes only the calls that it edits or follows; the rest pass as bytes."""
+
+from functools import partial
+from typing import TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from runtimehook.clients.cri import pod_from, resources_from, resources_to
+from runtimehook.engine import calls
+from runtimehook.engine.core import Engine
+from runtimehook.frontends import relay
+from runtimehook.frontends.relay import Forward
+from runtimehook.model.records import STAMP_KEY
+from runtimehook.model.workload import Container
+from runtimehook.wire import cri_pb2 as cri
+
+M = TypeVar("M", bound=Message)
+# kubelet allows a call two minutes.
+FRONTEND = calls.Frontend("proxy", lookup_deadline=10, start_deadline=30, patience=240)
+
+# Known to be unary, which grpcio relays faster than a stream. Any other method is relayed as a stream.
+_UNARY = {
+    "RuntimeService": """Version Status RuntimeConfig UpdateRuntimeConfig
+        RunPodSandbox StopPodSandbox RemovePodSandbox PodSandboxStatus ListPodSandbox UpdatePodSandboxResources
+        CreateContainer StartContainer StopContainer RemoveContainer ListContainers ContainerStatus
+        UpdateContainerResources ReopenContainerLog CheckpointContainer ExecSync Exec Attach PortForward
+        ContainerStats ListContainerStats PodSandboxStats ListPodSandboxStats
+        ListMetricDescriptors ListPodSandboxMetrics""",
+    "ImageService": "ListImages ImageStatus PullImage RemoveImage ImageFsInfo",
+}
+# After any of these the runtime may still have done the work.
+_CUT_OFF = (grpc.StatusCode.CANCELLED, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.UNAVAILABLE)
+
+
+def _decode(kind: type[M], data: bytes) -> M | None:
+    """What we cannot read is the runtime's to judge."""
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        return None
+
+
+def _id(data: bytes) -> str:
+    ref = _decode(cri.Ref, data)
+    return ref.id if ref else ""
+
+
+def _rejected(error: BaseException) -> bool:
+    """Whether a call certainly did not happen."""
+    return isinstance(error, grpc.aio.AioRpcError) and error.code() not in _CUT_OFF
+
+
+class Proxy(grpc.GenericRpcHandler):
+    def __init__(self, engine: Engine, channel: grpc.aio.Channel) -> None:
+        self._engine, self._channel = engine, channel
+        hooks: dict[str, relay.Hook] = {
+            "RunPodSandbox": self._run_sandbox,
+            "CreateContainer": self._create,
+            "StartContainer": self._start,
+            "UpdateContainerResources": self._update,
+            "StopContainer": partial(self._follow, calls.Exited),
+            "RemoveContainer": partial(self._follow, calls.Exited),
+            "StopPodSandbox": partial(self._follow, calls.SandboxDown),
+            "RemovePodSandbox": partial(self._follow, calls.SandboxDown),
+        }
+        self._handlers = {
+            (path := f"/runtime.{version}.{service}/{name}"): relay.unary(channel, path, hooks.get(name))
+            for version in ("v1", "v1alpha2")
+            for service, names in _UNARY.items()
+            for name in names.split()
+        }
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[bytes, bytes]":
+        method = handler_call_details.method
+        return self._handlers.get(method) or relay.streaming(self._channel, method)
+
+    async def _run_sandbox(self, data: bytes, forward: Forward) -> bytes:
+        request = _decode(cri.RunPodSandboxRequest, data)
+        reply = await forward(data)
+        if request and (pod_id := _id(reply)):
+            pod = pod_from(pod_id, request.config, request.config.linux, request.runtime_handler)
+            self._engine.observe(calls.SandboxUp(pod))
+        return reply
+
+    async def _create(self, data: bytes, forward: Forward) -> bytes:
+        request = _decode(cri.CreateContainerRequest, data)
+        if request is None or not request.pod_sandbox_id:
+            return await forward(data)
+        config, resources = request.config, resources_from(request.config.linux.resources)
+        pod = pod_from(request.pod_sandbox_id, request.sandbox_config, request.sandbox_config.linux)
+        decision = await self._engine.create(pod, Container.requested(config.metadata.name, resources))
+        if decision.patch:
+            config.linux.resources.MergeFrom(resources_to(decision.patch))
+            config.annotations[STAMP_KEY] = decision.stamp
+            data = request.SerializeToString()
+        try:
+            reply = await forward(data)
+        except BaseException as error:
+            self._engine.observe(calls.CreateFailed(decision.ticket, maybe=not _rejected(error)))
+            raise
+        created = _id(reply)
+        self._engine.observe(
+            calls.Created(created, decision.ticket) if created else calls.CreateFailed(decision.ticket, maybe=True)
+        )
+        return reply
+
+    async def _start(self, data: bytes, forward: Forward) -> bytes:
+        if container_id := _id(data):
+            await self._engine.start(container_id)
+        return await self._follow(calls.Started, data, forward)
+
+    async def _update(self, data: bytes, forward: Forward) -> bytes:
+        request = _decode(cri.UpdateContainerResourcesRequest, data)
+        if request is None or not request.container_id:
+            return await forward(data)
+        container_id = request.container_id
+        try:
+            decision = await self._engine.update(container_id, resources_from(request.linux))
+            if decision.patch:
+                request.linux.MergeFrom(resources_to(decision.patch))
+                data = request.SerializeToString()
+            reply = await forward(data)
+        except BaseException as error:
+            self._engine.observe(calls.Updated(container_id, False) if _rejected(error) else calls.Unsure(container_id))
+            raise
+        self._engine.observe(calls.Updated(container_id))
+        return reply
+
+    async def _follow(
+        self, event: type[calls.Started | calls.Exited | calls.SandboxDown], data: bytes, forward: Forward
+    ) -> bytes:
+        if not (target := _id(data)):
+            return await forward(data)
+        try:
+            reply = await forward(data)
+        except BaseException:
+            self._engine.observe(calls.Unsure(target))
+            raise
+        self._engine.observe(event(target))
+        return reply

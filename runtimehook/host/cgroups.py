@@ -1,0 +1,149 @@
+"""One typed reading and writing of each cgroup file, on v2 and on v1."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from cgroupspy.controllers import CpuController, CpuSetController
+from cgroupspy.interfaces import IntegerFile
+from cgroupspy.nodes import Node
+
+from runtimehook.host.files import ABSENT, read_list, read_text, write_text
+from runtimehook.model.cpuset import CpuSet
+from runtimehook.model.node import V2, Cgroup
+from runtimehook.model.quantity import UNLIMITED
+from runtimehook.model.settings import Setting, Value, Values, kernel_text
+from runtimehook.model.workload import UNIFIED
+
+
+class Cgroups(ABC):
+    def __init__(self, root: Path) -> None:
+        self._root = str(root)
+
+    @abstractmethod
+    def mount(self, controller: str) -> str: ...
+
+    @abstractmethod
+    def unsupported(self) -> dict[Setting, str]: ...
+
+    @abstractmethod
+    def _read(self, directory: str, setting: Setting) -> Value | None: ...
+
+    @abstractmethod
+    def _write(self, directory: str, setting: Setting, value: Value) -> None: ...
+
+    def directory(self, cgroup: Cgroup, controller: str) -> str | None:
+        path = cgroup.of(controller)
+        return None if path is None else self.mount(controller) + path
+
+    def exists(self, cgroup: Cgroup) -> bool:
+        return any(os.path.isdir(self.directory(cgroup, name) or "") for name in ("cpu", "memory", "cpuset"))
+
+    def read(self, cgroup: Cgroup, settings: Iterable[Setting]) -> Values:
+        """The values in force. One whose file is missing is None."""
+        found = {}
+        for setting in settings:
+            directory = self.directory(cgroup, setting.controller)
+            found[setting] = None if directory is None else self._read(directory, setting)
+        return Values.of(found)
+
+    def write(self, cgroup: Cgroup, setting: Setting, value: Value) -> None:
+        directory = self.directory(cgroup, setting.controller)
+        if directory is None:
+            raise FileNotFoundError(f"no {setting.controller} cgroup")
+        self._write(directory, setting, value)
+
+
+def at(path: str) -> Cgroup:
+    """The cgroup at one path under every controller."""
+    return Cgroup({V2: path})
+
+
+def _missing(controller: str) -> str:
+    return f"unsupported: the kernel's {controller} controller is not enabled"
+
+
+class CgroupsV2(Cgroups):
+    def mount(self, controller: str) -> str:
+        return self._root
+
+    def unsupported(self) -> dict[Setting, str]:
+        enabled = (read_text(f"{self._root}/cgroup.controllers") or "").split()
+        return {setting: _missing(setting.controller) for setting in Setting if setting.controller not in enabled}
+
+    def _read(self, directory: str, setting: Setting) -> Value | None:
+        if setting.controller == "cpuset":
+            name = f"{directory}/{_CPUSET_FILES[setting]}"
+            return read_list(name + ".effective") or read_list(name)
+        words = (read_text(f"{directory}/{UNIFIED.get(setting, 'cpu.max')}") or "").split()
+        if not words:
+            return None
+        word = words[-1] if setting is Setting.CPU_PERIOD else words[0]
+        return UNLIMITED if word == "max" else int(word)
+
+    def _write(self, directory: str, setting: Setting, value: Value) -> None:
+        if setting is Setting.CPU_QUOTA:
+            write_text(f"{directory}/cpu.max", f"{kernel_text(value)} {self._read(directory, Setting.CPU_PERIOD)}")
+        else:
+            write_text(f"{directory}/{_CPUSET_FILES.get(setting) or UNIFIED[setting]}", kernel_text(value))
+
+
+_CPUSET_FILES = {Setting.CPUSET: "cpuset.cpus", Setting.CPUSET_MEMS: "cpuset.mems"}
+
+
+class _Cpu(CpuController):  # type: ignore[misc]
+    # cgroupspy would accept an attribute that it does not know, and write nothing.
+    cfs_burst_us = IntegerFile("cpu.cfs_burst_us")
+
+
+_V1_ATTRIBUTES: dict[Setting, tuple[Any, str]] = {
+    Setting.CPUSET: (CpuSetController, "cpus"),
+    Setting.CPUSET_MEMS: (CpuSetController, "mems"),
+    Setting.CPU_QUOTA: (_Cpu, "cfs_quota_us"),
+    Setting.CPU_PERIOD: (_Cpu, "cfs_period_us"),
+    Setting.CPU_BURST: (_Cpu, "cfs_burst_us"),
+}
+
+
+class CgroupsV1(Cgroups):
+    """Uses cgroupspy's controllers on one directory each. Its Tree would walk everything and create directories."""
+
+    def mount(self, controller: str) -> str:
+        name = controller.removeprefix("name=")
+        if not os.path.isdir(f"{self._root}/{name}") and os.path.isdir(self._root):
+            # Controllers that are mounted together, where no link has the single name.
+            name = next((entry for entry in os.listdir(self._root) if name in entry.split(",")), name)
+        return f"{self._root}/{name}"
+
+    def unsupported(self) -> dict[Setting, str]:
+        return {
+            setting: _missing(setting.controller) if setting in _V1_ATTRIBUTES else "unsupported on cgroup v1"
+            for setting in Setting
+            if setting not in _V1_ATTRIBUTES or not os.path.isdir(self.mount(setting.controller))
+        }
+
+    def _read(self, directory: str, setting: Setting) -> Value | None:
+        if setting not in _V1_ATTRIBUTES:
+            return None
+        controller, attribute = _V1_ATTRIBUTES[setting]
+        try:
+            value = getattr(controller(Node(directory)), attribute)
+        except OSError as error:
+            if error.errno in ABSENT:
+                return None
+            raise
+        return CpuSet.of(value) if isinstance(value, set) else UNLIMITED if value is None else int(value)
+
+    def _write(self, directory: str, setting: Setting, value: Value) -> None:
+        if self._read(directory, setting) is None:
+            raise FileNotFoundError(f"{directory} has no file for {setting}")
+        controller, attribute = _V1_ATTRIBUTES[setting]
+        native = set(value) if isinstance(value, CpuSet) else None if value == UNLIMITED else value
+        setattr(controller(Node(directory)), attribute, native)
+
+
+def open_cgroups(host_root: Path) -> Cgroups:
+    root = host_root / "sys/fs/cgroup"
+    return CgroupsV2(root) if (root / "cgroup.controllers").exists() else CgroupsV1(root)

@@ -1,0 +1,84 @@
+"""Finds a cgroup from evidence: the process that is in it. No path here comes from a template."""
+
+import glob
+import os
+import posixpath
+from pathlib import Path
+
+from runtimehook.host.cgroups import Cgroups, CgroupsV2
+from runtimehook.host.files import read_text
+from runtimehook.model.node import NOT_ON_HOST, V2, Cgroup, Placement, Topology
+from runtimehook.model.settings import Setting
+from runtimehook.model.workload import SeenPod
+
+# Runtimes that keep containers in a VM or a user-space kernel, so that only the sandbox has a cgroup on the host.
+_SANDBOXED = ("kata", "runsc", "gvisor", "firecracker")
+_MAX_HIDDEN_DEPTH = 5
+
+
+class ProcessGone(Exception):
+    """There is no process to take evidence from."""
+
+
+def is_sandboxed(runtime: str) -> bool:
+    """Takes a runtime's type or its handler's name. Any other such runtime is found out at its first start."""
+    return any(name in runtime for name in _SANDBOXED)
+
+
+def locate(root: Path, cgroups: Cgroups, pid: int, runtime_id: str) -> Cgroup | None:
+    """The cgroup that the runtime made for an id; None when the process is in no such cgroup."""
+    text = read_text(root / f"proc/{pid}/cgroup") if pid > 0 else None
+    if not text or text.endswith("(deleted)"):
+        raise ProcessGone
+    paths, own = {}, False
+    for line in text.splitlines():
+        _, controllers, path = line.split(":", 2)
+        if isinstance(cgroups, CgroupsV2) == bool(controllers):
+            continue  # a hybrid host lists both versions
+        parts = path.split("/")
+        # crun, and systemd inside a container, keep the process in a child of the container's cgroup.
+        depth = next((index for index, part in enumerate(parts) if runtime_id in part), None)
+        for controller in (controllers or V2).split(","):
+            if depth is None:
+                paths[controller] = path
+            elif found := _below_mount(cgroups.mount(controller), parts[1 : depth + 1]):
+                paths[controller] = found
+                own |= controller in (V2, "cpu", "cpuset", "memory")
+    return Cgroup(paths) if own else None
+
+
+def _below_mount(mount: str, parts: list[str]) -> str | None:
+    """The kernel's path is relative to our cgroup namespace, whose root need not be the mount's.
+
+    The last part holds an id that is unique on the node, so any directory that ends the same way is the one.
+    """
+    known = [part for part in parts if part != ".."]
+    for skipped in range(len(known)):
+        if os.path.isdir(f"{mount}/{'/'.join(known[skipped:])}"):
+            return "/" + "/".join(known[skipped:])
+    if len(known) < len(parts):
+        for hidden in range(1, _MAX_HIDDEN_DEPTH):
+            for found in glob.iglob("*/" * hidden + glob.escape("/".join(known)), root_dir=mount):
+                return "/" + found
+    return None
+
+
+def place(root: Path, cgroups: Cgroups, topology: Topology, seen: SeenPod) -> Placement:
+    """The runtime places every container by the rule that placed the pause process, which runs before any of them."""
+    cgroup = locate(root, cgroups, seen.pid, seen.pod.id)
+    if cgroup is None or is_sandboxed(seen.runtime_type or seen.pod.handler) or "/kata_" in (cgroup.of("cpu") or ""):
+        return NOT_ON_HOST
+    return place_beside(cgroups, topology, cgroup, seen.pod.cgroup_parent)
+
+
+def place_beside(cgroups: Cgroups, topology: Topology, cgroup: Cgroup, asked_parent: str) -> Placement:
+    parent = Cgroup({controller: posixpath.dirname(path) for controller, path in cgroup.paths.items()})
+    allowed = cgroups.read(parent, (Setting.CPUSET, Setting.CPUSET_MEMS))
+    asked = posixpath.basename(posixpath.normpath(asked_parent))
+    return Placement(
+        parent=parent,
+        inside_pod=posixpath.basename(parent.of("cpu") or parent.of("memory") or "") == asked != "",
+        has_burst=cgroups.read(cgroup, [Setting.CPU_BURST]).cpu_burst is not None,
+        cpus=allowed.cpuset if allowed.cpuset and not topology.online <= allowed.cpuset else None,
+        mems=allowed.cpuset_mems if allowed.cpuset_mems and not topology.mems <= allowed.cpuset_mems else None,
+    )

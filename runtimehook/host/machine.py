@@ -1,0 +1,85 @@
+"""The one door to the node for the layers above."""
+
+import mmap
+from pathlib import Path
+
+from runtimehook.host import locate
+from runtimehook.host.cgroups import CgroupsV2, at, open_cgroups
+from runtimehook.host.kubelet import KubeletFiles
+from runtimehook.host.systemd import Systemd, slice_name
+from runtimehook.host.topology import read_memory_total, read_online, read_topology
+from runtimehook.model.node import Cgroup, Node, Placement, Topology
+from runtimehook.model.quantity import UNLIMITED, ceil_div
+from runtimehook.model.settings import PROTECTIONS, Setting, Values
+from runtimehook.model.workload import DEFAULT_PERIOD, SeenPod
+
+_ANCESTOR_SETTINGS = (*PROTECTIONS, Setting.CPU_QUOTA, Setting.CPU_PERIOD, Setting.CPU_BURST)
+_PROPERTIES = {Setting.MEMORY_MIN: "MemoryMin", Setting.MEMORY_LOW: "MemoryLow"}
+
+
+class Host:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.cgroups = open_cgroups(root)
+        self.kubelet = KubeletFiles(root)
+        self.systemd = Systemd(root)
+        self._topology: Topology | None = None
+
+    def topology(self) -> Topology:
+        if self._topology is None or self._topology.online != read_online(self.root):
+            self._topology = read_topology(self.root)
+        return self._topology
+
+    def node(self) -> Node:
+        topology = self.topology()
+        return Node(
+            topology=topology,
+            memory=read_memory_total(self.root / "proc/meminfo") or sum(n.memory or 0 for n in topology.nodes) or None,
+            cgroup_v2=isinstance(self.cgroups, CgroupsV2),
+            page_size=mmap.PAGESIZE,
+            unsupported=self.cgroups.unsupported(),
+            kubelet=self.kubelet.read(),
+        )
+
+    def locate(self, pid: int, runtime_id: str) -> Cgroup | None:
+        return locate.locate(self.root, self.cgroups, pid, runtime_id)
+
+    def place(self, seen: SeenPod) -> Placement:
+        return locate.place(self.root, self.cgroups, self.topology(), seen)
+
+    def place_beside(self, cgroup: Cgroup, asked_parent: str) -> Placement:
+        return locate.place_beside(self.cgroups, self.topology(), cgroup, asked_parent)
+
+    def kubepods(self) -> list[str]:
+        """The kubepods cgroup, and the QoS and pod cgroups below it. A custom root adds a level or two on top."""
+        mount = Path(self.cgroups.mount("memory"))
+        for hidden in range(3):
+            found = mount.glob("*/" * hidden + "*kubepods*")
+            if tops := [path for path in found if path.name == "kubepods" or path.name.endswith("kubepods.slice")]:
+                below = [path for top in tops for depth in ("*/", "*/*pod*/") for path in top.glob(depth)]
+                return [f"/{path.relative_to(mount)}" for path in (*tops, *below)]
+        return []
+
+    def read_ancestor(self, path: str) -> Values | None:
+        """None: it is gone."""
+        return self.cgroups.read(at(path), _ANCESTOR_SETTINGS) if self.cgroups.exists(at(path)) else None
+
+    async def write_ancestor(self, path: str, values: Values, before: Values) -> None:
+        """Through systemd for a slice, and then through the files for whatever that has not made exact.
+
+        If systemd does not answer, the files are still written, which holds until systemd next applies the slice.
+        """
+        cgroup, burst = at(path), before.cpu_burst or 0
+        if values.cpu_burst is not None and values.cpu_burst < burst:
+            self.cgroups.write(cgroup, Setting.CPU_BURST, values.cpu_burst)  # a quota cannot go below the burst
+        properties = {name: values.amount(key) for key, name in _PROPERTIES.items() if values.get(key) is not None}
+        if (quota := values.cpu_quota) is not None:
+            percent = ceil_div(quota * 100, before.cpu_period or DEFAULT_PERIOD)
+            properties["CPUQuotaPerSecUSec"] = UNLIMITED if quota == UNLIMITED else percent * 10_000
+        try:
+            if properties and (unit := slice_name(path)):
+                await self.systemd.set_properties(unit, properties)
+        finally:
+            for setting, value in values.items():
+                if self.cgroups.read(cgroup, [setting]).get(setting) != value:
+                    self.cgroups.write(cgroup, setting, value)

@@ -1,0 +1,65 @@
+"""systemd's slices, over its bus. systemd rewrites a slice's files from its properties, so only those last."""
+
+import asyncio
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from dbus_fast import Message, MessageType, Variant
+from dbus_fast.aio import MessageBus
+from dbus_fast.errors import AuthError, DBusError
+
+from runtimehook.model.quantity import UNLIMITED
+
+_TIMEOUT = 20
+_INFINITY = 2**64 - 1
+
+
+class SystemdError(OSError):
+    """systemd did not do what was asked."""
+
+
+def slice_name(path: str) -> str | None:
+    """The unit that owns a cgroup, if that is a slice."""
+    parts = path.strip("/").split("/")
+    return parts[-1] if all(part.endswith(".slice") for part in parts) else None
+
+
+class Systemd:
+    def __init__(self, root: Path) -> None:
+        self._socket = root / "run/dbus/system_bus_socket"
+        self._bus: MessageBus | None = None
+        self._connecting = asyncio.Lock()
+
+    async def set_properties(self, unit: str, properties: Mapping[str, int]) -> None:
+        """Sets numeric properties until the next boot."""
+        values = [[name, Variant("t", _INFINITY if n == UNLIMITED else n)] for name, n in properties.items()]
+        await self._call("SetUnitProperties", "sba(sv)", unit, True, values)
+
+    def close(self) -> None:
+        if self._bus:
+            self._bus.disconnect()
+            self._bus = None
+
+    async def _call(self, member: str, signature: str, *body: object) -> list[Any]:
+        message = Message(
+            destination="org.freedesktop.systemd1",
+            path="/org/freedesktop/systemd1",
+            interface="org.freedesktop.systemd1.Manager",
+            member=member,
+            signature=signature,
+            body=list(body),
+        )
+        try:
+            async with asyncio.timeout(_TIMEOUT):
+                async with self._connecting:
+                    if self._bus is None or not self._bus.connected:
+                        self._bus = await MessageBus(f"unix:path={quote(str(self._socket))}").connect()
+                reply = await self._bus.call(message)
+        except (OSError, EOFError, AuthError, DBusError) as error:
+            self.close()
+            raise SystemdError(f"systemd did not answer at {self._socket}: {error or 'timed out'}") from error
+        if reply.message_type is MessageType.ERROR:
+            raise SystemdError(f"systemd answered {reply.error_name}: {' '.join(map(str, reply.body))}")
+        return reply.body

@@ -1,0 +1,40 @@
+"""The errors that a person is meant to read."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+INTERNAL_ERROR = "runtimehook failed on this container; its log has the details"
+
+
+class InvalidValue(ValueError):
+    """Text that does not say what its place requires. The message quotes it and gives the right form."""
+
+
+class OperatorError(Exception):
+    """A failure that the operator can mend: one sentence and a hint, never a traceback."""
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message)
+        self.hint = hint
+
+
+class Refused(Exception):
+    """A required setting does not hold. The message is what the pod's owner will read."""
+
+    def __init__(self, reasons: Mapping[Any, str]) -> None:
+        super().__init__(
+            "runtimehook: " + "; ".join(f"required {key} is not met: {why}" for key, why in reasons.items())
+        )
+
+
+def quote(text: str, limit: int = 64) -> str:
+    """Somebody else's text, short and free of control characters, so that it is safe in any message."""
+    return repr(text[:limit]) + ("..." if len(text) > limit else "")
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The likeliest intended name, or else all of them."""
+    names = {name.lower(): name for name in known}
+    close = get_close_matches(word[:64].lower(), names, n=1)
+    return f"did you mean {names[close[0]]!r}?" if close else "expected one of " + ", ".join(names.values())

@@ -1,0 +1,75 @@
+"""Facts about the node, and about where a pod lives on it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from runtimehook.model.cpuset import EMPTY, CpuSet
+from runtimehook.model.settings import Setting
+
+V2 = "unified"  # stands for every controller on cgroup v2
+
+
+@dataclass(frozen=True, slots=True)
+class NumaNode:
+    id: int
+    cpus: CpuSet
+    memory: int | None  # bytes; None where sysfs does not say
+
+
+@dataclass(frozen=True, slots=True)
+class Topology:
+    online: CpuSet
+    present: CpuSet
+    isolated: CpuSet
+    nodes: tuple[NumaNode, ...]
+
+    @property
+    def mems(self) -> CpuSet:
+        return CpuSet.of(node.id for node in self.nodes if node.memory != 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Kubelet:
+    static_cpu_policy: bool = False
+    memory_qos: bool = False
+    reserved_cpus: CpuSet = EMPTY
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    topology: Topology
+    memory: int | None
+    cgroup_v2: bool = True
+    page_size: int = 4096
+    unsupported: Mapping[Setting, str] = field(default_factory=dict)
+    kubelet: Kubelet = Kubelet()
+
+
+class Cgroup(Struct, frozen=True):
+    """Paths below the cgroup mount: one for each controller on v1, where they can differ, and one on v2."""
+
+    paths: dict[str, str]
+
+    def of(self, controller: str) -> str | None:
+        return self.paths.get(controller) or self.paths.get(V2)
+
+
+class Placement(Struct, frozen=True, omit_defaults=True, rename="camel"):
+    """Where the runtime really puts a pod's containers, and what that place allows."""
+
+    parent: Cgroup | None  # None: its containers have no cgroup on the host
+    inside_pod: bool = False
+    has_burst: bool = False
+    cpus: CpuSet | None = None  # set only where the parent is narrower than the node
+    mems: CpuSet | None = None
+
+
+NOT_ON_HOST = Placement(parent=None)
+
+
+def lineage(path: str) -> list[str]:
+    """A cgroup and its ancestors, topmost first, without the root."""
+    parts = [part for part in path.split("/") if part]
+    return ["/" + "/".join(parts[: depth + 1]) for depth in range(len(parts))]

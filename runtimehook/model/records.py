@@ -1,0 +1,105 @@
+"""The stored formats: the container annotation and the files under the state folder.
+
+Each carries a version. Adding a field with a default keeps the version; anything else needs a new one and a migration.
+"""
+
+from typing import ClassVar, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from runtimehook.model.cpuset import EMPTY, CpuSet
+from runtimehook.model.errors import InvalidValue
+from runtimehook.model.node import Cgroup, Placement
+from runtimehook.model.settings import NOTHING, Outcome, Setting, Values
+from runtimehook.model.workload import Container, Pod, Resources, State
+
+STAMP_KEY = "runtimehook.io/stamp"
+T = TypeVar("T")
+
+
+class _Stored(Struct, frozen=True, omit_defaults=True, rename="camel"):
+    pass
+
+
+class Stamp(_Stored, frozen=True):
+    """The annotation on each container whose create request was edited: what kubelet sent, and what we put in."""
+
+    version: Literal[1]
+    original: Resources
+    values: Values
+
+
+class ContainerRecord(_Stored, frozen=True):
+    container: Container
+    state: State
+    wanted: Values = NOTHING
+    sent: Values = NOTHING
+    changed: frozenset[Setting] = frozenset()
+    outcomes: dict[Setting, Outcome] = {}
+    problems: dict[Setting, str] = {}
+    required: frozenset[Setting] = frozenset()
+    ignored_by: str = ""
+    warnings: tuple[str, ...] = ()
+    cgroup: Cgroup | None = None
+    grant: CpuSet = EMPTY
+    late: bool = False
+
+
+class PodRecord(_Stored, frozen=True):
+    FOLDER: ClassVar[str] = "pods"
+
+    version: Literal[1]
+    pod: Pod
+    placement: Placement | None = None
+    containers: tuple[ContainerRecord, ...] = ()
+
+
+class Holding(_Stored, frozen=True):
+    """One value of an ancestor that we have raised: what to put back, and by which values we know our own writes."""
+
+    found: int
+    ours: tuple[int, ...]
+
+
+class AncestorRecord(_Stored, frozen=True):
+    FOLDER: ClassVar[str] = "ancestors"
+
+    version: Literal[1]
+    path: str
+    holdings: dict[Setting, Holding]
+
+
+class DaemonRecord(_Stored, frozen=True):
+    FOLDER: ClassVar[str] = "node"
+
+    version: Literal[1]
+    frontend: str
+    mode: str
+    config_digest: str = ""
+    config_error: str = ""
+
+
+Record = PodRecord | AncestorRecord | DaemonRecord
+
+
+def _encode_cpuset(value: object) -> str:
+    if isinstance(value, CpuSet):
+        return str(value)
+    raise NotImplementedError(type(value))
+
+
+def _decode_cpuset(_: type, value: object) -> CpuSet:
+    if isinstance(value, str):
+        return CpuSet.parse(value)
+    raise TypeError("expected a CPU list")
+
+
+encode = msgspec.json.Encoder(enc_hook=_encode_cpuset, order="deterministic").encode
+
+
+def decode(data: bytes | str, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(data, type=kind, dec_hook=_decode_cpuset)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InvalidValue(str(error)) from error

@@ -1,0 +1,157 @@
+"""The settings: their names, what can be asked of them, and their values in the kernel's units."""
+
+import re
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from runtimehook.model.cpuset import EMPTY, CpuSet
+from runtimehook.model.quantity import UNLIMITED, Amount, Percent, show_bytes
+
+
+class Setting(StrEnum):
+    """One setting for one kernel value. The enum's value is its key in rules and in JSON."""
+
+    CPUSET = "cpuset"
+    CPUSET_MEMS = "cpusetMems"
+    CPU_QUOTA = "cpuQuota"
+    CPU_PERIOD = "cpuPeriod"
+    CPU_BURST = "cpuBurst"
+    MEMORY_MIN = "memoryMin"
+    MEMORY_LOW = "memoryLow"
+    MEMORY_HIGH = "memoryHigh"
+
+    @property
+    def controller(self) -> str:
+        return self.name.partition("_")[0].lower()
+
+
+SETTINGS = tuple(Setting)
+PROTECTIONS = (Setting.MEMORY_MIN, Setting.MEMORY_LOW)
+_FIELDS = {setting: setting.name.lower() for setting in Setting}
+
+
+def annotation_name(key: str) -> str:
+    """The annotation that goes with a rule key: cpuQuota is cpu-quota."""
+    return re.sub("[A-Z]", lambda capital: "-" + capital[0].lower(), key)
+
+
+Value = int | CpuSet
+
+
+class Values(Struct, frozen=True, omit_defaults=True, rename="camel"):
+    """Kernel values in microseconds and bytes, one field for each Setting and in its order. None says nothing."""
+
+    cpuset: CpuSet | None = None
+    cpuset_mems: CpuSet | None = None
+    cpu_quota: int | None = None
+    cpu_period: int | None = None
+    cpu_burst: int | None = None
+    memory_min: int | None = None
+    memory_low: int | None = None
+    memory_high: int | None = None
+
+    @classmethod
+    def of(cls, values: Mapping[Setting, Value | None]) -> "Values":
+        fields: dict[str, Any] = {_FIELDS[setting]: value for setting, value in values.items()}
+        return cls(**fields)
+
+    def get(self, setting: Setting) -> Value | None:
+        value: Value | None = getattr(self, _FIELDS[setting])
+        return value
+
+    def amount(self, setting: Setting) -> int:
+        """A numeric setting's value, or 0."""
+        value = self.get(setting)
+        return value if isinstance(value, int) else 0
+
+    def items(self) -> Iterator[tuple[Setting, Value]]:
+        return ((setting, value) for setting, value in zip(SETTINGS, astuple(self), strict=True) if value is not None)
+
+    def settings(self) -> frozenset[Setting]:
+        return frozenset(setting for setting, _ in self.items())
+
+    def only(self, settings: Container[Setting]) -> "Values":
+        return Values.of({setting: value for setting, value in self.items() if setting in settings})
+
+    def __or__(self, other: "Values") -> "Values":
+        return Values.of(dict(self.items()) | dict(other.items()))
+
+    def __bool__(self) -> bool:
+        return self != NOTHING
+
+
+NOTHING = Values()
+
+
+def kernel_text(value: Value) -> str:
+    """A value as a cgroup v2 file spells it."""
+    return "max" if value == UNLIMITED else str(value)
+
+
+def show(setting: Setting, value: Value | None) -> str:
+    """A value as people read it."""
+    if value is None:
+        return "-"
+    if isinstance(value, CpuSet) or value == UNLIMITED:
+        return kernel_text(value)
+    return show_bytes(value) if setting.controller == "memory" else f"{value}us"
+
+
+def show_all(values: Values) -> dict[str, str]:
+    return {setting: show(setting, value) for setting, value in values.items()}
+
+
+class Keyword(StrEnum):
+    SHARED = "shared"
+    LOCAL = "local"
+
+
+# A number is millicores for the quota, microseconds for the period and bytes for memory.
+Wish = CpuSet | Keyword | Percent | int
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """What the strongest source said of one setting. With no wish, it was refused or does not apply."""
+
+    text: str
+    source: str
+    wish: Wish | None
+    by_rule: bool = False
+    refusal: str = ""
+    note: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """All that is asked for one container."""
+
+    asks: Mapping[Setting, Ask] = field(default_factory=dict)
+    require: frozenset[Setting] = frozenset()
+    ignored_by: str = ""
+    warnings: tuple[str, ...] = ()
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True):
+    """What became of an Ask. Only `refused` counts against `require`."""
+
+    state: Literal["given", "skipped", "refused"]
+    source: str
+    asked: str = ""
+    reason: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """The node-wide part of the config."""
+
+    enforce: bool = True
+    reserved_cpus: CpuSet | None = None
+    min_shared_cpus: int = 1
+    memory_min_budget: Amount = UNLIMITED
+    listed_cpus: CpuSet = EMPTY

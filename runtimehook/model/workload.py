@@ -1,0 +1,210 @@
+"""Pods and containers as kubelet describes them and as the runtime reports them."""
+
+import re
+from collections.abc import Mapping
+from enum import StrEnum
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from runtimehook.model.cpuset import CpuSet
+from runtimehook.model.errors import InvalidValue
+from runtimehook.model.quantity import UNLIMITED, ceil_div
+from runtimehook.model.settings import Setting, Value, Values, kernel_text
+
+DEFAULT_PERIOD = 100_000
+MIN_QUOTA = 1000  # the kernel refuses less
+UNIFIED = {
+    Setting.CPU_BURST: "cpu.max.burst",
+    Setting.MEMORY_MIN: "memory.min",
+    Setting.MEMORY_LOW: "memory.low",
+    Setting.MEMORY_HIGH: "memory.high",
+}
+_POD_CGROUP = re.compile(r"kubepods(?:[-/](burstable|besteffort))?[-/]pod[^/]+(?:/\.?)?$")
+
+
+class Qos(StrEnum):
+    GUARANTEED = "Guaranteed"
+    BURSTABLE = "Burstable"
+    BEST_EFFORT = "BestEffort"
+
+
+class State(StrEnum):
+    REFUSED = "refused"
+    CREATING = "creating"
+    CREATED = "created"
+    STARTING = "starting"
+    RUNNING = "running"
+    EXITED = "exited"
+
+    @property
+    def live(self) -> bool:
+        return self is not State.EXITED and self is not State.REFUSED
+
+
+def shares_for(millicores: int) -> int:
+    """kubelet's conversion of a CPU request."""
+    return min(max(millicores * 1024 // 1000, 2), 262144)
+
+
+def quota_for(millicores: int, period: int) -> int:
+    """kubelet's conversion of a CPU limit."""
+    return max(millicores * period // 1000, MIN_QUOTA)
+
+
+class Resources(Struct, frozen=True, omit_defaults=True, rename="camel"):
+    """The CRI resource fields that matter here. As in CRI, zero or empty says nothing and a quota of -1 lifts it."""
+
+    cpu_period: int = 0
+    cpu_quota: int = 0
+    cpu_shares: int = 0
+    memory_limit: int = 0
+    cpuset_cpus: str = ""
+    cpuset_mems: str = ""
+    unified: dict[str, str] = {}
+
+    @classmethod
+    def carrying(cls, values: Values) -> "Resources":
+        return cls(
+            cpu_period=values.cpu_period or 0,
+            cpu_quota=-1 if values.cpu_quota == UNLIMITED else values.cpu_quota or 0,
+            cpuset_cpus=str(values.cpuset or ""),
+            cpuset_mems=str(values.cpuset_mems or ""),
+            unified={UNIFIED[setting]: kernel_text(value) for setting, value in values.items() if setting in UNIFIED},
+        )
+
+    def values(self) -> Values:
+        """The kernel values that these resources state. Text that the kernel would reject states nothing."""
+        found: dict[Setting, Value | None] = {
+            Setting.CPU_PERIOD: self.cpu_period or None,
+            Setting.CPU_QUOTA: UNLIMITED if self.cpu_quota < 0 else self.cpu_quota or None,
+            Setting.CPUSET: _cpuset(self.cpuset_cpus),
+            Setting.CPUSET_MEMS: _cpuset(self.cpuset_mems),
+        }
+        for setting, key in UNIFIED.items():
+            text = self.unified.get(key, "")
+            found[setting] = UNLIMITED if text == "max" else int(text) if re.fullmatch("[0-9]{1,19}", text) else None
+        return Values.of(found)
+
+    def updated(self, update: "Resources") -> "Resources":
+        """The result of an UpdateContainerResources call, merged as containerd merges it."""
+        merged = asdict(self) | {name: value for name, value in asdict(update).items() if value}
+        merged["unified"] = self.unified | update.unified
+        return Resources(**merged)
+
+    @property
+    def period(self) -> int:
+        return self.cpu_period if self.cpu_period > 0 else DEFAULT_PERIOD
+
+    @property
+    def quota(self) -> int:
+        return self.cpu_quota if self.cpu_quota > 0 else UNLIMITED
+
+    @property
+    def cpu_request(self) -> int:
+        """Millicores. Shares are finer than millicores, so the conversion inverts exactly."""
+        return ceil_div(self.cpu_shares * 1000, 1024) if self.cpu_shares > 2 else 0
+
+    @property
+    def cpu_limit(self) -> int:
+        """Millicores."""
+        return self.cpu_quota * 1000 // self.period if self.cpu_quota > 0 else UNLIMITED
+
+
+def _cpuset(text: str) -> CpuSet | None:
+    try:
+        return CpuSet.parse(text) or None
+    except InvalidValue:
+        return None
+
+
+def own_annotations(annotations: Mapping[str, str]) -> dict[str, str]:
+    """Only the annotations meant for us. The others can be large and can hold secrets, so they are never kept."""
+    return {key: annotations[key] for key in annotations if "runtimehook" in key.lower().replace("-", "")}
+
+
+class Pod(Struct, frozen=True, omit_defaults=True, rename="camel"):
+    """One sandbox of a pod. `id` is the runtime's, and is empty until the sandbox exists."""
+
+    id: str
+    uid: str
+    namespace: str
+    name: str
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    cgroup_parent: str = ""
+    handler: str = ""
+    resources: Resources = Resources()
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def qos(self) -> Qos | None:
+        """CRI has no QoS field, but kubelet names the pod's cgroup after the class."""
+        match = _POD_CGROUP.search(self.cgroup_parent)
+        if not match:
+            return None
+        return {"burstable": Qos.BURSTABLE, "besteffort": Qos.BEST_EFFORT}.get(match[1], Qos.GUARANTEED)
+
+
+class Container(Struct, frozen=True, omit_defaults=True, rename="camel"):
+    """A container with kubelet's own values, never ours. `pinned` says that its create request carried a cpuset."""
+
+    name: str
+    resources: Resources = Resources()
+    id: str = ""
+    pinned: bool = False
+
+    @classmethod
+    def requested(cls, name: str, resources: Resources, container_id: str = "") -> "Container":
+        return cls(name, resources, container_id, pinned=bool(resources.cpuset_cpus))
+
+
+def memory_request(pod: Pod, container: Container) -> int | None:
+    """CRI carries no memory request: it is known only where the QoS class implies it."""
+    if pod.qos is Qos.GUARANTEED:
+        return max(container.resources.memory_limit, 0)
+    return 0 if pod.qos is Qos.BEST_EFFORT else None
+
+
+class SeenPod(Struct, frozen=True):
+    """A sandbox as the runtime describes it."""
+
+    pod: Pod
+    pid: int
+    runtime_type: str = ""
+
+
+class SeenContainer(Struct, frozen=True):
+    """A container as the runtime describes it: the create request that it received, and its spec today."""
+
+    id: str
+    pod_id: str
+    name: str
+    state: State
+    pid: int = 0
+    exit_code: int = 0
+    requested: Resources = Resources()
+    spec: Resources = Resources()
+    stamp: str = ""
+
+
+class ListedContainer(Struct, frozen=True):
+    id: str
+    pod_id: str
+    name: str
+    state: State
+    created_at: int
+
+
+class ListedPod(Struct, frozen=True):
+    id: str
+    namespace: str
+    name: str
+    ready: bool
+
+
+class Listing(Struct, frozen=True):
+    pods: dict[str, ListedPod]
+    containers: list[ListedContainer]

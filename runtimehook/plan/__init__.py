@@ -1,0 +1,1 @@
+"""What is given: from settings to container and ancestor values. No I/O."""

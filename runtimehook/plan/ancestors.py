@@ -1,0 +1,189 @@
+"""What the cgroups above containers must hold, and how they are shared with their other owners.
+
+memory.min and memory.low protect nothing unless every ancestor has at least the sum below it. A pod's own quota and
+burst would still throttle a container whose values were raised.
+
+An ancestor holds the larger of what was found there and what we need. A value that we did not write is a new "found".
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from runtimehook.model.node import lineage
+from runtimehook.model.quantity import UNLIMITED, ceil_div
+from runtimehook.model.records import AncestorRecord, Holding
+from runtimehook.model.settings import PROTECTIONS, Setting, Values
+from runtimehook.model.workload import DEFAULT_PERIOD
+from runtimehook.plan.slots import Run, Sandbox
+
+_SECOND = 1_000_000
+_PERCENT_OF_CPU = _SECOND // 100  # systemd keeps a quota only in whole percent
+
+
+@dataclass(frozen=True, slots=True)
+class _Bandwidth:
+    """What a pod's containers add up to. Quotas are microseconds per second."""
+
+    quota: int
+    raised: bool
+    kubelets: int
+    declared: int
+    burst: int
+
+
+def _rate(quota: int, period: int) -> int:
+    return UNLIMITED if quota == UNLIMITED else ceil_div(quota * _SECOND, period)
+
+
+def _quota(rate: int, period: int) -> int:
+    return UNLIMITED if rate >= UNLIMITED else ceil_div(rate * period, _SECOND)
+
+
+def _bandwidth(sandbox: Sandbox, runs: list[tuple[Run, Values]]) -> _Bandwidth:
+    quota = kubelets = burst = 0
+    raised = False
+    for run, wanted in runs:
+        original = run.container.resources
+        burst += wanted.cpu_burst or 0
+        if original.quota == UNLIMITED:
+            continue  # either the pod has no quota, or this is an ephemeral container, which must not lift it
+        own = _rate(original.quota, original.period)
+        # The pod is lowered last: not before the runtime has taken the container's lower quota.
+        ours = max(
+            _rate(v.cpu_quota, v.cpu_period or original.period) if v.cpu_quota else own for v in (wanted, run.sent)
+        )
+        raised |= ours > own
+        quota, kubelets = quota + ours, kubelets + own
+    declared = sandbox.pod.resources
+    return _Bandwidth(quota, raised, kubelets, _rate(declared.quota, declared.period), burst)
+
+
+def chain(sandbox: Sandbox) -> list[str]:
+    """The ancestors through which memory protection reaches the pod's containers."""
+    parent = sandbox.placement.parent if sandbox.placement else None
+    return lineage(parent.of("memory") or "") if parent else []
+
+
+def pod_cgroup(sandbox: Sandbox) -> str | None:
+    """The pod's own cgroup, if its quota covers its containers."""
+    placement = sandbox.placement
+    return placement.parent.of("cpu") if placement and placement.parent and placement.inside_pod else None
+
+
+def in_kubepods(path: str) -> bool:
+    return any(part == "kubepods" or part.endswith("kubepods.slice") for part in path.split("/"))
+
+
+class Ancestors:
+    def __init__(self) -> None:
+        self.dirty: set[str] = set()
+        self._shares: dict[Sandbox, dict[tuple[str, Setting], int]] = {}
+        self._sums: Counter[tuple[str, Setting]] = Counter()
+        self._pods: dict[str, tuple[Sandbox, _Bandwidth]] = {}
+        self._holdings: dict[str, dict[Setting, Holding]] = {}
+        self._inherited: set[str] = set()
+        self._suspects: set[str] = set()
+
+    def restore(self, records: Iterable[AncestorRecord]) -> None:
+        self._holdings = {record.path: dict(record.holdings) for record in records}
+
+    def inherit(self, suspects: Iterable[str]) -> None:
+        """After a restart: what is needed now may be there already, and `suspects` may hold what nobody recorded."""
+        self._suspects = set(suspects)
+        self._inherited = self.paths()
+        self.dirty |= self._inherited
+
+    def update(self, sandbox: Sandbox, runs: list[tuple[Run, Values]]) -> None:
+        """Takes what a sandbox's live containers are to have."""
+        shares = {
+            (path, setting): size
+            for setting in PROTECTIONS
+            if (size := sum(wanted.amount(setting) for _, wanted in runs))
+            for path in chain(sandbox)
+        }
+        before = self._shares.pop(sandbox, {})
+        if shares:
+            self._shares[sandbox] = shares
+        for key in before.keys() | shares.keys():
+            if change := shares.get(key, 0) - before.get(key, 0):
+                self._sums[key] += change
+                self.dirty.add(key[0])
+                if not self._sums[key]:
+                    del self._sums[key]
+
+        path = pod_cgroup(sandbox)
+        if path is None or (not runs and self._pods.get(path, (None,))[0] is not sandbox):
+            return  # an earlier sandbox of a pod shares its cgroup with the present one
+        old, new = self._pods.pop(path, None), _bandwidth(sandbox, runs)
+        if runs:
+            self._pods[path] = sandbox, new
+        if (old is None or old[1] != new) and (new.raised or new.burst or path in self._holdings):
+            self.dirty.add(path)
+
+    def needs(self, path: str, period: int) -> dict[Setting, int]:
+        """The least that an ancestor must hold for the values below it to take effect."""
+        bandwidth = self._bandwidth(path)
+        rounded = ceil_div(bandwidth.quota, _PERCENT_OF_CPU) * _PERCENT_OF_CPU
+        quota = _quota(rounded, period) if bandwidth.raised else 0
+        return {**{setting: self._sums[path, setting] for setting in PROTECTIONS}, Setting.CPU_QUOTA: quota}
+
+    def _bandwidth(self, path: str) -> _Bandwidth:
+        return self._pods[path][1] if path in self._pods else _Bandwidth(0, False, 0, 0, 0)
+
+    def paths(self) -> set[str]:
+        """Every ancestor that we hold, or should."""
+        pods = (path for path, (_, bandwidth) in self._pods.items() if bandwidth.raised or bandwidth.burst)
+        return {*(path for path, _ in self._sums), *pods, *self._holdings, *self._suspects}
+
+    def holds(self, path: str) -> bool:
+        return path in self._holdings
+
+    def record(self, path: str) -> AncestorRecord | None:
+        return AncestorRecord(1, path, dict(self._holdings[path])) if path in self._holdings else None
+
+    def forget(self, path: str) -> None:
+        self._holdings.pop(path, None)
+        self._inherited.discard(path)
+        self._suspects.discard(path)
+
+    def step(self, path: str, kernel: Values, memory_qos: bool) -> Values:
+        """What to write, given what the kernel holds now. Nothing, once the ancestor is right."""
+        held = self._holdings.get(path, {})
+        inherited, suspect = path in self._inherited, path in self._suspects
+        self.forget(path)
+        holdings: dict[Setting, Holding] = {}
+        writes: dict[Setting, int] = {}
+
+        def share(setting: Setting, need: int, *, sole: bool, floor: int = 0, assumed: int = 0) -> int:
+            now, holding = kernel.get(setting), held.get(setting)
+            if not isinstance(now, int) or not (need or holding or (suspect and setting in PROTECTIONS)):
+                return kernel.amount(setting)
+            if holding and now in holding.ours:
+                found = holding.found
+            elif sole:
+                found = 0
+            else:
+                found = min(now, assumed) if inherited and not holding and now == need else now
+            target = max(found, need, floor)
+            if target != now:
+                writes[setting] = target
+            if need or target != now:
+                holdings[setting] = Holding(found, tuple({now, target}))
+            return target
+
+        bandwidth, period = self._bandwidth(path), kernel.cpu_period or DEFAULT_PERIOD
+        needs = self.needs(path, period)
+        for setting in PROTECTIONS:
+            # Without MemoryQoS nothing else protects kubepods, so whatever is there is ours.
+            share(setting, needs[setting], sole=in_kubepods(path) and not memory_qos)
+        # A resize that happens to write our own value leaves no trace, so kubelet's sum is a floor.
+        kubelets = _quota(bandwidth.kubelets, period)
+        declared = _quota(bandwidth.declared, period)
+        quota = share(Setting.CPU_QUOTA, needs[Setting.CPU_QUOTA], sole=False, floor=kubelets, assumed=declared)
+        # The kernel refuses a quota below the burst, so the burst stays below any that kubelet may write.
+        share(Setting.CPU_BURST, 0 if quota == UNLIMITED else min(bandwidth.burst, kubelets, quota), sole=True)
+
+        if holdings:
+            self._holdings[path] = holdings
+        return Values.of(writes)

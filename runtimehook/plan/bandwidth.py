@@ -1,0 +1,38 @@
+"""A container's CFS quota, period and burst."""
+
+from runtimehook.model.quantity import UNLIMITED, Percent
+from runtimehook.model.settings import Setting
+from runtimehook.model.workload import MIN_QUOTA, quota_for
+from runtimehook.plan.draft import Draft
+
+
+def give_bandwidth(draft: Draft) -> None:
+    original = draft.container.resources
+    millicores = draft.wish(Setting.CPU_QUOTA)
+    quota = original.quota
+    if isinstance(millicores, int):
+        quota = UNLIMITED if millicores == UNLIMITED else quota_for(millicores, original.period)
+        draft.give(Setting.CPU_QUOTA, quota)
+
+    period = draft.wish(Setting.CPU_PERIOD)
+    if isinstance(period, int):
+        rescaled = UNLIMITED if quota == UNLIMITED else quota * period // original.period
+        if rescaled < MIN_QUOTA:
+            draft.refuse(Setting.CPU_PERIOD, f"the quota would be {rescaled}us, and the kernel's least is 1000us")
+        else:
+            draft.give(Setting.CPU_PERIOD, period)
+            draft.imply(Setting.CPU_QUOTA, rescaled, str(Setting.CPU_PERIOD))
+            quota = rescaled
+
+    burst = draft.wish(Setting.CPU_BURST)
+    if not isinstance(burst, Percent):
+        return
+    if quota == UNLIMITED:
+        draft.skip(Setting.CPU_BURST, "there is no quota to burst above")
+    elif draft.placement is None:
+        # Naming a file that the kernel lacks would fail the start.
+        draft.refuse(Setting.CPU_BURST, "the pod's cgroup has not been found, so support for burst is unknown")
+    elif not draft.placement.has_burst:
+        draft.refuse(Setting.CPU_BURST, "unsupported: this kernel has no CFS burst (Linux 5.14 added it)")
+    else:
+        draft.give(Setting.CPU_BURST, burst.of(quota))

@@ -1,0 +1,67 @@
+"""The cap on the node's summed memory.min.
+
+Rules are served before annotations, and within each, those who hold their share before those who wait for one.
+A claim is served whole or not at all.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from runtimehook.model.quantity import UNLIMITED, show_bytes
+
+K = TypeVar("K", bound=Hashable)
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    size: int
+    by_rule: bool
+
+
+class Budget(Generic[K]):
+    def __init__(self) -> None:
+        self._limit = UNLIMITED
+        self._served: dict[K, Share] = {}
+        self._waiting: dict[K, Share] = {}
+        self._used = 0
+
+    def refusal(self, key: K, share: Share) -> str:
+        """Why this claim is not served, or would not be if it were made."""
+        held = self._served.get(key)
+        others = self._used - (held.size if held else 0)
+        if share.by_rule and others + share.size > self._limit:
+            others = sum(other.size for k, other in self._served.items() if other.by_rule and k != key)
+        if others + share.size <= self._limit:
+            return ""
+        return (
+            f"{show_bytes(share.size)} does not fit what is left of memoryMinBudget, {show_bytes(self._limit)} in all"
+        )
+
+    def claim(self, key: K, share: Share | None) -> set[K]:
+        """Sets or drops a claim. Returns whose claims were served or dropped as a result."""
+        if share == (self._served.get(key) or self._waiting.get(key)):
+            return set()
+        held = self._served.pop(key, None)
+        self._waiting.pop(key, None)
+        self._used -= held.size if held else 0
+        if share:
+            self._served[key] = share
+            self._used += share.size
+        return self._share_out() if self._waiting or self._used > self._limit else set()
+
+    def resize(self, limit: int) -> set[K]:
+        self._limit = limit
+        return self._share_out()
+
+    def _share_out(self) -> set[K]:
+        before = set(self._waiting)
+        claims = sorted((self._served | self._waiting).items(), key=lambda item: not item[1].by_rule)
+        self._served, self._waiting, self._used = {}, {}, 0
+        for key, share in claims:
+            if self._used + share.size <= self._limit:
+                self._served[key] = share
+                self._used += share.size
+            else:
+                self._waiting[key] = share
+        return before ^ set(self._waiting)

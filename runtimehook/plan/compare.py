@@ -1,0 +1,22 @@
+"""Whether the kernel shows what it should."""
+
+from runtimehook.model.quantity import UNLIMITED, ceil_div
+from runtimehook.model.settings import Setting, Values, show
+from runtimehook.model.workload import DEFAULT_PERIOD
+
+
+def differences(target: Values, kernel: Values) -> dict[Setting, str]:
+    return {
+        setting: f"not applied: the kernel holds {show(setting, kernel.get(setting))}, not {show(setting, value)}"
+        if kernel.get(setting) is not None
+        else "not applied: the cgroup has no file for it, so its controller is off there"
+        for setting, value in target.items()
+        if kernel.get(setting) != value and not (setting is Setting.CPU_QUOTA and _rounded(target, kernel))
+    }
+
+
+def _rounded(target: Values, kernel: Values) -> bool:
+    """With the systemd driver, runc rounds a quota up to a whole percent of a CPU."""
+    wanted, period = target.amount(Setting.CPU_QUOTA), kernel.cpu_period or DEFAULT_PERIOD
+    ceiling = ceil_div(ceil_div(wanted * 100, period) * period, 100)
+    return wanted != UNLIMITED and wanted <= kernel.amount(Setting.CPU_QUOTA) <= ceiling

@@ -1,0 +1,76 @@
+"""One container's plan, and the draft in which it is put together."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from runtimehook.model.node import Node, Placement
+from runtimehook.model.settings import NOTHING, Outcome, Setting, Settings, Value, Values, Wish
+from runtimehook.model.workload import Container, Pod
+
+NOT_ENFORCEABLE = "not enforceable on the host: this runtime gives the container no cgroup there"
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    values: Values = NOTHING
+    outcomes: Mapping[Setting, Outcome] = field(default_factory=dict)
+
+    def refusals(self) -> dict[Setting, str]:
+        return {key: outcome.reason for key, outcome in self.outcomes.items() if outcome.state == "refused"}
+
+
+@dataclass(slots=True)
+class Draft:
+    settings: Settings
+    pod: Pod
+    container: Container
+    node: Node
+    placement: Placement | None  # None while it is not known
+    values: dict[Setting, Value] = field(default_factory=dict)
+    outcomes: dict[Setting, Outcome] = field(default_factory=dict)
+
+    def obstacle(self, setting: Setting) -> str:
+        """Why no value at all can be given for a setting here."""
+        if self.placement and self.placement.parent is None:
+            return NOT_ENFORCEABLE
+        if setting.controller == "cpuset":
+            if self.node.kubelet.static_cpu_policy:
+                return "kubelet's static CPU policy owns cpusets on this node"
+            if self.container.pinned:
+                return "the create request came with a cpuset, so kubelet or another plugin owns it"
+        return self.node.unsupported.get(setting, "")
+
+    def wish(self, setting: Setting) -> Wish | None:
+        """What is asked, if it can be considered. If not, the outcome is already noted."""
+        ask = self.settings.asks.get(setting)
+        if ask is None:
+            return None
+        if ask.wish is None and not ask.refusal:
+            self.skip(setting, ask.note)
+        elif refusal := ask.refusal or self.obstacle(setting):
+            self.refuse(setting, refusal)
+        else:
+            return ask.wish
+        return None
+
+    def give(self, setting: Setting, value: Value, note: str = "") -> None:
+        ask = self.settings.asks[setting]
+        self.values[setting] = value
+        self.outcomes[setting] = Outcome("given", ask.source, ask.text, "; ".join(filter(None, (ask.note, note))))
+
+    def imply(self, setting: Setting, value: Value, source: str) -> None:
+        """A value that follows from something other than an ask for it."""
+        self.values[setting] = value
+        self.outcomes.setdefault(setting, Outcome("given", source))
+
+    def skip(self, setting: Setting, why: str) -> None:
+        ask = self.settings.asks[setting]
+        self.outcomes[setting] = Outcome("skipped", ask.source, ask.text, why)
+
+    def refuse(self, setting: Setting, why: str) -> None:
+        ask = self.settings.asks[setting]
+        self.values.pop(setting, None)
+        self.outcomes[setting] = Outcome("refused", ask.source, ask.text, why)
+
+    def plan(self) -> Plan:
+        return Plan(Values.of(self.values), self.outcomes)

@@ -1,0 +1,43 @@
+"""A container's memory.min, memory.low and memory.high."""
+
+from runtimehook.model.quantity import Percent, show_bytes
+from runtimehook.model.settings import PROTECTIONS, Setting
+from runtimehook.model.workload import memory_request
+from runtimehook.plan.draft import Draft
+
+# With memory.min at or near its limit, a container cannot reclaim its own page cache and is OOM-killed for writing
+# a large file.
+_MIN_CAP_PERCENT = 90
+
+
+def give_memory(draft: Draft) -> None:
+    limit = draft.container.resources.memory_limit
+    for setting in PROTECTIONS:
+        size = _size(
+            draft, setting, memory_request(draft.pod, draft.container), "request unknown: CRI does not carry it"
+        )
+        if size is None:
+            continue
+        cap = limit * _MIN_CAP_PERCENT // 100
+        if setting is Setting.MEMORY_MIN and limit > 0 and size > cap:
+            _give(draft, setting, cap, f"capped at {_MIN_CAP_PERCENT}% of the memory limit of {show_bytes(limit)}")
+        else:
+            _give(draft, setting, size)
+    high = _size(draft, Setting.MEMORY_HIGH, limit if limit > 0 else None, "the container has no memory limit")
+    if high is not None:
+        _give(draft, Setting.MEMORY_HIGH, high)
+
+
+def _size(draft: Draft, setting: Setting, whole: int | None, without_whole: str) -> int | None:
+    wish = draft.wish(setting)
+    if not isinstance(wish, Percent):
+        return wish if isinstance(wish, int) else None
+    if whole is None:
+        draft.refuse(setting, without_whole)
+        return None
+    return wish.of(whole)
+
+
+def _give(draft: Draft, setting: Setting, size: int, note: str = "") -> None:
+    # The kernel keeps whole pages; anything else would read back as drift.
+    draft.give(setting, size - size % draft.node.page_size, note)

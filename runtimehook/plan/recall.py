@@ -1,0 +1,69 @@
+"""Rebuilds what is known of a container from the runtime, its stamp and whatever record survives.
+
+The runtime's spec mixes kubelet's values with ours, and either side may have moved on since the record was written.
+"""
+
+from msgspec.structs import replace
+
+from runtimehook.model.errors import InvalidValue
+from runtimehook.model.quantity import UNLIMITED
+from runtimehook.model.records import STAMP_KEY, ContainerRecord, Stamp, decode
+from runtimehook.model.settings import Setting, Values
+from runtimehook.model.workload import Container, Pod, Resources, SeenContainer, quota_for, shares_for
+from runtimehook.plan.slots import Run
+
+
+class Recollection:
+    def __init__(self, pod: Pod, seen: SeenContainer, record: ContainerRecord | None, records_lost: bool) -> None:
+        stamp = _stamp(pod, seen)
+        created = stamp.original if stamp else seen.requested
+        self.spec = seen.spec.values()
+        self.known = bool(stamp or record)
+        self._record = record
+        self._edited = bool(stamp) or (records_lost and not record)
+        self._ours = [*([stamp.values] if stamp else []), *([record.sent, record.wanted] if record else [])]
+        original = _resized(record.container.resources if record else created, seen.spec)
+        self.run = Run(Container(seen.name, original, seen.id, pinned=bool(created.cpuset_cpus)), seen.state)
+        if record:
+            self.run.late = record.late
+            self.run.problems = dict(record.problems)
+
+    def attribute(self, kubelets: Values, wanted: Values) -> None:
+        """Decides whose each differing value in the spec is, knowing what we would give the container today."""
+        run = self.run
+        stated = run.container.resources.values()
+        changed = self._record.changed if self._record else frozenset()
+        ours: set[Setting] = set()
+        theirs: set[Setting] = set()
+        for setting, value in self.spec.items():
+            if value == kubelets.get(setting):
+                if setting in changed or value == wanted.get(setting):
+                    ours.add(setting)
+                continue
+            # kubelet rewrites only the values that it sent at first, and never lifts a quota.
+            only_we_write = value == UNLIMITED if setting is Setting.CPU_QUOTA else stated.get(setting) is None
+            recognised = any(values.get(setting) == value for values in (*self._ours, wanted))
+            (ours if recognised or (only_we_write and (self._edited or setting in changed)) else theirs).add(setting)
+        run.sent = self.spec.only(ours)
+        run.changed = frozenset(ours) | (changed - theirs)  # a write that was cut off, or a burst on v1, is in no spec
+        updated = run.container.resources.updated(Resources.carrying(self.spec.only(theirs)))
+        run.container = replace(run.container, resources=updated)
+
+
+def _stamp(pod: Pod, seen: SeenContainer) -> Stamp | None:
+    # containerd can be set to copy a pod's annotations to its containers, and a tenant writes those.
+    if not seen.stamp or pod.annotations.get(STAMP_KEY) == seen.stamp:
+        return None
+    try:
+        return decode(seen.stamp, Stamp)
+    except InvalidValue:
+        return None
+
+
+def _resized(original: Resources, spec: Resources) -> Resources:
+    """We never set shares or the memory limit, so the spec has kubelet's latest."""
+    resized = original.updated(Resources(cpu_shares=spec.cpu_shares, memory_limit=spec.memory_limit))
+    if resized.cpu_shares != original.cpu_shares and original.cpu_shares == shares_for(original.cpu_limit):
+        # Our quota may hide kubelet's new one. The limit was the request, so it most likely still is.
+        return replace(resized, cpu_quota=quota_for(resized.cpu_request, resized.period))
+    return resized

@@ -1,0 +1,63 @@
+"""The ledger's entries."""
+
+from dataclasses import dataclass, field
+
+from runtimehook.model.node import Cgroup, Placement
+from runtimehook.model.settings import NOTHING, Setting, Settings, Values
+from runtimehook.model.workload import Container, Pod, Resources, State
+from runtimehook.plan.draft import Plan
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    """One incarnation of a container: one runtime id."""
+
+    container: Container
+    state: State
+    # Our values in the runtime's spec.
+    sent: Values = NOTHING
+    # Settings that may not hold kubelet's value, and so must be given back once they are no longer wanted.
+    changed: frozenset[Setting] = frozenset()
+    # The spec or the unit may not hold `sent`, even if the kernel does.
+    stale: bool = False
+    # kubelet's previous values, while an update from it awaits the runtime's answer.
+    before_update: Resources | None = None
+    # What we put into that update.
+    offered: Values = NOTHING
+    # Our own latest update, by which its echo is known, and whether that has come.
+    own_update: Resources | None = None
+    echoed: bool = False
+    cgroup: Cgroup | None = None
+    problems: dict[Setting, str] = field(default_factory=dict)
+    late: bool = False
+
+    @property
+    def id(self) -> str:
+        return self.container.id
+
+
+@dataclass(eq=False, slots=True)
+class Sandbox:
+    pod: Pod
+    pid: int = 0
+    placement: Placement | None = None
+    slots: dict[str, "Slot"] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """A container's name in a sandbox. It outlives each run, and so does what it has been granted."""
+
+    sandbox: Sandbox
+    run: Run
+    # What a failed create falls back to.
+    previous: Run | None = None
+    settings: Settings = field(default_factory=Settings)
+    plan: Plan | None = None  # None: to be worked out when it is next needed
+
+    @property
+    def name(self) -> str:
+        return self.run.container.name
+
+    def log_fields(self) -> dict[str, object]:
+        return {"pod": str(self.sandbox.pod), "container": self.name}

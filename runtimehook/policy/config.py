@@ -1,0 +1,227 @@
+"""The config file: checked, then compiled into rules."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import partial
+from typing import TypeVar
+
+from runtimehook.model.cpuset import CpuSet
+from runtimehook.model.errors import InvalidValue, quote, suggest
+from runtimehook.model.quantity import Percent, parse_memory
+from runtimehook.model.settings import Ask, Limits, Setting
+from runtimehook.model.workload import Pod, Qos
+from runtimehook.policy import document, vocabulary
+from runtimehook.policy.document import DocumentError, Entry
+
+T = TypeVar("T")
+_TOP_KEYS = ("version", "mode", "reservedCPUs", "minSharedCPUs", "memoryMinBudget", "allowAnnotations", "rules")
+_RULE_KEYS = ("name", "match", *vocabulary.KEYS, "ignore")
+_DEFAULT_LIMITS = Limits(memory_min_budget=Percent(Fraction(80)))
+
+
+@dataclass(frozen=True, slots=True)
+class Globs:
+    patterns: tuple[str, ...]
+    regex: re.Pattern[str]
+
+    @classmethod
+    def of(cls, *patterns: str) -> "Globs":
+        return cls(patterns, re.compile("|".join(map(fnmatch.translate, patterns))))
+
+    def __contains__(self, name: str) -> bool:
+        return self.regex.match(name) is not None
+
+    def __str__(self) -> str:
+        return ", ".join(self.patterns)
+
+
+ANY = Globs.of("*")
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    namespaces: Globs = ANY
+    labels: Mapping[str, Globs] = field(default_factory=dict)
+    containers: Globs = ANY
+    qos_classes: tuple[Qos, ...] = ()
+
+    def miss(self, pod: Pod, container: str) -> str:
+        """The first key that does not match, and why; empty when all do."""
+        if pod.namespace not in self.namespaces:
+            return f"namespaces: {quote(pod.namespace)} is not in [{self.namespaces}]"
+        for key, wanted in self.labels.items():
+            if key not in pod.labels:
+                return f"labels: the pod has no label {key}"
+            if pod.labels[key] not in wanted:
+                return f"labels: {key} is {quote(pod.labels[key])}, not {wanted}"
+        if container not in self.containers:
+            return f"containers: {quote(container)} is not in [{self.containers}]"
+        if self.qos_classes and pod.qos not in self.qos_classes:
+            return f"qosClasses: {pod.qos or 'an unknown class'} is not in [{', '.join(self.qos_classes)}]"
+        return ""
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    name: str
+    line: int
+    match: Match
+    asks: Mapping[Setting, Ask]
+    require: frozenset[Setting] | None
+    ignore: bool | None
+
+
+@dataclass(frozen=True, slots=True)
+class Allowance:
+    namespaces: Globs = ANY
+    keys: frozenset[str] = frozenset(vocabulary.KEYS)
+    beyond_request: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    limits: Limits = _DEFAULT_LIMITS
+    allowances: tuple[Allowance, ...] = (Allowance(),)
+    rules: tuple[Rule, ...] = ()
+
+    @property
+    def mode(self) -> str:
+        return "enforce" if self.limits.enforce else "observe"
+
+    def observing(self) -> "Config":
+        return replace(self, limits=replace(self.limits, enforce=False))
+
+
+def parse(data: bytes) -> Config:
+    """Raises DocumentError at the first fault."""
+    documents = document.load(data)
+    if len(documents) > 1:
+        raise documents[1].error("a second document begins here; keep the config in one, without '---' between")
+    top = documents[0].fields(_TOP_KEYS) if documents else {}
+    _get(top, "version", _one_of({"1": 1}), 1)
+    if "reservedCPUs" in top:
+        top["reservedCPUs"] = _joined(top["reservedCPUs"])
+    rules = _rules(top["rules"]) if "rules" in top else ()
+    listed = (rule.asks[Setting.CPUSET].wish for rule in rules if Setting.CPUSET in rule.asks)
+    limits = Limits(
+        enforce=_get(top, "mode", _one_of({"enforce": True, "observe": False}), True),
+        reserved_cpus=_get(top, "reservedCPUs", CpuSet.parse, None),
+        min_shared_cpus=_get(top, "minSharedCPUs", _count, _DEFAULT_LIMITS.min_shared_cpus),
+        memory_min_budget=_get(top, "memoryMinBudget", parse_memory, _DEFAULT_LIMITS.memory_min_budget),
+        listed_cpus=CpuSet.union(wish for wish in listed if isinstance(wish, CpuSet)),
+    )
+    if "allowAnnotations" not in top:
+        return Config(limits, rules=rules)
+    if top["allowAnnotations"].value is None:
+        raise top["allowAnnotations"].error("has no value; write [] to turn annotations off, or remove the key")
+    return Config(limits, tuple(map(_allowance, top["allowAnnotations"].items())), rules)
+
+
+def warnings(config: Config) -> list[DocumentError]:
+    """What is valid but probably not meant."""
+    found = []
+    for rule in config.rules:
+        generous = [key for key, ask in rule.asks.items() if vocabulary.may_exceed_request(key, ask.wish)]
+        generous_keys = "ignore" if rule.ignore else ", ".join(generous)
+        if generous_keys and "*" in rule.match.namespaces.patterns:
+            problem = (
+                f"{generous_keys} can give more than a pod requests, in any namespace, and tenants choose their own "
+                "labels and container names; add match.namespaces"
+            )
+            found.append(DocumentError(rule.line, f"rule {rule.name}", problem))
+    return found
+
+
+def _get(fields: Mapping[str, Entry], key: str, parser: Callable[[str], T], default: T) -> T:
+    entry = fields.get(key)
+    return default if entry is None or entry.value is None else entry.parse(parser)
+
+
+def _joined(entry: Entry) -> Entry:
+    """People write a CPU list as a YAML list too."""
+    if not isinstance(entry.value, list):
+        return entry
+    return replace(entry, value=",".join(item.text() for item in entry.items()))
+
+
+def _one_of(choices: Mapping[str, T]) -> Callable[[str], T]:
+    def parse_choice(text: str) -> T:
+        for name, value in choices.items():
+            if name.lower() == text.strip().lower():
+                return value
+        raise InvalidValue(f"{quote(text)} is not allowed here; {suggest(text, choices)}")
+
+    return parse_choice
+
+
+_flag = _one_of({"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False})
+_qos = _one_of({str(qos): qos for qos in Qos})
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch("0*[1-9][0-9]{0,3}", text.strip()):
+        raise InvalidValue(f"{quote(text)} is not a whole number of CPUs from 1 up")
+    return int(text)
+
+
+def _some(entry: Entry) -> list[Entry]:
+    if items := entry.items():
+        return items
+    raise entry.error("an empty list matches nothing; remove the key to match everything")
+
+
+def _glob(text: str) -> str:
+    if re.search(r"[,\s]", text):
+        raise InvalidValue(f"{quote(text)} can match no name; write several as a list, as in [a, b]")
+    return text
+
+
+def _globs(entry: Entry | None) -> Globs:
+    return ANY if entry is None else Globs.of(*(item.parse(_glob) for item in _some(entry)))
+
+
+def _allowance(entry: Entry) -> Allowance:
+    fields = entry.fields(("namespaces", "beyondRequest", "settings"))
+    named = fields.get("settings")
+    keys = (item.parse(vocabulary.parse_key) for item in named.items()) if named else vocabulary.KEYS
+    return Allowance(_globs(fields.get("namespaces")), frozenset(keys), _get(fields, "beyondRequest", _flag, False))
+
+
+def _match(entry: Entry) -> Match:
+    fields = entry.fields(("namespaces", "labels", "containers", "qosClasses"))
+    return Match(
+        namespaces=_globs(fields.get("namespaces")),
+        labels={key: _globs(value) for key, value in entry.at("labels").fields().items()},
+        containers=_globs(fields.get("containers")),
+        qos_classes=tuple(item.parse(_qos) for item in _some(fields["qosClasses"])) if "qosClasses" in fields else (),
+    )
+
+
+def _rules(entry: Entry) -> tuple[Rule, ...]:
+    rules: dict[str, Rule] = {}
+    for index, item in enumerate(entry.items()):
+        rule = _rule(item, f"#{index + 1}")
+        if rule.name in rules:
+            raise item.at("name").error(f"a rule on line {rules[rule.name].line} has this name already")
+        rules[rule.name] = rule
+    return tuple(rules.values())
+
+
+def _rule(entry: Entry, default_name: str) -> Rule:
+    fields = entry.fields(_RULE_KEYS)
+    name = _get(fields, "name", str, default_name)
+    asks = {}
+    for setting in Setting:
+        if value := fields.get(setting):
+            if setting.controller == "cpuset":
+                value = _joined(value)
+            wish = value.parse(partial(vocabulary.parse_wish, setting))
+            asks[setting] = Ask(value.text().strip(), f"rule {name}", wish, by_rule=True)
+    require = None
+    if required := fields.get(vocabulary.REQUIRE):
+        words = (replace(item, value=word) for item in required.items() for word in item.text().split(","))
+        require = frozenset(word.parse(vocabulary.parse_setting) for word in words)
+    return Rule(name, entry.line, _match(entry.at("match")), asks, require, _get(fields, "ignore", _flag, None))

@@ -1,0 +1,144 @@
+"""YAML as a tree of text that knows its place, so that every error can name its line and key.
+
+Scalars stay text: `cpuset: 010` and `app: no` mean what they look like, not what YAML 1.1 makes of them.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import yaml
+
+from runtimehook.model.errors import InvalidValue, quote, suggest
+
+MAX_BYTES = 8 * 1024 * 1024
+MAX_DEPTH = 64
+MAX_VALUES = 500_000  # counted with every alias expanded
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_NULLS = ("", "~", "null", "Null", "NULL")
+T = TypeVar("T")
+
+
+class DocumentError(Exception):
+    def __init__(self, line: int, key: str, problem: str) -> None:
+        super().__init__(f"{key}: {problem}" if key else problem)
+        self.line = line
+
+    def in_file(self, name: object) -> str:
+        return f"{name}:{self.line}: {self}"
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    value: "str | list[Entry] | dict[str, Entry] | None"
+    line: int
+    key: str = ""
+    size: int = 1
+
+    def error(self, problem: str) -> DocumentError:
+        return DocumentError(self.line, self.key, problem)
+
+    def text(self) -> str:
+        if not isinstance(self.value, str):
+            raise self.error("has no value" if self.value is None else "expected a single value")
+        return self.value
+
+    def parse(self, parser: Callable[[str], T]) -> T:
+        try:
+            return parser(self.text())
+        except InvalidValue as error:
+            raise self.error(str(error)) from error
+
+    def items(self) -> list["Entry"]:
+        """A list's items. One value written without brackets is a list of one."""
+        if isinstance(self.value, dict):
+            raise self.error("expected a list; start each item with '- '")
+        if isinstance(self.value, list):
+            return [replace(item, key=f"{self.key}[{index}]") for index, item in enumerate(self.value)]
+        return [] if self.value is None else [self]
+
+    def fields(self, known: Collection[str] | None = None) -> dict[str, "Entry"]:
+        if not isinstance(self.value, dict | None):
+            raise self.error("expected keys and values, as in 'key: value'")
+        fields = {}
+        for name, entry in (self.value or {}).items():
+            shown = name if name.isprintable() and len(name) <= 128 else quote(name)
+            fields[name] = replace(entry, key=f"{self.key}.{shown}" if self.key else shown)
+            if known is not None and name not in known:
+                raise fields[name].error(f"unknown key; {suggest(name, known)}")
+        return fields
+
+    def at(self, *names: str) -> "Entry":
+        """The entry at a path of keys; an empty one where the path ends early."""
+        entry = self
+        for name in names:
+            entry = entry.fields().get(name) or Entry(None, entry.line, f"{entry.key}.{name}".lstrip("."))
+        return entry
+
+
+def load(data: bytes) -> list[Entry]:
+    """The file's documents, without the empty ones."""
+    if len(data) > MAX_BYTES:
+        raise DocumentError(1, "", f"the file is larger than {MAX_BYTES // 2**20} MiB")
+    events = yaml.parse(data, Loader=_LOADER)
+    try:
+        documents = [
+            _Builder(events).entry(next(events), 0) for event in events if isinstance(event, yaml.DocumentStartEvent)
+        ]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        hint = "; indent with spaces, and quote values that start with * or %" if "token" in str(error) else ""
+        raise DocumentError(line, "", f"not valid YAML: {error.problem}{hint}") from error
+    except yaml.reader.ReaderError as error:
+        line = data[: error.position].count(b"\n") + 1
+        raise DocumentError(line, "", f"not text ({error.reason}); save the file as UTF-8") from error
+    return [document for document in documents if document.value is not None]
+
+
+def _line(event: yaml.Event) -> int:
+    return event.start_mark.line + 1 if event.start_mark else 1
+
+
+class _Builder:
+    def __init__(self, events: Iterator[yaml.Event]) -> None:
+        self._events = events
+        self._anchors: dict[str | None, Entry] = {}
+
+    def entry(self, event: yaml.Event, depth: int) -> Entry:
+        assert isinstance(event, yaml.NodeEvent)
+        line = _line(event)
+        if depth > MAX_DEPTH:
+            raise DocumentError(line, "", f"nested more than {MAX_DEPTH} levels deep")
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise DocumentError(line, "", f"*{event.anchor} names no anchor; quote a value that starts with *")
+            return self._anchors[event.anchor]
+        if isinstance(event, yaml.ScalarEvent):
+            entry = Entry(None if not event.style and event.value in _NULLS else event.value, line)
+        else:
+            children = []
+            while not isinstance(child := next(self._events), yaml.CollectionEndEvent):
+                children.append(self.entry(child, depth + 1))
+            size = 1 + sum(child.size for child in children)
+            if size > MAX_VALUES:
+                raise DocumentError(line, "", f"more than {MAX_VALUES} values once aliases are expanded")
+            is_list = isinstance(event, yaml.SequenceStartEvent)
+            entry = Entry(children if is_list else _mapping(children), line, size=size)
+        self._anchors[event.anchor] = entry
+        return entry
+
+
+def _mapping(children: list[Entry]) -> dict[str, Entry]:
+    merged: dict[str, Entry] = {}
+    own: dict[str, Entry] = {}
+    for key, value in zip(children[::2], children[1::2], strict=True):
+        if not isinstance(key.value, str):
+            raise key.error("a key must be a name")
+        if key.value == "<<":
+            for source in value.value if isinstance(value.value, list) else [value]:
+                merged = source.fields() | merged
+        elif key.value in own:
+            raise key.error(f"{quote(key.value)} is repeated; it is first set on line {own[key.value].line}")
+        else:
+            own[key.value] = replace(value, line=key.line)
+    return merged | own

@@ -1,0 +1,100 @@
+"""What a manifest would get: the daemon's own policy and ledger, run on an otherwise empty node."""
+
+from functools import partial
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from runtimehook.host.locate import is_sandboxed
+from runtimehook.host.machine import Host
+from runtimehook.model.cpuset import EMPTY, CpuSet
+from runtimehook.model.errors import Refused
+from runtimehook.model.node import NOT_ON_HOST, V2, Cgroup, Node, NumaNode, Placement, Topology
+from runtimehook.model.settings import Setting
+from runtimehook.model.workload import State
+from runtimehook.plan.ledger import Ledger
+from runtimehook.policy.config import Config
+from runtimehook.policy.manifest import PodSpec
+from runtimehook.policy.resolve import rule_misses, settings_for
+from runtimehook.report.rows import SettingRow, setting_rows
+
+_GIB = 2**30
+_ALL = CpuSet.parse("0-7")
+EXAMPLE_NODE = Node(
+    Topology(
+        online=_ALL,
+        present=_ALL,
+        isolated=EMPTY,
+        nodes=(NumaNode(0, CpuSet.parse("0-3"), 8 * _GIB), NumaNode(1, CpuSet.parse("4-7"), 8 * _GIB)),
+    ),
+    memory=16 * _GIB,
+)
+
+
+class ExplainedContainer(Struct, rename="camel"):
+    name: str
+    starts: bool
+    refusal: str
+    ignored_by: str
+    settings: dict[Setting, SettingRow]
+    rules: dict[str, str]
+    warnings: tuple[str, ...]
+
+
+class ExplainedPod(Struct, rename="camel"):
+    namespace: str
+    name: str
+    qos_class: str
+    containers: list[ExplainedContainer]
+
+
+class Explanation(Struct, rename="camel"):
+    node: str
+    mode: str
+    pods: list[ExplainedPod]
+
+    @property
+    def fine(self) -> bool:
+        containers = (container for pod in self.pods for container in pod.containers)
+        return not any(c.warnings or any(row.state == "refused" for row in c.settings.values()) for c in containers)
+
+
+def choose_node(host_root: Path, named: bool) -> tuple[Node, str]:
+    """A laptop's CPUs and cgroups say nothing about a cluster, so anything but a node gives way to the example."""
+    if not named and not (host_root / "var/lib/kubelet").is_dir():
+        return EXAMPLE_NODE, "an example node"
+    node = Host(host_root).node()
+    if not (host_root / "sys/fs/cgroup").is_dir():  # a recorded topology
+        node = Node(node.topology, node.memory, kubelet=node.kubelet)
+    return node, f"the node at {host_root}"
+
+
+def explain(config: Config, node: Node, node_name: str, specs: list[PodSpec]) -> Explanation:
+    ledger = Ledger(node, config.limits, partial(settings_for, config))
+    shape = f"CPUs {node.topology.online}, NUMA nodes {node.topology.mems}, cgroup v{2 if node.cgroup_v2 else 1}"
+    return Explanation(f"{node_name} ({shape})", config.mode, [_pod(config, ledger, spec) for spec in specs])
+
+
+def _pod(config: Config, ledger: Ledger, spec: PodSpec) -> ExplainedPod:
+    pod, containers = spec.pod, []
+    sandbox = ledger.add_sandbox(pod)
+    placement = Placement(Cgroup({V2: pod.cgroup_parent}), inside_pod=True, has_burst=True)
+    ledger.place(sandbox, NOT_ON_HOST if is_sandboxed(pod.handler) else placement)
+    for one in spec.containers:
+        refusal = ""
+        try:
+            ledger.admit(sandbox, replace(one.container(), id=f"{pod.id}/{one.name}"))
+        except Refused as error:
+            refusal = str(error)
+        slot = sandbox.slots[one.name]
+        record = ledger.container_record(slot)
+        rules = rule_misses(config, pod, one.name)
+        containers.append(
+            ExplainedContainer(
+                one.name, not refusal, refusal, record.ignored_by, setting_rows(record), rules, record.warnings
+            )
+        )
+        if one.finishes and not refusal:
+            ledger.advance(slot, State.EXITED)
+    return ExplainedPod(pod.namespace, pod.name, str(pod.qos), containers)

@@ -1,0 +1,48 @@
+"""Reading the config file."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from runtimehook.model.errors import OperatorError
+from runtimehook.policy import config
+from runtimehook.policy.config import Config
+from runtimehook.policy.document import MAX_BYTES, DocumentError
+
+DEFAULT_PATH = Path("/etc/runtimehook/config.yaml")
+
+
+def read_input(path: Path) -> bytes:
+    """A config or manifest, up to just past the size at which it will be refused."""
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise OperatorError(f"{path}: {error.strerror}") from error
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]
+
+
+@dataclass(frozen=True, slots=True)
+class ConfigFile:
+    path: Path
+    optional: bool = False  # only the default file may be missing
+
+    def read(self) -> bytes:
+        try:
+            return read_input(self.path)
+        except OperatorError as error:
+            if self.optional and isinstance(error.__cause__, FileNotFoundError):
+                return b""
+            raise
+
+    def parse(self, data: bytes) -> Config:
+        try:
+            return config.parse(data)
+        except DocumentError as error:
+            raise OperatorError(error.in_file(self.path)) from error
+
+    def load(self) -> Config:
+        return self.parse(self.read())

@@ -1,0 +1,94 @@
+"""The records under the state folder: one small file each, replaced atomically.
+
+They are not synced to disk. They describe containers, which a reboot ends, and the runtime can replace a lost one.
+"""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from runtimehook.model.errors import InvalidValue
+from runtimehook.model.records import AncestorRecord, DaemonRecord, PodRecord, Record, decode
+
+R = TypeVar("R", PodRecord, AncestorRecord, DaemonRecord)
+DAEMON = "daemon"
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    daemon: DaemonRecord | None
+    pods: dict[str, PodRecord]
+    ancestors: list[AncestorRecord]
+    damaged: list[Path]
+    used_before: bool  # a daemon has written here since boot, whatever is left of it
+
+    @property
+    def lost(self) -> bool:
+        return bool(self.damaged) or (self.used_before and self.daemon is None)
+
+
+class RecordStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, kind: type[Record], key: str) -> Path:
+        name = key if re.fullmatch(r"[\w-]{1,128}", key, re.ASCII) else hashlib.sha256(key.encode()).hexdigest()[:32]
+        return self.folder / kind.FOLDER / f"{name}.json"
+
+    def write_all(self, batch: Mapping[Path, bytes | None]) -> dict[Path, OSError]:
+        """None removes a record. Returns those that failed."""
+        failed = {}
+        for path, data in batch.items():
+            try:
+                self._write(path, data)
+            except OSError as error:
+                failed[path] = error
+        return failed
+
+    def spoiled(self, sizes: Mapping[Path, int]) -> list[Path]:
+        """The records that no longer have the size that they were written with."""
+        return [path for path, size in sizes.items() if _size(path) != size]
+
+    def _write(self, path: Path, data: bytes | None) -> None:
+        if data is None:
+            path.unlink(missing_ok=True)
+            return
+        draft = path.with_suffix(".new")
+        try:
+            draft.write_bytes(data)
+        except FileNotFoundError:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            draft.write_bytes(data)
+        draft.replace(path)
+
+    def load(self) -> Saved:
+        damaged: list[Path] = []
+        return Saved(
+            daemon=next(iter(self._load(DaemonRecord, damaged)), None),
+            pods={record.pod.id: record for record in self._load(PodRecord, damaged)},
+            ancestors=self._load(AncestorRecord, damaged),
+            damaged=damaged,
+            used_before=any((self.folder / kind.FOLDER).exists() for kind in (DaemonRecord, PodRecord, AncestorRecord)),
+        )
+
+    def _load(self, kind: type[R], damaged: list[Path]) -> list[R]:
+        records = []
+        for path in sorted((self.folder / kind.FOLDER).glob("*.json")):
+            try:
+                records.append(decode(path.read_bytes(), kind))
+            except FileNotFoundError:
+                continue  # removed by a running daemon
+            except (OSError, InvalidValue):
+                damaged.append(path)
+        return records
+
+
+def _size(path: Path) -> int | None:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return None

@@ -1,0 +1,61 @@
+import logging
+
+import pytest
+import uvloop
+from hypothesis import HealthCheck, settings
+
+from runtimehook.engine import configuration
+from tests.support.world import FRONTENDS, World
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--node",
+        nargs="?",
+        const="stable,legacy",
+        default="",
+        metavar="NAMES",
+        help="also run the tests that need a real node, on these nodes (default: stable,legacy)",
+    )
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture(autouse=True)
+def no_internal_errors(request, caplog, monkeypatch):
+    """The engine survives its own faults, so without this a test would too."""
+    monkeypatch.setattr(configuration, "_STEADY_FOR", 0)
+    caplog.set_level(logging.INFO, "runtimehook")
+    yield
+    if not request.node.get_closest_marker("faulty"):
+        assert [record for record in caplog.get_records("call") if record.exc_info] == []
+
+
+@pytest.fixture(params=FRONTENDS)
+def frontend(request):
+    return request.param
+
+
+@pytest.fixture
+async def make_world(frontend):
+    worlds = []
+
+    async def make(daemon=True, **options):
+        worlds.append(World(frontend, **options))
+        return await worlds[-1].open(daemon)
+
+    yield make
+    for world in worlds:
+        await world.close()
+
+
+@pytest.fixture
+async def world(make_world):
+    return await make_world()

@@ -1,0 +1,116 @@
+"""Quota, period and burst, on the container and on its pod."""
+
+import pytest
+
+from tests.support.kubelet import resources
+from tests.support.world import eventually
+
+either_version = pytest.mark.parametrize("v2", [True, False], ids=["v2", "v1"])
+
+
+@either_version
+@pytest.mark.parametrize("driver", ["systemd", "cgroupfs"])
+async def test_the_pod_is_raised_before_its_container_and_lowered_after_it(make_world, v2, driver):
+    world = await make_world(v2=v2, driver=driver)
+    await world.configure({"match": {"containers": ["main"]}, "cpuQuota": "4096m"})
+    pod = await world.kubelet.pod(cpu=1200)
+    await world.kubelet.run(pod, "sidecar", cpu=200)
+    container = await world.kubelet.run(pod, cpu=1000)
+    assert world.tree.read(pod.cgroup, "cpu.max") == "430000 100000"
+
+    pod_at_update = []
+
+    async def look(_):
+        pod_at_update.append(world.tree.read(pod.cgroup, "cpu.max"))
+
+    world.runtime.before["write"] = look
+    await world.configure({"match": {"containers": ["main"]}, "cpuQuota": "6"})
+    await world.configure()
+    assert pod_at_update == ["620000 100000"] * 2
+    assert (world.read(container, "cpu.max"), world.tree.read(pod.cgroup, "cpu.max")) == (
+        "100000 100000",
+        "120000 100000",
+    )
+
+
+async def test_lifting_a_quota_lifts_the_pods_and_leaves_the_sidecars(world):
+    pod = await world.kubelet.pod(cpu=1200)
+    app, sidecar = await world.kubelet.run(pod, cpu=1000), await world.kubelet.run(pod, "sidecar", cpu=200)
+    await world.configure({"match": {"containers": ["main"]}, "cpuQuota": "none"})
+    assert world.runtime.containers[app].spec.cpu_quota == -1
+    assert (world.tree.read(pod.cgroup, "cpu.max"), world.read(sidecar, "cpu.max")) == ("max 100000", "20000 100000")
+
+
+async def test_a_container_without_a_limit_does_not_lift_the_pods_quota(world):
+    await world.configure({"match": {"containers": ["main"]}, "cpuQuota": "2"})
+    pod = await world.kubelet.pod(cpu=1000)
+    await world.kubelet.run(pod, cpu=1000)
+    await world.kubelet.run(pod, "debugger")
+    await world.tick()
+    assert world.tree.read(pod.cgroup, "cpu.max") == "200000 100000"
+
+
+async def test_a_quota_that_systemd_rounded_up_is_not_drift(world):
+    await world.configure({"cpuQuota": "4096m"})
+    container = await world.kubelet.run(await world.kubelet.pod(), cpu=8000)
+    world.tree.write(world.runtime.containers[container].cgroup, "cpu.max", "410000 100000")
+    await world.tick()
+    assert world.updates() == 0
+    world.tree.write(world.runtime.containers[container].cgroup, "cpu.max", "411000 100000")
+    await world.tick()
+    assert world.read(container, "cpu.max") == "409600 100000"
+
+
+@either_version
+async def test_burst_makes_way_when_the_quota_falls_and_follows_it_up(make_world, v2):
+    world = await make_world(v2=v2)
+    await world.configure({"cpuQuota": "2", "cpuBurst": "100%"})
+    pod = await world.kubelet.pod(cpu=2000)
+    container = await world.kubelet.run(pod, cpu=2000)
+    for quota, expected in (("2", 200000), ("500m", 50000), ("1", 100000)):
+        await world.configure({"cpuQuota": quota, "cpuBurst": "100%"})
+        assert (world.read(container, "cpu.max"), world.read(container, "cpu.max.burst")) == (
+            f"{expected} 100000",
+            str(expected),
+        )
+        assert world.tree.read(pod.cgroup, "cpu.max.burst") == str(expected)
+
+
+@either_version
+async def test_kubelet_can_shrink_a_container_that_has_a_burst(make_world, v2):
+    world = await make_world(v2=v2)
+    pod = await world.kubelet.pod(cpu=2000, ask={"cpu-burst": "100%"})
+    container = await world.kubelet.run(pod, cpu=2000)
+    await world.settle()
+    await world.kubelet.update(container, resources(cpu=500))
+    assert world.tree.read(pod.cgroup, "cpu.max.burst") == "50000"  # so that kubelet can now lower the pod too
+    await world.settle()
+    assert world.read(container, "cpu.max.burst") == "50000"
+
+
+async def test_a_kernel_without_burst_says_so_and_the_container_starts(make_world):
+    world = await make_world(burst=False)
+    container = await world.kubelet.run(await world.kubelet.pod(ask={"cpu-burst": "50%"}), cpu=1000)
+    assert (await world.reason(container, "cpuBurst")).startswith("unsupported")
+
+
+async def test_after_a_resize_the_pod_is_lifted_again_and_later_gets_its_new_quota_back(world, monkeypatch):
+    monkeypatch.setattr("runtimehook.engine.lifecycle._AFTER_RESIZE", 0.05)
+    await world.configure({"cpuQuota": "none"})
+    pod = await world.kubelet.pod(cpu=2000)
+    container = await world.kubelet.run(pod, cpu=2000)
+    await world.kubelet.update(container, resources(cpu=1000))
+    world.make_pod_cgroup(pod.cgroup, 1000)
+    await eventually(lambda: world.tree.read(pod.cgroup, "cpu.max") == "max 100000")
+    await world.configure()
+    assert world.read(container, "cpu.max") == world.tree.read(pod.cgroup, "cpu.max") == "100000 100000"
+
+
+async def test_a_resize_to_the_very_quota_that_we_gave_is_not_undone(world):
+    await world.configure({"cpuQuota": "2"})
+    pod = await world.kubelet.pod(cpu=1000)
+    container = await world.kubelet.run(pod, cpu=1000)
+    world.make_pod_cgroup(pod.cgroup, 2000)
+    await world.kubelet.update(container, resources(cpu=2000))
+    await world.configure()
+    assert world.read(container, "cpu.max") == world.tree.read(pod.cgroup, "cpu.max") == "200000 100000"

@@ -1,0 +1,147 @@
+"""A node's sys and proc as plain folders. They enforce no kernel rule; the stand-in runtime adds the few that matter."""
+
+import shutil
+
+from runtimehook.model.cpuset import CpuSet
+from runtimehook.model.quantity import UNLIMITED
+
+MI = 2**20
+GI = 2**30
+V1_MOUNTS = {"cpu": "cpu,cpuacct", "cpuset": "cpuset", "memory": "memory"}
+
+
+def write_tree(root, files):
+    for name, text in files.items():
+        path = root / name.lstrip("/")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{text}\n")
+
+
+def machine_files(nodes=2, cores=2, threads=2, isolated=""):
+    """Like the test node: siblings have adjacent ids, and each NUMA node is a socket with one L3 cache."""
+    per_node, system = cores * threads, "sys/devices/system"
+    everything = CpuSet.of(range(nodes * per_node))
+    files = {f"{system}/cpu/{name}": everything for name in ("online", "present")}
+    files |= {f"{system}/cpu/isolated": isolated, "proc/meminfo": f"MemTotal: {nodes * 4 * MI} kB"}
+    for node in range(nodes):
+        cpus = CpuSet.of(range(node * per_node, (node + 1) * per_node))
+        files[f"{system}/node/node{node}/cpulist"] = cpus
+        files[f"{system}/node/node{node}/meminfo"] = f"Node {node} MemTotal: {4 * MI} kB"
+        for cpu in cpus:
+            first, folder = cpu - cpu % threads, f"{system}/cpu/cpu{cpu}"
+            files[f"{folder}/topology/thread_siblings_list"] = CpuSet.of(range(first, first + threads))
+            files[f"{folder}/topology/physical_package_id"] = node
+            files[f"{folder}/cache/index3/level"] = 3
+            files[f"{folder}/cache/index3/shared_cpu_list"] = cpus
+    return files
+
+
+class Tree:
+    """Cgroup files go by their v2 names on either version."""
+
+    def __init__(self, root, v2=True, controllers="cpuset cpu memory", burst=True, **machine):
+        self.root, self.v2, self.controllers, self.burst = root, v2, controllers.split(), burst
+        self.mount = root / "sys/fs/cgroup"
+        write_tree(root, machine_files(**machine))
+        self.cpus = (root / "sys/devices/system/cpu/online").read_text().strip()
+        self.mems = str(CpuSet.of(range(machine.get("nodes", 2))))
+        if v2:
+            write_tree(self.mount, {"cgroup.controllers": controllers})
+        self.make("/")
+
+    def _defaults(self, controller):
+        if controller == "cpuset":
+            return {"cpuset.cpus": self.cpus, "cpuset.mems": self.mems}
+        if controller == "memory":
+            return {"memory.min": 0, "memory.low": 0, "memory.high": "max", "memory.max": "max"} if self.v2 else {}
+        return {"cpu.max": "max 100000", **({"cpu.max.burst": 0} if self.burst else {})}
+
+    def folder(self, path, controller):
+        path = path[controller] if isinstance(path, dict) else path
+        return (self.mount if self.v2 else self.mount / V1_MOUNTS[controller]) / path.lstrip("/")
+
+    def make(self, path):
+        """Takes a path, or one for each controller, and makes its ancestors too."""
+        for controller in self.controllers:
+            parts = (path[controller] if isinstance(path, dict) else path).rstrip("/").split("/")
+            for depth in range(len(parts)):
+                step = "/".join(parts[: depth + 1])
+                self.folder(step, controller).mkdir(parents=True, exist_ok=True)
+                for name, value in self._defaults(controller).items():
+                    if self.read(step, name) is None:
+                        self.write(step, name, value)
+
+    def remove(self, path):
+        for controller in self.controllers:
+            shutil.rmtree(self.folder(path, controller), ignore_errors=True)
+
+    def read(self, path, name):
+        folder = self.folder(path, name.partition(".")[0])
+        try:
+            if self.v2 or not name.startswith("cpu."):
+                return (folder / name).read_text().strip()
+            if name == "cpu.max.burst":
+                return (folder / "cpu.cfs_burst_us").read_text().strip()
+            quota, period = ((folder / f"cpu.cfs_{part}_us").read_text().strip() for part in ("quota", "period"))
+            return f"{quota.replace('-1', 'max')} {period}"
+        except FileNotFoundError:
+            return None
+
+    def write(self, path, name, value):
+        folder, files = self.folder(path, name.partition(".")[0]), {name: value}
+        if not self.v2 and name == "cpu.max":
+            quota, period = value.split()
+            files = {"cpu.cfs_quota_us": quota.replace("max", "-1"), "cpu.cfs_period_us": period}
+        elif not self.v2 and name == "cpu.max.burst":
+            files = {"cpu.cfs_burst_us": value}
+        for file, text in files.items():
+            (folder / file).write_text(f"{text}\n")
+
+    def spawn(self, pid, path):
+        if self.v2:
+            lines = [f"0::{path}"]
+        else:
+            paths = path if isinstance(path, dict) else dict.fromkeys(V1_MOUNTS, path)
+            lines = [*(f"{n}:{V1_MOUNTS[name]}:{paths[name]}" for n, name in enumerate(self.controllers, 1)), "0::/"]
+        write_tree(self.root, {f"proc/{pid}/cgroup": "\n".join(lines)})
+
+    def kill(self, pid):
+        shutil.rmtree(self.root / f"proc/{pid}", ignore_errors=True)
+
+    def stamps(self):
+        """Changes whenever any cgroup file is written, even with the same value."""
+        return {path: (path.stat().st_mtime_ns, path.read_text()) for path in self.mount.rglob("*") if path.is_file()}
+
+
+class FakeSystemd:
+    """Keeps each slice's properties, and puts them back over the files when told to apply them."""
+
+    def __init__(self, tree):
+        self.tree = tree
+        self.properties = {}
+        self.calls = []
+        self.fault = None
+
+    async def set_properties(self, unit, properties):
+        if self.fault:
+            await self.fault()
+        self.calls.append((unit, dict(properties)))
+        self.properties.setdefault(unit, {}).update(properties)
+        self._apply(unit, properties)
+
+    def reapply(self, unit):
+        self._apply(unit, {"MemoryMin": 0, "MemoryLow": 0} | self.properties.get(unit, {}))
+
+    def _apply(self, unit, properties):
+        words = unit.removesuffix(".slice").split("-")
+        path = "".join(f"/{'-'.join(words[: depth + 1])}.slice" for depth in range(len(words)))
+        if not self.tree.folder(path, "cpu").is_dir():
+            return
+        for name, value in properties.items():
+            if name == "CPUQuotaPerSecUSec":
+                self.tree.write(path, "cpu.max", f"{'max' if value == UNLIMITED else value // 10} 100000")
+            else:
+                self.tree.write(path, "memory." + name.removeprefix("Memory").lower(), value)
+
+    def close(self):
+        pass

@@ -1,0 +1,174 @@
+"""The real engine and a real front end, between stand-ins for kubelet and containerd."""
+
+import asyncio
+import shutil
+import tempfile
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+import grpc
+import pytest
+import yaml
+
+from runtimehook.clients.cri import Runtime
+from runtimehook.clients.endpoint import dial
+from runtimehook.engine.core import Engine
+from runtimehook.frontends import proxy
+from runtimehook.frontends.listener import listening
+from runtimehook.host.machine import Host
+from runtimehook.store.config_file import ConfigFile
+from runtimehook.store.records import RecordStore
+from tests.support.containerd import FakeContainerd
+from tests.support.kubelet import Kubelet
+from tests.support.tree import FakeSystemd, Tree
+
+TRUSTING = [{"namespaces": ["*"], "beyondRequest": True}]
+FRONTENDS = ("proxy",)
+_FILES = ("cpuset.cpus", "cpuset.mems", "cpu.max", "cpu.max.burst", "memory.min", "memory.low", "memory.high")
+
+
+class World:
+    def __init__(self, frontend="proxy", driver="systemd", mismatched=False, **tree):
+        # Not pytest's folder: its paths can be too long for a socket.
+        self.folder = Path(tempfile.mkdtemp(prefix="rh-"))
+        self.frontend, self.driver = frontend, driver
+        self.tree = Tree(self.folder / "host", **tree)
+        self.systemd = FakeSystemd(self.tree)
+        self.runtime = FakeContainerd(self.tree, self.folder / "containerd.sock", mismatched)
+        self.config_path, self.socket = self.folder / "config.yaml", self.folder / "cri.sock"
+        self.store = RecordStore(self.folder / "state")
+        self.first_seen = {}
+        self.runtime.on_start = lambda box: self.first_seen.update({box.id: self.snapshot(box.id)})
+        self.engine = self._daemon = None
+        self.write_config()
+
+    async def open(self, daemon=True):
+        await self.runtime.start()
+        self.direct = Kubelet(self.runtime.socket, self.make_pod_cgroup, self.driver)
+        self.proxied = Kubelet(self.socket, self.make_pod_cgroup, self.driver)
+        if daemon:
+            await self.start_daemon()
+        return self
+
+    async def close(self):
+        await self.stop_daemon()
+        for client in (self.direct, self.proxied):
+            await client.channel.close()
+        await self.runtime.stop()
+        shutil.rmtree(self.folder)
+
+    @property
+    def kubelet(self):
+        return self.proxied if self.frontend == "proxy" else self.direct
+
+    def make_pod_cgroup(self, path, millicores):
+        self.tree.make(path)
+        self.tree.write(path, "cpu.max", f"{millicores * 100 or 'max'} 100000")
+
+    def write_config(self, *rules, **top):
+        """A rule without a `match` is for every pod."""
+        self.config_path.write_text(yaml.safe_dump({"rules": list(rules), **top}))
+
+    async def configure(self, *rules, **top):
+        self.write_config(*rules, **top)
+        await self.tick()
+
+    async def start_daemon(self, settle=True):
+        self._daemon = stack = AsyncExitStack()
+        channel = await stack.enter_async_context(dial(self.runtime.socket))
+        host = Host(self.tree.root)
+        host.systemd = self.systemd
+        self.engine = Engine(proxy.FRONTEND, host, Runtime(channel), ConfigFile(self.config_path), self.store)
+        await stack.enter_async_context(_running(self.engine.run(interval=0)))
+        await stack.enter_async_context(listening(self.socket, self.runtime.socket, proxy.Proxy(self.engine, channel)))
+        if settle:
+            await self.settle()
+
+    async def stop_daemon(self):
+        if self._daemon:
+            await self._daemon.aclose()
+        self.engine = self._daemon = None
+
+    async def restart_daemon(self, meanwhile=lambda: None):
+        await self.stop_daemon()
+        meanwhile()
+        await self.start_daemon()
+
+    async def settle(self):
+        async with asyncio.timeout(20):
+            await self.engine.idle()
+
+    async def outcomes_known(self):
+        """Waits until no call to the runtime is still thought to be under way."""
+        context = self.engine.context
+        await eventually(lambda: not any(map(context.containers.workers.held, context.ledger.slots())))
+        await self.settle()
+
+    async def tick(self):
+        self.engine.reload()
+        await self.settle()
+
+    def read(self, container_id, name):
+        return self.tree.read(self.runtime.containers[container_id].cgroup, name)
+
+    def files(self, container_id):
+        return {name: self.read(container_id, name) for name in _FILES}
+
+    def snapshot(self, container_id):
+        """What a container sees of itself, of its ancestors and of the others' CPUs."""
+        cgroup = self.runtime.containers[container_id].cgroup
+        parts = cgroup.split("/")[1:-1] if self.tree.v2 else []
+        chain = ["/" + "/".join(parts[: depth + 1]) for depth in range(len(parts))]
+        others = (box.id for box in self.runtime.containers.values() if box.pid and box.id != container_id)
+        return self.files(container_id) | {
+            "chain": {path: int(self.tree.read(path, "memory.min") or 0) for path in chain},
+            "others": {other: self.read(other, "cpuset.cpus") for other in others},
+        }
+
+    async def record(self, container_id):
+        await self.settle()
+        records = (one for pod in self.store.load().pods.values() for one in pod.containers)
+        return next(one for one in records if one.container.id == container_id)
+
+    async def reason(self, container_id, setting):
+        return (await self.record(container_id)).outcomes[setting].reason
+
+    def updates(self):
+        return len(self.runtime.requests("UpdateContainerResources"))
+
+
+@asynccontextmanager
+async def _running(coroutine):
+    task = asyncio.create_task(coroutine)
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled() or task.result() is None
+
+
+class Gate:
+    """Holds the calls that reach it until it is opened."""
+
+    def __init__(self):
+        self.reached, self._open = asyncio.Event(), asyncio.Event()
+
+    async def __call__(self, *_):
+        self.reached.set()
+        await self._open.wait()
+
+    def open(self):
+        self._open.set()
+
+
+async def eventually(condition, timeout=20):
+    async with asyncio.timeout(timeout):
+        while not condition():  # noqa: ASYNC110 - these are other processes' files and state, with no event to wait on
+            await asyncio.sleep(0.005)
+
+
+async def refusal(call):
+    with pytest.raises(grpc.aio.AioRpcError) as caught:
+        await call
+    return caught.value.details()

@@ -44,6 +44,8 @@ def locate(root: Path, cgroups: Cgroups, pid: int, runtime_id: str) -> Cgroup | 
             elif found := _below_mount(cgroups.mount(controller), parts[1 : depth + 1]):
                 paths[controller] = found
                 own |= controller in (V2, "cpu", "cpuset", "memory")
+    if runtime_id in text and not own:
+        raise ProcessGone  # its cgroup has just been removed
     return Cgroup(paths) if own else None
 
 

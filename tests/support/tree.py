@@ -1,4 +1,4 @@
-"""A node's sys and proc as plain folders. They enforce no kernel rule; the stand-in runtime adds the few that matter."""
+"""A node's sys and proc as plain folders. They enforce no kernel rule; the stand-in runtime adds a few."""
 
 import shutil
 

@@ -1,0 +1,78 @@
+"""The example pods on a throwaway node: what each asked for, beside what its first command saw."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from . import probe
+from .busybox import IMAGE
+from .host import NodeError, report
+from .node import Node
+
+PROJECT = Path(__file__).parents[2]
+EXAMPLES = PROJECT / "examples"
+_SEEN_AS = {"cpuset": "cpus", "cpuQuota": "cpu.max", "cpuBurst": "cpu.max.burst", "memoryMin": "memory.min"}
+
+
+def _runnable(path: Path) -> dict[str, Any]:
+    """No image can be pulled, so every container runs the probe instead of its own program."""
+    pod: dict[str, Any] = yaml.safe_load(path.read_text())
+    for kind, then in (("initContainers", "true"), ("containers", "exec sleep 9999")):
+        for container in pod["spec"].get(kind, ()):
+            container.update(image=IMAGE, command=probe.command(then=then))
+    pod["spec"].update(hostNetwork=True, terminationGracePeriodSeconds=0)
+    return pod
+
+
+def _show(node: Node, pods: list[dict[str, Any]]) -> None:
+    node.write("/tmp/pods.json", json.dumps({"kind": "List", "items": pods}))
+    rows = [("POD", "CONTAINER", "SETTING", "ASKED", "THE KERNEL, AT THE FIRST INSTRUCTION")]
+    for pod in json.loads(node.run("runtimehook explain --json /tmp/pods.json"))["pods"]:
+        for container in pod["containers"]:
+            seen = probe.report(node, pod["name"], container["name"])
+            for setting, row in container["settings"].items():
+                if key := _SEEN_AS.get(setting):
+                    who = f"{pod['namespace']}/{pod['name']}", container["name"]
+                    rows.append((*who, setting, row["asked"] or "-", f"{key} = {seen[key]}"))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print()
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _demo(node: Node) -> None:
+    report("installing runtimehook")
+    node.install(PROJECT)
+    node.write("/etc/runtimehook/config.yaml", (EXAMPLES / "config.yaml").read_text())
+    node.write(
+        "/etc/systemd/system/runtimehook-proxy.service", (PROJECT / "systemd/runtimehook-proxy.service").read_text()
+    )
+    node.run("systemctl daemon-reload; systemctl start runtimehook-proxy")
+    report("starting kubelet and the example pods")
+    pods = [_runnable(path) for path in sorted(EXAMPLES.glob("*.yaml")) if path.stem != "config"]
+    for pod in pods:
+        node.add_pod(pod)
+    node.start_kubelet("unix:///run/runtimehook/cri.sock")
+    _show(node, pods)
+
+
+def main() -> int:
+    argparse.ArgumentParser(prog="hack/demo", description=__doc__).parse_args()
+    try:
+        with Node.boot("stable") as node:
+            _demo(node)
+    except NodeError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    report("the node has been removed")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,202 @@
+"""runtimehook installed on the real node, under a real kubelet."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import grpc
+import pytest
+import yaml
+from testnode import IMAGE, Node, NodeError, probe
+
+from runtimehook.store.config_file import digest
+from tests.support.protos import cri
+
+PROJECT = Path(__file__).parents[2]
+CONTAINERD = "/run/containerd/containerd.sock"
+PROXY = "/run/runtimehook/cri.sock"
+
+
+class Setup(NamedTuple):
+    node: str
+    mismatched: bool
+    frontend: str
+
+    def __str__(self):
+        return f"{self.node}-{'mismatched' if self.mismatched else 'healthy'}-{self.frontend}"
+
+
+SETUPS = [Setup(node, mismatched, "proxy") for node in ("stable", "legacy") for mismatched in (False, True)]
+
+
+def on(**wanted):
+    """Runs a test on every set-up that has these properties; a tuple allows several values."""
+
+    def fits(setup):
+        return all(getattr(setup, key) in (v if isinstance(v, tuple) else (v,)) for key, v in wanted.items())
+
+    return pytest.mark.parametrize("rig", list(filter(fits, SETUPS)), indirect=True, ids=str)
+
+
+V2 = ("stable", "next")
+
+
+def container(name="main", script="", requests=None, limits=None, then="exec sleep 9999", **others):
+    resources = {"requests": requests or {}, "limits": limits or {}}
+    return {"name": name, "image": IMAGE, "command": probe.command(script, then), "resources": resources, **others}
+
+
+def pod(name, *containers, ask=None, init=(), **main):
+    annotations = {f"runtimehook.io/{key}": value for key, value in (ask or {}).items()}
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "labels": {"app": name}, "annotations": annotations},
+        "spec": {
+            "hostNetwork": True,
+            "terminationGracePeriodSeconds": 0,
+            "initContainers": list(init),
+            "containers": list(containers) or [container(**main)],
+        },
+    }
+
+
+def rule(app, **settings):
+    return {"name": app, "match": {"labels": {"app": app}}, **settings}
+
+
+def _dial(socket):
+    options = [("grpc.default_authority", "localhost"), ("grpc.max_reconnect_backoff_ms", 200)]
+    return grpc.insecure_channel(f"unix:{socket}", options)
+
+
+class Lab:
+    def __init__(self):
+        self._node = self._rig = None
+
+    def rig(self, setup):
+        if self._node is None or self._node.name != setup.node:
+            self.close()
+            try:
+                self._node = Node.attach()  # one from `hack/node up` saves the boot while developing
+            except NodeError:
+                self._node = Node.boot(setup.node)
+            assert self._node.name == setup.node, f"the running node is not {setup.node}: hack/node down"
+            self._node.install(PROJECT)
+        if self._rig is None or self._rig.setup != setup:
+            self.forget()
+            self._rig = Rig(self._node, setup)
+        return self._rig
+
+    def forget(self):
+        if self._rig:
+            self._rig.channel.close()
+        self._rig = None
+
+    def close(self):
+        self.forget()
+        if self._node:
+            self._node.close()
+        self._node = None
+
+
+class Rig:
+    def __init__(self, node, setup):
+        self.node, self.setup, self.unit = node, setup, f"runtimehook-{setup.frontend}"
+        self.spoiled = False  # set by a test that leaves the node in another state
+        node.reset(mismatched=setup.mismatched, nri=setup.frontend == "nri")
+        # With no timer, whatever a test sees was done on an event, and never by a later repair.
+        node.write("/etc/default/runtimehook", "RUNTIMEHOOK_RECONCILE_INTERVAL=0\n")
+        node.write(f"/etc/systemd/system/{self.unit}.service", (PROJECT / f"systemd/{self.unit}.service").read_text())
+        node.run(f"systemctl daemon-reload; systemctl start {self.unit}")
+        node.start_kubelet(f"unix://{PROXY}")
+        self.channel = _dial(node.forward(CONTAINERD))
+        self.kubelets_socket = node.forward(PROXY if setup.frontend == "proxy" else CONTAINERD)
+
+    def clean(self):
+        self.node.run("rm -f /etc/kubernetes/manifests/*; systemctl start kubelet")
+        self.node.wait(lambda: all(item.state for item in self.call("ListPodSandbox", cri.Pods).items), "no pods")
+        self.configure()
+        assert "internal error" not in self.log()
+
+    def log(self):
+        return self.node.run(f"journalctl --quiet --output cat --unit {self.unit}")
+
+    def cli(self, arguments):
+        return json.loads(self.node.try_run(f"runtimehook {arguments} --json").stdout)
+
+    def call(self, method, reply, request=None, channel=None):
+        call = (channel or self.channel).unary_unary(f"/runtime.v1.RuntimeService/{method}")
+        return reply.FromString(call((request or cri.Id()).SerializeToString(), timeout=120, wait_for_ready=True))
+
+    def call_as_kubelet(self, method, request):
+        with _dial(self.kubelets_socket) as channel:
+            return self.call(method, cri.Id, request, channel)
+
+    def configure(self, *rules, **top):
+        text = yaml.safe_dump({"rules": list(rules), **top})
+        script = f"mkdir -p /etc/runtimehook; cat >/etc/runtimehook/config.yaml; systemctl reload {self.unit}"
+        self.node.run(script, input=text)
+        self.wait_for_config(text)
+
+    def wait_for_config(self, text):
+        record = "cat /run/runtimehook/node/daemon.json"
+        self.node.wait(lambda: digest(text.encode()) in self.node.run(record, check=False), "the config to be loaded")
+
+    def add(self, *pods):
+        for manifest in pods:
+            self.node.add_pod(manifest)
+
+    def first_output(self, name, container_name="main"):
+        return probe.report(self.node, name, container_name)
+
+    def run(self, *pods):
+        """Starts the pods together, and returns the first output of each one's first container."""
+        self.add(*pods)
+        firsts = [[self.first_output(p["metadata"]["name"], c["name"]) for c in p["spec"]["containers"]] for p in pods]
+        return [outputs[0] for outputs in firsts]
+
+    def sandboxes(self, name):
+        return [
+            item for item in self.call("ListPodSandbox", cri.Pods).items if item.metadata.name in (name, f"{name}-node")
+        ]
+
+    def container_id(self, name, container_name="main"):
+        def running():
+            sandboxes = {item.id for item in self.sandboxes(name)}
+            for item in self.call("ListContainers", cri.Containers).containers:
+                if item.pod_sandbox_id in sandboxes and item.metadata.name == container_name and item.state == 1:
+                    return item.id
+            return None
+
+        return self.node.wait(running, f"{name}/{container_name} to run")
+
+    def pid(self, name, container_name="main"):
+        request = cri.Id(id=self.container_id(name, container_name), verbose_or_timeout=1)
+        return json.loads(self.call("ContainerStatus", cri.ContainerStatus, request).info["info"])["pid"]
+
+    def cgroups(self, name, container_name="main"):
+        """/proc/<pid>/cgroup, by controller."""
+        lines = (
+            line.split(":", 2) for line in self.node.read(f"/proc/{self.pid(name, container_name)}/cgroup").split()
+        )
+        found = {controller: path for _, controllers, path in lines for controller in controllers.split(",")}
+        return {"unified": found[""]} if self.node.cgroup_v2 else {key: path for key, path in found.items() if key}
+
+    def folder(self, name, container_name="main", controller="cpu"):
+        cgroups = self.cgroups(name, container_name)
+        return "/sys/fs/cgroup" + (cgroups.get("unified") or f"/{controller}{cgroups[controller]}")
+
+    def value(self, folder, file):
+        return self.node.read(f"{folder}/{file}").strip()
+
+    def expect(self, folder, file, value):
+        self.node.wait(lambda: self.value(folder, file) == value, f"{folder}/{file} to read {value}", timeout=60)
+
+    def stat(self, folder, file, key):
+        return int(dict(line.split() for line in self.value(folder, file).splitlines())[key])
+
+    def hold_still(self):
+        """On a mismatched v2 node kubelet replaces each sandbox about once a minute."""
+        if self.setup.mismatched:
+            self.node.stop_kubelet()

@@ -1,0 +1,61 @@
+"""The `runtimehook` command as a process of its own."""
+
+import asyncio
+import os
+import sys
+from contextlib import asynccontextmanager
+from pathlib import Path
+from subprocess import PIPE
+from types import SimpleNamespace
+
+
+def _environment(world, **more):
+    """Every path is the world's, so that no default can reach the machine that runs the tests."""
+    paths = {
+        "CONFIG": world.config_path,
+        "RUNTIME_ENDPOINT": world.runtime.socket,
+        "STATE_DIR": world.store.folder,
+        "HOST_ROOT": world.tree.root,
+        "LISTEN": f"unix://{world.socket}",
+        "NRI_SOCKET": world.folder / "nri.sock",
+    }
+    return os.environ | {f"RUNTIMEHOOK_{name}": str(path) for name, path in paths.items()} | more
+
+
+@asynccontextmanager
+async def started(world, *arguments, **environment):
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "runtimehook", *map(str, arguments)),
+        env=_environment(world, **environment),
+        stdout=PIPE,
+        stderr=PIPE,
+    )
+    try:
+        yield process
+    finally:
+        if process.returncode is None:
+            process.kill()
+        await process.communicate()
+
+
+async def run(world, *arguments, **environment):
+    async with started(world, *arguments, **environment) as process:
+        out, err = await asyncio.wait_for(process.communicate(), 60)
+        assert b"Traceback" not in err, err.decode()
+        return SimpleNamespace(code=process.returncode, out=out.decode(), err=err.decode())
+
+
+async def logged(process, text):
+    """Reads the log up to a line that has the text."""
+    async with asyncio.timeout(60):
+        while text not in (line := (await process.stderr.readline()).decode()):
+            assert line, f"the process ended before it logged {text!r}"
+    return line
+
+
+def footprint(pid):
+    """Resident MiB, open descriptors and child processes."""
+    proc = Path(f"/proc/{pid}")
+    resident = int((proc / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+    children = [pid for task in proc.glob("task/*/children") for pid in task.read_text().split()]
+    return SimpleNamespace(resident=resident, descriptors=len(list(proc.glob("fd/*"))), children=children)

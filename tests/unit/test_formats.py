@@ -1,0 +1,39 @@
+"""What any release has stored opens whole. A sample is never edited: a new version gets a new folder."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from runtimehook.model.errors import InvalidValue
+from runtimehook.model.records import AncestorRecord, DaemonRecord, PodRecord, Stamp, decode, encode
+from runtimehook.model.settings import Setting
+from runtimehook.store.config_file import ConfigFile
+from runtimehook.store.records import RecordStore
+
+V1 = Path(__file__).parents[1] / "samples/v1"
+KINDS = {"v1": Stamp} | {kind.FOLDER: kind for kind in (PodRecord, AncestorRecord, DaemonRecord)}
+
+
+@pytest.mark.parametrize("sample", sorted(V1.rglob("*.json")), ids=lambda path: f"{path.parent.name}/{path.stem[:8]}")
+def test_a_stored_sample_loses_nothing(sample):
+    opened = decode(sample.read_bytes(), KINDS[sample.parent.name])
+    assert json.loads(encode(opened)) == json.loads(sample.read_bytes())
+
+
+def test_a_state_folder_opens_whole():
+    saved = RecordStore(V1).load()
+    assert (saved.lost, saved.daemon.frontend, len(saved.ancestors)) == (False, "proxy", 2)
+    (redis,) = (record.containers[0] for record in saved.pods.values() if record.pod.name == "redis")
+    assert (str(redis.sent.cpuset), redis.container.resources.cpu_quota) == ("2-3", 100000)
+
+
+def test_a_config_opens_whole():
+    config = ConfigFile(V1 / "config.yaml").load()
+    assert (set(config.rules[0].asks), config.rules[1].ignore) == (set(Setting), True)
+    assert (str(config.limits.reserved_cpus), config.limits.min_shared_cpus, len(config.allowances)) == ("0-1", 2, 2)
+
+
+def test_a_later_version_is_not_misread():
+    with pytest.raises(InvalidValue, match="version"):
+        decode('{"version":2,"original":{},"values":{}}', Stamp)

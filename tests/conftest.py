@@ -5,6 +5,7 @@ import uvloop
 from hypothesis import HealthCheck, settings
 
 from runtimehook.engine import configuration
+from runtimehook.frontends.nri import link
 from tests.support.world import FRONTENDS, World
 
 settings.register_profile(
@@ -22,6 +23,7 @@ def pytest_addoption(parser):
         metavar="NAMES",
         help="also run the tests that need a real node, on these nodes (default: stable,legacy)",
     )
+    parser.addoption("--thorough", action="store_true", help="run each real-node test on every set-up that it fits")
 
 
 def pytest_asyncio_loop_factories(config, item):
@@ -32,6 +34,8 @@ def pytest_asyncio_loop_factories(config, item):
 def no_internal_errors(request, caplog, monkeypatch):
     """The engine survives its own faults, so without this a test would too."""
     monkeypatch.setattr(configuration, "_STEADY_FOR", 0)
+    monkeypatch.setattr(link, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(link, "_BEAT", 0.002)
     caplog.set_level(logging.INFO, "runtimehook")
     yield
     if not request.node.get_closest_marker("faulty"):

@@ -48,15 +48,12 @@ def _demo(node: Node) -> None:
     report("installing runtimehook")
     node.install(PROJECT)
     node.write("/etc/runtimehook/config.yaml", (EXAMPLES / "config.yaml").read_text())
-    node.write(
-        "/etc/systemd/system/runtimehook-proxy.service", (PROJECT / "systemd/runtimehook-proxy.service").read_text()
-    )
-    node.run("systemctl daemon-reload; systemctl start runtimehook-proxy")
+    print(node.run("runtimehook install --mode proxy"), end="", flush=True)
     report("starting kubelet and the example pods")
     pods = [_runnable(path) for path in sorted(EXAMPLES.glob("*.yaml")) if path.stem != "config"]
     for pod in pods:
         node.add_pod(pod)
-    node.start_kubelet("unix:///run/runtimehook/cri.sock")
+    node.start_kubelet()
     _show(node, pods)
 
 

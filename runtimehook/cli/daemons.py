@@ -1,6 +1,7 @@
 """The commands that run the daemon."""
 
 import functools
+from pathlib import Path
 from typing import Any
 
 import click
@@ -8,9 +9,11 @@ import click
 from runtimehook.cli import daemon
 from runtimehook.cli.daemon import DaemonOptions
 from runtimehook.cli.options import Command, Common, common, option
-from runtimehook.clients.endpoint import socket_path
+from runtimehook.clients.endpoint import NRI_SOCKET, socket_path
 from runtimehook.frontends import proxy as cri_proxy
 from runtimehook.frontends.listener import listening
+from runtimehook.frontends.nri import plugin
+from runtimehook.frontends.nri.link import connected
 
 
 def daemon_options(command: Command) -> Command:
@@ -42,3 +45,13 @@ def proxy(shared: Common, options: DaemonOptions, listen: str) -> None:
         cri_proxy.FRONTEND,
         lambda engine, channel: listening(path, shared.runtime, cri_proxy.Proxy(engine, channel)),
     )
+
+
+@click.command()
+@option("--nri-socket", type=click.Path(path_type=Path), help=f"containerd's NRI socket.  [default: /{NRI_SOCKET}]")
+@common
+@daemon_options
+def nri(shared: Common, options: DaemonOptions, nri_socket: Path | None) -> None:
+    """Run as a containerd NRI plugin."""
+    path = nri_socket or shared.host_root / NRI_SOCKET
+    daemon.run(shared, options, plugin.FRONTEND, lambda engine, _: connected(engine, path))

@@ -11,9 +11,12 @@ from runtimehook.model.errors import OperatorError
 # Imported on use: the daemon then carries no code for tables, and starts sooner.
 _MODULES = {
     "proxy": "daemons",
+    "nri": "daemons",
     "resolve": "inspection",
     "explain": "offline",
     "check-config": "offline",
+    "install": "installation",
+    "uninstall": "installation",
 }
 
 

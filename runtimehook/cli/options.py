@@ -12,6 +12,7 @@ from runtimehook.clients.endpoint import find_runtime, socket_path
 from runtimehook.store.config_file import DEFAULT_PATH, ConfigFile
 
 Command = Callable[..., Any]
+DEFAULT_STATE_DIR = Path("/run/runtimehook")
 
 
 def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Command]:
@@ -45,7 +46,7 @@ def common(command: Command) -> Command:
 
     @option("--config", type=path, metavar="FILE", help=f"The config file.  [default: {DEFAULT_PATH}, if it exists]")
     @option("--runtime-endpoint", metavar="ENDPOINT", help="containerd's socket.  [default: found by itself]")
-    @option("--state-dir", type=path, metavar="DIR", default="/run/runtimehook", help="Where records are kept.")
+    @option("--state-dir", type=path, metavar="DIR", default=DEFAULT_STATE_DIR, help="Where records are kept.")
     @option("--host-root", type=folder, metavar="DIR", help="Where the node's / is mounted.  [default: /]")
     @functools.wraps(command)
     def with_common(

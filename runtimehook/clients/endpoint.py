@@ -14,6 +14,8 @@ _KNOWN = (
     ("var/snap/microk8s/common/run/containerd.sock", "var/snap/microk8s/common/var/lib/containerd"),
 )
 _PLAIN = "run/containerd/containerd.sock"
+# Not through var/run, an absolute link that would lead out of --host-root.
+NRI_SOCKET = "run/nri/nri.sock"
 
 _HUGE = 2**31 - 1
 # A limit of ours could only fail a call that kubelet and containerd both accept. Error text travels as metadata.

@@ -5,6 +5,7 @@ from contextlib import suppress
 from runtimehook.engine.context import Context
 from runtimehook.engine.workers import within
 from runtimehook.host.locate import ProcessGone
+from runtimehook.model.node import NOT_ON_HOST
 from runtimehook.model.settings import PROTECTIONS, Setting, show
 from runtimehook.plan.slots import Slot
 
@@ -14,7 +15,7 @@ _CPUSETS = frozenset({Setting.CPUSET, Setting.CPUSET_MEMS})
 async def prepare(context: Context, slot: Slot, pid: int, deadline: float) -> dict[Setting, str]:
     """Waits, until the deadline at most, and returns what does not hold then."""
     ledger, containers, ancestors, sandbox = context.ledger, context.containers, context.ancestors, slot.sandbox
-    if pid:
+    if pid and sandbox.placement != NOT_ON_HOST:
         with suppress(ProcessGone):
             containers.locate(slot, pid)
         context.flush()

@@ -6,15 +6,20 @@ from runtimehook.model.workload import Pod, Resources
 
 
 @dataclass(frozen=True, slots=True)
+class Deadlines:
+    # Seconds for which a call may wait for facts, and a start for its barrier.
+    lookup: float
+    start: float
+    # Seconds after which a create, start or update with no outcome is asked about.
+    patience: float
+
+
+@dataclass(slots=True)
 class Frontend:
     """The ways in which front ends differ, as far as the engine must know."""
 
     name: str
-    # Seconds for which a call may wait for facts, and a start for its barrier.
-    lookup_deadline: float
-    start_deadline: float
-    # Seconds after which a create, start or update with no outcome is asked about.
-    patience: float
+    deadlines: Deadlines  # NRI learns its own when it connects
     # The runtime runs no update while it waits for our answer, and shows us our own updates.
     inside_runtime: bool = False
 

@@ -87,7 +87,9 @@ class ContainerWriter:
         return values if self._ledger.node.cgroup_v2 else values.only(_IN_V1_REQUEST)
 
     def _writable(self, slot: Slot) -> bool:
-        return slot.run.state in _WRITABLE and self._ledger.holds(slot)
+        # With kubelet's latest values in doubt, so is the target. Settling the doubt marks the slot again.
+        certain = not self._context.reconciler.doubts(slot.run.id)
+        return slot.run.state in _WRITABLE and self._ledger.holds(slot) and certain
 
     async def _settle(self, slot: Slot) -> bool:
         run = slot.run

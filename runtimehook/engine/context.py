@@ -1,6 +1,7 @@
 """The engine's parts, and the step that turns what the ledger has marked into work for them."""
 
 import asyncio
+import logging
 from collections import Counter
 from typing import Any
 
@@ -18,6 +19,8 @@ from runtimehook.model.workload import SeenPod, State
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Sandbox, Slot
 from runtimehook.store.records import Saved
+
+log = logging.getLogger(__name__)
 
 
 class Context:
@@ -53,7 +56,16 @@ class Context:
 
     def hold(self, slot: Slot, token: object) -> None:
         """Keeps our own writes off a container while somebody else's call to the runtime is under way."""
-        self.containers.workers.hold(slot, token, self.frontend.patience, lambda: self.reconciler.doubt(slot.run.id))
+        self.containers.workers.hold(
+            slot, token, self.frontend.deadlines.patience, lambda: self.reconciler.doubt(slot.run.id)
+        )
+
+    def note_late(self, slot: Slot) -> None:
+        if not slot.run.late:
+            slot.run.late = True
+            self.counts["late"] += 1
+            self.ledger.dirty_records.add(slot.sandbox.pod.id)
+            log.warning("container started without its settings; applying them late", slot.log_fields())
 
     async def idle(self) -> None:
         """Waits until no work is under way. A retry that is only scheduled does not count."""

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 
 from runtimehook.clients.cri import Runtime
@@ -28,7 +29,9 @@ class Engine:
     def __init__(
         self, frontend: Frontend, host: Host, runtime: Runtime, config: ConfigFile, store: RecordStore
     ) -> None:
-        self.frontend, self._host, self._runtime, self._store = frontend, host, runtime, store
+        self.frontend, self._host, self._runtime, self._store = copy(frontend), host, runtime, store
+        # Set by a front end that must connect to be called: why it is not connected.
+        self.link_error = ""
         self.configuration = Configuration(config)
         self.context: Context | None = None
         self._lifecycle: Lifecycle | None = None
@@ -66,13 +69,19 @@ class Engine:
         """Reads the config and the node again, and reconciles."""
         self._ticks.mark(None)
 
+    async def tried(self) -> None:
+        """Waits for the config, and for a first attempt to list the runtime."""
+        await self._loaded.wait()
+        if self.context:
+            await self.context.reconciler.workers.settled([None])
+
     @property
     def unready(self) -> str:
         """Why settings are not being enforced; empty when they are."""
         if self.context is None:
             return self.configuration.error or "the node has not been read yet"
         reconciler = self.context.reconciler
-        return reconciler.error or ("" if reconciler.synced else "the runtime has not been listed yet")
+        return reconciler.error or (self.link_error if reconciler.synced else "the runtime has not been listed yet")
 
     async def run(self, interval: float) -> None:
         """Owns every task until it is cancelled. With an interval of 0 there is no timer."""
@@ -107,7 +116,7 @@ class Engine:
     async def _once_loaded(self) -> Lifecycle | None:
         """A call can arrive in the moment that it takes to read the config and the records."""
         if not self._loaded.is_set():
-            await within(after(self.frontend.lookup_deadline), self._loaded.wait())
+            await within(after(self.frontend.deadlines.lookup), self._loaded.wait())
         return self._lifecycle
 
     @contextmanager
@@ -124,19 +133,18 @@ class Engine:
             self.observe(Unsure())
 
     async def _refresh(self) -> None:
+        node = await asyncio.to_thread(self._host.node)  # kubelet's files are on a disk, which may stall
         changed = await self.configuration.refresh()
         config = self.configuration.config
         if config and self.context is None:
             saved = await asyncio.to_thread(self._store.load)
-            ledger = Ledger(self._host.node(), config.limits, partial(settings_for, config), guard)
+            ledger = Ledger(node, config.limits, partial(settings_for, config), guard)
             self.context = Context(self.frontend, ledger, self._host, self._runtime, self._journal, saved)
             self._lifecycle = Lifecycle(self.context)
             self.context.reconciler.request()
-        elif config and self.context:
-            node = self._host.node()
-            if changed or node != self.context.ledger.node:
-                self.context.ledger.configure(node, config.limits, partial(settings_for, config))
-                self.context.flush()
+        elif config and self.context and (changed or node != self.context.ledger.node):
+            self.context.ledger.configure(node, config.limits, partial(settings_for, config))
+            self.context.flush()
         self._journal.mark(DaemonRecord, DAEMON, self._record)
 
     async def _tick(self, _: None) -> bool:

@@ -44,7 +44,7 @@ class Lifecycle:
         self._frontend, self._writes = context.frontend, context.containers.workers
 
     async def create(self, pod: Pod, container: Container, pid: int) -> Decision:
-        deadline = after(self._frontend.lookup_deadline)
+        deadline = after(self._frontend.deadlines.lookup)
         # The runtime's copy of the pod comes first: a later create may carry annotations edited since.
         if not self._reconciler.synced or (pod.id not in self._ledger.sandboxes and not pid):
             await within(deadline, self._reconciler.run_once())
@@ -70,7 +70,7 @@ class Lifecycle:
         return Decision(self._context.containers.patch(values), stamp, ticket)
 
     async def start(self, container_id: str, pid: int) -> None:
-        deadline = after(self._frontend.start_deadline)
+        deadline = after(self._frontend.deadlines.start)
         slot = await self._find(container_id)
         if slot is None or slot.run.state not in (State.CREATING, State.CREATED):
             return
@@ -85,13 +85,15 @@ class Lifecycle:
         if self._ledger.limits.enforce and (required := {k: v for k, v in unmet.items() if k in slot.settings.require}):
             log.warning("start refused", {**slot.log_fields(), "reason": Refused(required)})
             raise Refused(required)
+        if unmet.keys() & self._ledger.wanted(slot).settings() and self._context.containers.unsent(slot):
+            self._context.note_late(slot)
         self._context.hold(slot, "start")
         self._ledger.advance(slot, State.STARTING)
         self._reconciler.touch(run.id)
 
     async def update(self, container_id: str, asked: Resources) -> Decision:
         context, ledger = self._context, self._ledger
-        deadline = after(self._frontend.start_deadline)
+        deadline = after(self._frontend.deadlines.start)
         slot = await self._find(container_id)
         if slot is None:
             return Decision()
@@ -111,7 +113,10 @@ class Lifecycle:
         await within(deadline, context.ancestors.workers.settled(context.ancestors.above(slot.sandbox, NOTHING)))
         run.offered = ledger.note_changing(slot)
         context.containers.clear_burst(slot, run.offered.cpu_quota or asked.values().cpu_quota)
-        return Decision(context.containers.patch(run.offered) if run.offered else None)
+        # An override under NRI loses kubelet's swap limit, so there is none where the spec will be right without.
+        unaided = (run.sent | asked.values()).only(run.offered.settings())
+        needed = run.offered and (run.stale or unaided != run.offered)
+        return Decision(context.containers.patch(run.offered) if needed else None)
 
     def _is_echo(self, run: Run, asked: Resources) -> bool:
         # Some runtimes drop `unified` on the way to us.
@@ -133,6 +138,8 @@ class Lifecycle:
             case Created(container_id, _Ticket() as ticket) if self._is_current(ticket):
                 self._created(ticket.slot, container_id)
             case Unsure(""):
+                for slot in ledger.slots() if self._frontend.inside_runtime else ():
+                    self._writes.release(slot)  # the events that would have ended these calls are lost
                 self._reconciler.doubt(*ledger.by_id)
             case _:
                 self._container_event(event)
@@ -152,6 +159,8 @@ class Lifecycle:
                 self._created(slot, container_id)
                 ledger.advance(slot, State.RUNNING)
                 self._writes.release(slot, "start")
+                if self._frontend.inside_runtime and ledger.node.kubelet.memory_qos and slot.run.changed:
+                    self._reconciler.doubt(container_id)  # only CRI shows the memory.min that kubelet asked for
             case Updated(_, accepted):
                 self._updated(slot, accepted)
             case Exited() if slot.run.state is State.CREATING:
@@ -212,7 +221,7 @@ class Lifecycle:
             return slot if slot and slot.run.state.live else None
 
         if live() is None:
-            await within(after(self._frontend.lookup_deadline), self._reconciler.run_once())
+            await within(after(self._frontend.deadlines.lookup), self._reconciler.run_once())
         return live()
 
     def _log_decision(self, slot: Slot) -> None:

@@ -17,7 +17,7 @@ from runtimehook.host.locate import ProcessGone
 from runtimehook.model.records import ContainerRecord
 from runtimehook.model.workload import ListedContainer, Listing, SeenContainer, SeenPod, State
 from runtimehook.plan.recall import Recollection
-from runtimehook.plan.slots import Sandbox, Slot
+from runtimehook.plan.slots import Sandbox
 from runtimehook.store.records import Saved
 
 if TYPE_CHECKING:
@@ -52,6 +52,9 @@ class Reconciler:
         self._doubted.update(container_ids)
         self.touch(*container_ids)
         self.request()
+
+    def doubts(self, container_id: str) -> bool:
+        return container_id in self._doubted
 
     async def run_once(self) -> None:
         self.request()
@@ -174,14 +177,8 @@ class Reconciler:
             if slot.run.state is State.RUNNING:
                 with guard(slot.log_fields()), suppress(ProcessGone):
                     context.containers.locate(slot, pids[slot.run.id])
-                if not memory.known:
-                    self._note_late(slot)
-
-    def _note_late(self, slot: Slot) -> None:
-        if self._context.containers.unsent(slot):
-            slot.run.late = True
-            self._context.counts["late"] += 1
-            log.warning("container started without its settings; applying them late", slot.log_fields())
+                if not memory.known and context.containers.unsent(slot):
+                    context.note_late(slot)
 
     def _record(self, seen: SeenContainer) -> ContainerRecord | None:
         if slot := self._ledger.by_id.get(seen.id):

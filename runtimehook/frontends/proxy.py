@@ -17,7 +17,7 @@ from runtimehook.wire import cri_pb2 as cri
 
 M = TypeVar("M", bound=Message)
 # kubelet allows a call two minutes.
-FRONTEND = calls.Frontend("proxy", lookup_deadline=10, start_deadline=30, patience=240)
+FRONTEND = calls.Frontend("proxy", calls.Deadlines(lookup=10, start=30, patience=240))
 
 # Known to be unary, which grpcio relays faster than a stream. Any other method is relayed as a stream.
 _UNARY = {

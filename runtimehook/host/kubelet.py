@@ -32,7 +32,7 @@ class KubeletFiles:
         self._root = root
         self._pid = ""
         self._next_scan = 0.0
-        self._flags: dict[str, str] = {}
+        self._flags: list[tuple[str, str]] = []
 
     def _is_kubelet(self, pid: str) -> bool:
         try:
@@ -51,10 +51,20 @@ class KubeletFiles:
             self._pid = next(filter(self._is_kubelet, pids), "")
             if self._pid:
                 command = read_text(proc / self._pid / "cmdline") or ""
-                self._flags = dict(re.findall(r"\0--([\w-]+)(?:=|\0(?!--))([^\0]*)", command))
+                self._flags = re.findall(r"\0--([\w-]+)(?:=|\0(?!--))([^\0]*)", command)
             else:
                 self._next_scan = time.monotonic() + _RESCAN_SECONDS  # k3s has no such process at all
-        return self._flags
+        return dict(self._flags)
+
+    def running(self) -> bool:
+        self.flags()
+        return bool(self._pid)
+
+    def endpoints(self) -> list[str]:
+        """Each runtime endpoint that kubelet is given, the weakest first."""
+        stated = self.config().get("containerRuntimeEndpoint")
+        flags = (value for name, value in self._flags if name == "container-runtime-endpoint")
+        return [*([str(stated)] if stated else []), *flags]
 
     def _file(self, path: str | Path) -> dict[str, Any]:
         try:

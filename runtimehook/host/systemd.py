@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote
 
 from dbus_fast import Message, MessageType, Variant
@@ -13,6 +13,7 @@ from dbus_fast.errors import AuthError, DBusError
 from runtimehook.model.quantity import UNLIMITED
 
 _TIMEOUT = 20
+_POLL = 0.02
 _INFINITY = 2**64 - 1
 
 
@@ -36,6 +37,27 @@ class Systemd:
         """Sets numeric properties until the next boot."""
         values = [[name, Variant("t", _INFINITY if n == UNLIMITED else n)] for name, n in properties.items()]
         await self._call("SetUnitProperties", "sba(sv)", unit, True, values)
+
+    async def reload(self) -> None:
+        await self._call("Reload", "")
+
+    async def state(self, unit: str) -> str:
+        """active, inactive, failed and so on."""
+        return str((await self._describe(unit))[3])
+
+    async def run_job(self, action: Literal["Restart", "Stop"], unit: str) -> None:
+        """Returns when the job has ended, well or not."""
+        await self._call(f"{action}Unit", "ss", unit, "replace")
+        await self._wait_for_job(unit)
+
+    async def _wait_for_job(self, unit: str) -> None:
+        while (await self._describe(unit))[7]:  # noqa: ASYNC110 - a subscription would have systemd signal every unit
+            await asyncio.sleep(_POLL)
+
+    async def _describe(self, unit: str) -> list[Any]:
+        """A row of `systemctl list-units`, with the id of the unit's job, or 0, in column 7."""
+        ((row,),) = await self._call("ListUnitsByNames", "as", [unit])
+        return list(row)
 
     def close(self) -> None:
         if self._bus:

@@ -191,6 +191,12 @@ class Ledger:
             run.changed, run.sent = run.changed & ours, run.sent.only(ours)
             self.dirty_records.add(slot.sandbox.pod.id)
 
+    def still_changed(self, slot: Slot) -> bool:
+        """Whether the container may hold a value that is not kubelet's."""
+        run = slot.run
+        restored = self.kubelet_values(slot).only(run.changed)
+        return bool(run.changed) and (run.state is State.RUNNING or run.sent.only(run.changed) != restored)
+
     def record(self, pod_id: str) -> PodRecord | None:
         sandbox = self.sandboxes.get(pod_id)
         if sandbox is None:

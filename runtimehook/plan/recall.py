@@ -18,11 +18,17 @@ class Recollection:
         stamp = _stamp(pod, seen)
         created = stamp.original if stamp else seen.requested
         self.spec = seen.spec.values()
-        self.known = bool(stamp or record)
+        # A reply that never reached the runtime leaves a record of values of which the spec has none.
+        arrived = record and (not record.sent or any(self.spec.get(key) == value for key, value in record.sent.items()))
+        self.known = bool(stamp or arrived)
         self._record = record
         self._edited = bool(stamp) or (records_lost and not record)
         self._ours = [*([stamp.values] if stamp else []), *([record.sent, record.wanted] if record else [])]
         original = _resized(record.container.resources if record else created, seen.spec)
+        # Before NRI 0.10 a plugin is not shown kubelet's `unified` keys. The proxy's request has ours among them.
+        ours = Resources.carrying(stamp.values).unified if stamp else {}
+        unseen = {key: value for key, value in seen.requested.unified.items() if ours.get(key) != value}
+        original = replace(original, unified=unseen | original.unified)
         self.run = Run(Container(seen.name, original, seen.id, pinned=bool(created.cpuset_cpus)), seen.state)
         if record:
             self.run.late = record.late

@@ -46,3 +46,19 @@ class ConfigFile:
 
     def load(self) -> Config:
         return self.parse(self.read())
+
+
+class ObservingFile(ConfigFile):
+    """The config as if it said `mode: observe`. Giving back needs no usable file."""
+
+    def read(self) -> bytes:
+        try:
+            return super().read()
+        except OperatorError:
+            return b""
+
+    def parse(self, data: bytes) -> Config:
+        try:
+            return super().parse(data).observing()
+        except OperatorError:
+            return Config().observing()

@@ -6,6 +6,7 @@ They are not synced to disk. They describe containers, which a reboot ends, and 
 import hashlib
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -47,6 +48,15 @@ class RecordStore:
             except OSError as error:
                 failed[path] = error
         return failed
+
+    def remove_all(self) -> None:
+        """Only what is ours: the folder may have been named by mistake."""
+        for kind in (DaemonRecord, PodRecord, AncestorRecord):
+            folder = self.folder / kind.FOLDER
+            for path in (*folder.glob("*.json"), *folder.glob("*.new")):
+                path.unlink()
+            with suppress(OSError):
+                folder.rmdir()
 
     def spoiled(self, sizes: Mapping[Path, int]) -> list[Path]:
         """The records that no longer have the size that they were written with."""

@@ -96,6 +96,7 @@ async def test_an_update_that_the_runtime_rejects_is_forgotten(world):
     await world.configure({"memoryMin": "50%"})
     pod = await world.kubelet.pod()
     container = await world.kubelet.run(pod, cpu=1000, memory=256)
+    world.lose_patience()  # NRI has no event for a rejected update
     world.runtime.before["write"] = reject
     assert await refusal(world.kubelet.update(container, resources(cpu=1000, memory=512))) == "no"
     del world.runtime.before["write"]

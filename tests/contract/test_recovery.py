@@ -5,7 +5,11 @@ import shutil
 
 import pytest
 
+from runtimehook.clients.cri import Runtime
+from runtimehook.clients.endpoint import dial
+from runtimehook.engine.give_back import give_back
 from runtimehook.model.records import STAMP_KEY
+from runtimehook.store.config_file import ConfigFile
 from tests.support.kubelet import resources
 from tests.support.protos import cri
 from tests.support.tree import MI
@@ -186,3 +190,17 @@ async def test_records_deleted_under_a_running_daemon_come_back(world):
     shutil.rmtree(world.store.folder)
     await world.tick()
     assert (await world.record(container)).state == "running"
+
+
+@pytest.mark.parametrize("spoil", [lambda world: None, lambda world: world.config_path.write_text("[")])
+async def test_giving_back_needs_no_daemon_and_no_usable_config(world, spoil):
+    await world.configure(RULE)
+    pod = await world.kubelet.pod(cpu=1000)
+    container = await world.kubelet.run(pod, cpu=1000, memory=256)
+    await world.stop_daemon()
+    spoil(world)
+    async with dial(world.runtime.socket) as channel:
+        assert await give_back(world.host(), Runtime(channel), ConfigFile(world.config_path), world.store) == []
+    seen = world.snapshot(container)
+    assert (seen["cpuset.cpus"], seen["memory.min"], set(seen["chain"].values())) == ("0-7", "0", {0})
+    assert seen["cpu.max"] == world.tree.read(pod.cgroup, "cpu.max") == "100000 100000"

@@ -7,6 +7,10 @@ import pytest
 from tests.node.rig import Lab
 
 
+def _spoils(item):
+    return item.get_closest_marker("spoils") is not None
+
+
 def pytest_collection_modifyitems(config, items):
     chosen = set(filter(None, config.getoption("--node").split(",")))
     on_node = [item for item in items if "rig" in item.fixturenames]
@@ -15,9 +19,13 @@ def pytest_collection_modifyitems(config, items):
     for item in on_node:
         if not chosen:
             item.add_marker(pytest.mark.skip(reason="needs the real node: hack/test --node"))
-    others = [item for item in on_node if chosen and item.callspec.params["rig"].node not in chosen]
-    config.hook.pytest_deselected(items=others)
-    wanted = sorted((item for item in on_node if item not in others), key=lambda item: item.callspec.params["rig"])
+
+    def is_wanted(item):
+        in_gate = config.getoption("--thorough") or not item.get_closest_marker("thorough")
+        return in_gate and (not chosen or item.callspec.params["rig"].node in chosen)
+
+    config.hook.pytest_deselected(items=[item for item in on_node if not is_wanted(item)])
+    wanted = sorted(filter(is_wanted, on_node), key=lambda item: (item.callspec.params["rig"], _spoils(item)))
     items[:] = [item for item in items if item not in on_node] + wanted
 
 
@@ -33,8 +41,11 @@ def rig(lab, request):
     rig = lab.rig(request.param)
     failures = request.session.testsfailed
     yield rig
-    if request.session.testsfailed > failures or rig.spoiled:
+    if request.session.testsfailed > failures:
         print(rig.node.journal(60))
+        lab.forget()
+    elif _spoils(request.node):
+        assert "internal error" not in rig.log()
         lab.forget()
     else:
         rig.clean()

@@ -1,6 +1,7 @@
 """runtimehook installed on the real node, under a real kubelet."""
 
 import json
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,16 +27,26 @@ class Setup(NamedTuple):
         return f"{self.node}-{'mismatched' if self.mismatched else 'healthy'}-{self.frontend}"
 
 
-SETUPS = [Setup(node, mismatched, "proxy") for node in ("stable", "legacy") for mismatched in (False, True)]
+SETUPS = [
+    *(Setup(node, mismatched, "proxy") for node in ("stable", "legacy") for mismatched in (False, True)),
+    *(Setup("stable", mismatched, "nri") for mismatched in (False, True)),
+    Setup("next", False, "nri"),
+]
 
 
-def on(**wanted):
-    """Runs a test on every set-up that has these properties; a tuple allows several values."""
+def on(gate="", **wanted):
+    """Runs a test on every set-up that has these properties; a tuple allows several values.
+
+    With `gate`, a regular expression, the set-ups whose names do not match are left to --thorough.
+    """
 
     def fits(setup):
         return all(getattr(setup, key) in (v if isinstance(v, tuple) else (v,)) for key, v in wanted.items())
 
-    return pytest.mark.parametrize("rig", list(filter(fits, SETUPS)), indirect=True, ids=str)
+    def param(setup):
+        return pytest.param(setup, id=str(setup), marks=() if re.search(gate, str(setup)) else pytest.mark.thorough)
+
+    return pytest.mark.parametrize("rig", [param(setup) for setup in SETUPS if fits(setup)], indirect=True)
 
 
 V2 = ("stable", "next")
@@ -103,20 +114,25 @@ class Lab:
 class Rig:
     def __init__(self, node, setup):
         self.node, self.setup, self.unit = node, setup, f"runtimehook-{setup.frontend}"
-        self.spoiled = False  # set by a test that leaves the node in another state
+        self.configured = False
         node.reset(mismatched=setup.mismatched, nri=setup.frontend == "nri")
         # With no timer, whatever a test sees was done on an event, and never by a later repair.
         node.write("/etc/default/runtimehook", "RUNTIMEHOOK_RECONCILE_INTERVAL=0\n")
-        node.write(f"/etc/systemd/system/{self.unit}.service", (PROJECT / f"systemd/{self.unit}.service").read_text())
-        node.run(f"systemctl daemon-reload; systemctl start {self.unit}")
-        node.start_kubelet(f"unix://{PROXY}")
+        node.run(f"runtimehook install --mode {setup.frontend}")
+        node.start_kubelet()  # which names containerd's socket, as kubeadm does
+        self.wait_until_served()
         self.channel = _dial(node.forward(CONTAINERD))
         self.kubelets_socket = node.forward(PROXY if setup.frontend == "proxy" else CONTAINERD)
+
+    def wait_until_served(self, times=1):
+        if self.setup.frontend == "nri":
+            self.node.wait(lambda: self.log().count("registered with NRI runtime") >= times, "NRI's registration")
 
     def clean(self):
         self.node.run("rm -f /etc/kubernetes/manifests/*; systemctl start kubelet")
         self.node.wait(lambda: all(item.state for item in self.call("ListPodSandbox", cri.Pods).items), "no pods")
-        self.configure()
+        if self.configured:
+            self.configure()
         assert "internal error" not in self.log()
 
     def log(self):
@@ -134,6 +150,7 @@ class Rig:
             return self.call(method, cri.Id, request, channel)
 
     def configure(self, *rules, **top):
+        self.configured = bool(rules or top)
         text = yaml.safe_dump({"rules": list(rules), **top})
         script = f"mkdir -p /etc/runtimehook; cat >/etc/runtimehook/config.yaml; systemctl reload {self.unit}"
         self.node.run(script, input=text)

@@ -41,6 +41,7 @@ class Box:
     spec: object = None
     annotations: dict = field(default_factory=dict)
     serial: int = 0
+    path: str = ""  # a cgroups_path that an NRI plugin has set
 
 
 def _plain(message):
@@ -110,6 +111,9 @@ class FakeContainerd(grpc.GenericRpcHandler):
 
     def cgroup_for(self, box):
         last = posixpath.basename(box.parent)
+        if box.path:
+            assert self.mismatched, "runc's systemd driver refuses a plain path"
+            return box.path
         if not last.endswith(".slice"):
             return posixpath.normpath(f"{box.parent}/{box.id}")
         if not self.mismatched:

@@ -18,3 +18,4 @@ def _compile(name):
 
 
 cri = _compile("kubelet.proto")
+nri = _compile("nri.proto")

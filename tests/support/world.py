@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import tempfile
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import grpc
@@ -15,15 +16,17 @@ from runtimehook.clients.endpoint import dial
 from runtimehook.engine.core import Engine
 from runtimehook.frontends import proxy
 from runtimehook.frontends.listener import listening
+from runtimehook.frontends.nri import link, plugin
 from runtimehook.host.machine import Host
 from runtimehook.store.config_file import ConfigFile
 from runtimehook.store.records import RecordStore
 from tests.support.containerd import FakeContainerd
 from tests.support.kubelet import Kubelet
+from tests.support.nri import NriContainerd
 from tests.support.tree import FakeSystemd, Tree
 
 TRUSTING = [{"namespaces": ["*"], "beyondRequest": True}]
-FRONTENDS = ("proxy",)
+FRONTENDS = ("proxy", "nri")
 _FILES = ("cpuset.cpus", "cpuset.mems", "cpu.max", "cpu.max.burst", "memory.min", "memory.low", "memory.high")
 
 
@@ -34,7 +37,8 @@ class World:
         self.frontend, self.driver = frontend, driver
         self.tree = Tree(self.folder / "host", **tree)
         self.systemd = FakeSystemd(self.tree)
-        self.runtime = FakeContainerd(self.tree, self.folder / "containerd.sock", mismatched)
+        kind = NriContainerd if frontend == "nri" else FakeContainerd
+        self.runtime = kind(self.tree, self.folder / "containerd.sock", mismatched)
         self.config_path, self.socket = self.folder / "config.yaml", self.folder / "cri.sock"
         self.store = RecordStore(self.folder / "state")
         self.first_seen = {}
@@ -73,20 +77,35 @@ class World:
         self.write_config(*rules, **top)
         await self.tick()
 
+    def host(self):
+        host = Host(self.tree.root)
+        host.systemd = self.systemd
+        return host
+
     async def start_daemon(self, settle=True):
         self._daemon = stack = AsyncExitStack()
         channel = await stack.enter_async_context(dial(self.runtime.socket))
-        host = Host(self.tree.root)
-        host.systemd = self.systemd
-        self.engine = Engine(proxy.FRONTEND, host, Runtime(channel), ConfigFile(self.config_path), self.store)
+        frontend = plugin.FRONTEND if self.frontend == "nri" else proxy.FRONTEND
+        self.engine = Engine(frontend, self.host(), Runtime(channel), ConfigFile(self.config_path), self.store)
         await stack.enter_async_context(_running(self.engine.run(interval=0)))
-        await stack.enter_async_context(listening(self.socket, self.runtime.socket, proxy.Proxy(self.engine, channel)))
+        if self.frontend == "nri":
+            await stack.enter_async_context(link.connected(self.engine, self.runtime.nri_socket))
+        else:
+            handler = proxy.Proxy(self.engine, channel)
+            await stack.enter_async_context(listening(self.socket, self.runtime.socket, handler))
         if settle:
+            await self.registered()
             await self.settle()
+
+    async def registered(self):
+        if self.frontend == "nri":
+            await eventually(lambda: self.runtime.plugins and not self.engine.link_error)
 
     async def stop_daemon(self):
         if self._daemon:
             await self._daemon.aclose()
+        if self.frontend == "nri":
+            await eventually(lambda: not self.runtime.plugins)
         self.engine = self._daemon = None
 
     async def restart_daemon(self, meanwhile=lambda: None):
@@ -97,6 +116,9 @@ class World:
     async def settle(self):
         async with asyncio.timeout(20):
             await self.engine.idle()
+
+    def lose_patience(self):
+        self.engine.frontend.deadlines = replace(self.engine.frontend.deadlines, patience=0.05)
 
     async def outcomes_known(self):
         """Waits until no call to the runtime is still thought to be under way."""

@@ -1,0 +1,67 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: runtimehook
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: runtimehook}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 1, maxSurge: 0}  # a second daemon on a node would be refused
+  minReadySeconds: 10
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: runtimehook}
+      annotations:
+        runtimehook.io/memory-min: 100%
+        # The key that docs/install.md gives containerd as tolerate_missing_plugins_annotation.
+        tolerate-missing-plugins.noderesource.dev: "true"
+    spec:
+      serviceAccountName: runtimehook
+      priorityClassName: system-node-critical
+      hostNetwork: true  # so that it can start before the pod network does
+      nodeSelector: {kubernetes.io/os: linux}
+      tolerations: [{operator: Exists}]
+      containers:
+        - name: runtimehook
+          image: runtimehook
+          args: [nri]
+          env:
+            - {name: RUNTIMEHOOK_HOST_ROOT, value: /host}
+            - {name: RUNTIMEHOOK_CONFIG, value: /etc/runtimehook/config.yaml}
+          # No CPU limit: a throttled plugin would hold up every pod on the node.
+          resources:
+            requests: {cpu: 100m, memory: 96Mi}
+            limits: {memory: 512Mi}
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+            # The default profiles of both forbid the host's bus and cgroups.
+            appArmorProfile: {type: Unconfined}
+            seLinuxOptions: {type: spc_t}
+          # Folders, not sockets: a socket is made anew when its server restarts. HostToContainer lets go of the mounts
+          # of other pods below these folders.
+          volumeMounts:
+            - {name: config, mountPath: /etc/runtimehook, readOnly: true}
+            - {name: state, mountPath: /run/runtimehook}
+            - {name: nri, mountPath: /host/run/nri, readOnly: true}
+            - {name: containerd, mountPath: /host/run/containerd, readOnly: true, mountPropagation: HostToContainer}
+            - {name: containerd-config, mountPath: /host/etc/containerd, readOnly: true}
+            - {name: dbus, mountPath: /host/run/dbus, readOnly: true}
+            - {name: kubelet, mountPath: /host/var/lib/kubelet, readOnly: true, mountPropagation: HostToContainer}
+            - {name: proc, mountPath: /host/proc, readOnly: true}
+            - {name: devices, mountPath: /host/sys/devices, readOnly: true}
+            - {name: cgroup, mountPath: /host/sys/fs/cgroup}
+      volumes:
+        - {name: config, configMap: {name: runtimehook}}
+        - {name: state, hostPath: {path: /run/runtimehook, type: DirectoryOrCreate}}
+        - {name: nri, hostPath: {path: /var/run/nri, type: Directory}}
+        - {name: containerd, hostPath: {path: /run/containerd, type: Directory}}
+        - {name: containerd-config, hostPath: {path: /etc/containerd, type: DirectoryOrCreate}}
+        - {name: dbus, hostPath: {path: /run/dbus, type: DirectoryOrCreate}}
+        - {name: kubelet, hostPath: {path: /var/lib/kubelet, type: Directory}}
+        - {name: proc, hostPath: {path: /proc, type: Directory}}
+        - {name: devices, hostPath: {path: /sys/devices, type: Directory}}
+        - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}

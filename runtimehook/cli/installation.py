@@ -1,0 +1,207 @@
+"""The commands that put the systemd units in place and take them away."""
+
+import asyncio
+import shutil
+import sys
+import sysconfig
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import click
+
+from runtimehook.cli import output
+from runtimehook.cli.inspection import with_runtime
+from runtimehook.cli.options import DEFAULT_STATE_DIR, Common, common
+from runtimehook.clients.cri import Runtime
+from runtimehook.clients.endpoint import NRI_SOCKET, dial, socket_path
+from runtimehook.engine.give_back import give_back
+from runtimehook.host.files import read_text
+from runtimehook.host.machine import Host
+from runtimehook.host.units import MODES, Units, service_text, unit_name
+from runtimehook.model.errors import OperatorError
+from runtimehook.store.lock import folder_lock
+from runtimehook.store.records import RecordStore
+
+dry_run_flag = click.option("--dry-run", is_flag=True, help="Print the changes without making them.")
+_KUBELET = "kubelet.service"
+
+
+class _Installer:
+    def __init__(self, options: Common, dry_run: bool) -> None:
+        self._options, self._dry_run = options, dry_run
+        self._host, self._units = Host(options.host_root), Units(options.host_root)
+        self._systemd = self._host.systemd
+        self._changes = 0
+        self._reload_due = False
+
+    def run(self, work: Callable[["_Installer"], Awaitable[list[str]]]) -> None:
+        async def connected() -> list[str]:
+            try:
+                return await work(self)
+            finally:
+                self._systemd.close()
+
+        try:
+            still_to_do = asyncio.run(connected())
+        except OSError as error:
+            raise OperatorError(str(error), "Run this as root on the node. It is safe to run again.") from error
+        if not self._changes:
+            output.say("Nothing to change.")
+        for line in still_to_do:
+            output.say(f"Still to do: {line}")
+
+    async def install(self, mode: str | None) -> list[str]:
+        options, units = self._options, self._units
+        has_nri = (options.host_root / NRI_SOCKET).exists()
+        mode = mode or next(iter(units.installed()), "nri" if has_nri else "proxy")
+        options.config.load()  # with a bad config the daemon would start and do nothing
+        unit = unit_name(mode)
+        running = await self._systemd.state(unit) == "active"
+        for other in units.installed():
+            if other != mode:
+                await self._stop(other)
+                self._remove_service(other)
+        state_dir = options.state_dir.absolute() if options.state_dir != DEFAULT_STATE_DIR else None
+        if state_dir and not state_dir.is_dir() and self._change(f"create {state_dir}"):
+            state_dir.mkdir(mode=0o700, parents=True)
+        text = service_text(mode, _own_command(), _environment(options, state_dir), state_dir)
+        changed = self._write(units.service(mode), text)
+        if not units.enabling_link(mode).is_symlink() and self._change(f"enable {unit}"):
+            units.enabling_link(mode).parent.mkdir(exist_ok=True)
+            units.enabling_link(mode).symlink_to(f"../{unit}")
+        await self._reload()
+        if changed or not running:
+            await self._restart(unit, "restart" if running else "start")
+        if mode == "proxy":
+            return await self._point_kubelet_at_proxy()  # only now that it is known to run
+        return [] if has_nri else ["turn NRI on and restart containerd; runtimehook doctor says how."]
+
+    async def uninstall(self) -> list[str]:
+        options, store = self._options, RecordStore(self._options.state_dir)
+        modes, saved = self._units.installed(), store.load()
+        for mode in modes:
+            await self._stop(mode)
+        if (modes or saved.used_before) and self._change("give containers and their ancestors kubelet's values back"):
+            with folder_lock(options.state_dir):
+                async with dial(options.runtime) as channel:
+                    left = await give_back(self._host, Runtime(channel), options.config, store)
+                if left:
+                    hint = "Nothing is lost: run uninstall again, or install to carry on."
+                    raise OperatorError(f"could not give back: {', '.join(left[:8])}", hint)
+        for path in self._units.spent_properties({Path(record.path).name for record in saved.ancestors}):
+            self._remove(path)
+        for mode in modes:
+            self._remove_service(mode)
+        await self._reload()
+        if (modes or saved.used_before) and self._change(f"remove the records in {store.folder}"):
+            store.remove_all()
+        return []
+
+    async def _point_kubelet_at_proxy(self) -> list[str]:
+        text, pointed = self._units.kubelet_drop_in_text(), _is_ours(self._host.kubelet.endpoints())
+        if text is None:
+            flag = "--container-runtime-endpoint=unix:///run/runtimehook/cri.sock"
+            return [] if pointed else [f"give kubelet {flag} and restart it; no {_KUBELET} runs it directly."]
+        self._write(self._units.kubelet_drop_in, text)
+        await self._reload()
+        return [] if pointed and self._host.kubelet.running() else ["systemctl restart kubelet (pods keep running)."]
+
+    async def _stop(self, mode: str) -> None:
+        if mode == "proxy":
+            await self._point_kubelet_away()
+        if await self._systemd.state(unit_name(mode)) != "inactive" and self._change(f"stop {unit_name(mode)}"):
+            await self._systemd.run_job("Stop", unit_name(mode))
+
+    async def _point_kubelet_away(self) -> None:
+        """The one restart that is not left to the operator: kubelet would lose its runtime when the proxy stops."""
+        endpoints = self._host.kubelet.endpoints()
+        pointed, drop_in = _is_ours(endpoints), self._units.kubelet_drop_in
+        if pointed and (not drop_in.exists() or _is_ours(endpoints[:-1])):
+            raise OperatorError(
+                f"kubelet uses {endpoints[-1]} by a setting of its own, and would lose its runtime",
+                "Point kubelet at containerd and restart it first. Nothing has been changed.",
+            )
+        self._remove(drop_in)
+        await self._reload()
+        if pointed and self._host.kubelet.running():
+            await self._restart(_KUBELET, "restart")
+
+    def _change(self, what: str) -> bool:
+        """Announces a change, and says whether to make it."""
+        self._changes += 1
+        output.say(f"would {what}" if self._dry_run else what)
+        return not self._dry_run
+
+    def _write(self, path: Path, text: str) -> bool:
+        if read_text(path) == text.strip():
+            return False
+        self._reload_due = True
+        if self._change(f"write {path}"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = path.with_suffix(".new")
+            draft.write_text(text)
+            draft.replace(path)
+        return True
+
+    def _remove(self, path: Path) -> None:
+        if path.is_symlink() or path.exists():
+            self._reload_due = True
+            if self._change(f"remove {path}"):
+                path.unlink()
+
+    def _remove_service(self, mode: str) -> None:
+        self._remove(self._units.enabling_link(mode))
+        self._remove(self._units.service(mode))
+
+    async def _reload(self) -> None:
+        if self._reload_due and self._change("reload systemd"):
+            await self._systemd.reload()
+        self._reload_due = False
+
+    async def _restart(self, unit: str, verb: str) -> None:
+        if self._change(f"{verb} {unit}"):
+            await self._systemd.run_job("Restart", unit)
+            if await self._systemd.state(unit) != "active":
+                raise OperatorError(f"{unit} did not start", f"See journalctl --unit {unit}.")
+
+
+def _is_ours(endpoints: list[str]) -> bool:
+    return bool(endpoints) and "runtimehook" in endpoints[-1]
+
+
+def _own_command() -> list[str]:
+    script = shutil.which("runtimehook", path=sysconfig.get_path("scripts"))
+    return [script] if script else [sys.executable, "-P", "-m", "runtimehook"]
+
+
+def _environment(options: Common, state_dir: Path | None) -> dict[str, str]:
+    """The daemon gets the common flags that install was given."""
+    given = {
+        "CONFIG": options.config_path and options.config_path.absolute(),
+        "RUNTIME_ENDPOINT": options.runtime_endpoint and socket_path(options.runtime_endpoint),
+        "STATE_DIR": state_dir,
+    }
+    return {f"RUNTIMEHOOK_{name}": str(value) for name, value in given.items() if value}
+
+
+@click.command()
+@click.option(
+    "--mode",
+    type=click.Choice(MODES),
+    help="The front end.  [default: the installed one; else nri where it is on, else proxy]",
+)
+@dry_run_flag
+@common
+def install(options: Common, mode: str | None, dry_run: bool) -> None:
+    """Put a systemd unit in place and start it."""
+    _Installer(options, dry_run).run(lambda installer: installer.install(mode))
+
+
+@click.command()
+@dry_run_flag
+@common
+def uninstall(options: Common, dry_run: bool) -> None:
+    """Take the units away, and give back kubelet's values."""
+    if Units(options.host_root).installed():
+        with_runtime(options, Runtime.list)  # nothing is stopped unless the values can be given back
+    _Installer(options, dry_run).run(_Installer.uninstall)

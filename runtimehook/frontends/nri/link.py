@@ -1,0 +1,131 @@
+"""The connection to the runtime: one at a time, made again for ever.
+
+The only call that we make is RegisterPlugin. An unsolicited UpdateContainers would deadlock containerd.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from runtimehook.engine.core import Engine
+from runtimehook.engine.guard import guard
+from runtimehook.frontends.nri.codec import Channel, Decoder, Kind, Message, ProtocolError, encode
+from runtimehook.frontends.nri.plugin import Plugin
+from runtimehook.wire import nri_pb2 as nri
+
+log = logging.getLogger(__name__)
+NAME = "runtimehook"
+# Late in the chain: we then see a cpuset that another plugin has set, and leave it rather than fail on a conflict.
+_INDEX = "90"
+_RETRY_SECONDS = 0.5
+# The runtime takes one registration at a time, and describes every container before it synchronizes us.
+_HANDSHAKE_SECONDS = 60
+_FIRST_LIST_SECONDS = 5
+_DRAIN_SECONDS = 10
+_BEAT = 0.05
+_MAX_CALLS = 64  # the runtime makes one at a time
+
+
+class Link:
+    def __init__(self, engine: Engine, socket: Path) -> None:
+        self._engine, self._socket = engine, socket
+        self._last_reason = ""
+        self._calls: set[asyncio.Task[None]] = set()
+
+    async def run(self) -> None:
+        self._engine.link_error = "not registered with the runtime yet"
+        # Once registered we hold up every pod on the node, so the slow part of starting comes first.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._engine.tried(), _FIRST_LIST_SECONDS)
+        while True:
+            reason = "an internal error"
+            with guard({"in": "nri"}):
+                reason = await self._connection()
+            if reason != self._last_reason:
+                log.warning("not registered with NRI; retrying", {"socket": self._socket, "reason": reason})
+            self._last_reason = reason
+            self._engine.link_error = f"not registered with NRI at {self._socket}: {reason}"
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def drain(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_DRAIN_SECONDS):
+                while self._calls:
+                    await asyncio.wait(self._calls)
+
+    async def _connection(self) -> str:
+        """Returns why it ended."""
+        try:
+            reader, writer = await asyncio.open_unix_connection(self._socket)
+        except OSError as error:
+            return f"{error.strerror or error}; runtimehook doctor says whether NRI is on"
+        plugin, reason = Plugin(self._engine), ""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._watch_handshake(plugin))
+                await self._serve(plugin, reader, writer, tasks)
+        except* (OSError, ProtocolError, DecodeError) as errors:
+            reason = str(errors.exceptions[0])
+        finally:
+            # The runtime accepts one name twice, and the two would then conflict on every container.
+            writer.transport.abort()
+        return reason
+
+    async def _serve(
+        self, plugin: Plugin, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, tasks: asyncio.TaskGroup
+    ) -> None:
+        registration = nri.RegisterPluginRequest(plugin_name=NAME, plugin_idx=_INDEX).SerializeToString()
+        request = nri.Request(service="nri.pkg.api.v1alpha1.Runtime", method="RegisterPlugin", payload=registration)
+        writer.write(encode(Message(Channel.RUNTIME, 1, Kind.REQUEST, request.SerializeToString())))
+        decoder = Decoder()
+        while data := await reader.read(2**20):
+            for message in decoder.feed(data):
+                if message.channel is Channel.RUNTIME:
+                    if (status := nri.Response.FromString(message.body).status).code:
+                        raise ProtocolError(f"the runtime refused the registration: {status.message}")
+                    continue
+                if len(self._calls) >= _MAX_CALLS:
+                    raise ProtocolError(f"more than {_MAX_CALLS} calls at once")
+                call = tasks.create_task(_answer(plugin, message, writer))
+                self._calls.add(call)
+                call.add_done_callback(self._calls.discard)
+        raise ProtocolError("the runtime closed the connection")
+
+    async def _watch_handshake(self, plugin: Plugin) -> None:
+        """A runtime that has given up on a handshake says nothing, and may leave the socket open."""
+        clock = asyncio.get_running_loop().time
+        began = clock()
+        while not plugin.synchronized:
+            before = clock()
+            await asyncio.sleep(_BEAT)
+            if clock() - before > _BEAT + plugin.timeout / 2:
+                raise ProtocolError("the daemon stalled during the handshake")
+            if clock() - began > _HANDSHAKE_SECONDS:
+                raise ProtocolError("the runtime did not finish the handshake")
+        self._last_reason = ""
+        self._engine.link_error = ""
+        log.info("registered with NRI", {"runtime": plugin.runtime})
+
+
+async def _answer(plugin: Plugin, call: Message, writer: asyncio.StreamWriter) -> None:
+    response = await plugin.answer(nri.Request.FromString(call.body))
+    if not writer.is_closing():
+        writer.write(encode(Message(Channel.PLUGIN, call.stream, Kind.RESPONSE, response.SerializeToString())))
+        await writer.drain()
+
+
+@asynccontextmanager
+async def connected(engine: Engine, socket: Path) -> AsyncIterator[None]:
+    """Stays registered for as long as the block runs, and then lets a call in flight finish."""
+    link = Link(engine, socket)
+    running = asyncio.create_task(link.run())
+    try:
+        yield
+    finally:
+        await link.drain()
+        running.cancel()
+        await asyncio.wait([running])

@@ -1,0 +1,163 @@
+"""NRI's Plugin service, as engine calls."""
+
+from google.protobuf.message import Message
+
+from runtimehook.engine import calls
+from runtimehook.engine.core import Engine
+from runtimehook.model.errors import Refused
+from runtimehook.model.records import STAMP_KEY
+from runtimehook.model.workload import Container, Pod, Resources, own_annotations
+from runtimehook.wire import nri_pb2 as nri
+
+DEFAULT_TIMEOUT = 2.0
+_LONGEST_TIMEOUT = 30.0
+_SERVICE = "nri.pkg.api.v1alpha1.Plugin"
+_FAILED_PRECONDITION, _UNIMPLEMENTED = 9, 12
+# In the order of their numbers, from 1. Every NRI version knows these; one bit that it does not know fails Configure.
+_EVENTS = (
+    "RunPodSandbox",
+    "StopPodSandbox",
+    "RemovePodSandbox",
+    "CreateContainer",
+    "PostCreateContainer",
+    "StartContainer",
+    "PostStartContainer",
+    "UpdateContainer",
+    "PostUpdateContainer",
+    "StopContainer",
+    "RemoveContainer",
+)
+_BY_NUMBER = dict(enumerate(_EVENTS, 1))
+
+
+def _deadlines(timeout: float) -> calls.Deadlines:
+    """The runtime drops a plugin that misses its timeout, and then starts containers unadjusted."""
+    return calls.Deadlines(lookup=timeout * 0.3, start=timeout * 0.5, patience=timeout * 5)
+
+
+FRONTEND = calls.Frontend("nri", _deadlines(DEFAULT_TIMEOUT), inside_runtime=True)
+
+
+def _resources_from(message: nri.Resources) -> Resources:
+    cpu = message.cpu
+    return Resources(
+        cpu_period=cpu.period.value,
+        cpu_quota=cpu.quota.value,
+        cpu_shares=cpu.shares.value,
+        memory_limit=message.memory.limit.value,
+        cpuset_cpus=cpu.cpus,
+        cpuset_mems=cpu.mems,
+        unified=dict(message.unified),
+    )
+
+
+def _fill(message: nri.Resources, patch: Resources) -> None:
+    """Only what the patch states: a field that two plugins set fails the request, even with one value."""
+    message.cpu.cpus, message.cpu.mems = patch.cpuset_cpus, patch.cpuset_mems
+    message.unified.update(patch.unified)
+    if patch.cpu_quota:
+        message.cpu.quota.value = patch.cpu_quota
+    if patch.cpu_period:
+        message.cpu.period.value = patch.cpu_period
+
+
+def _pod_from(pod: nri.Pod) -> Pod:
+    return Pod(
+        id=pod.id,
+        uid=pod.uid,
+        namespace=pod.namespace,
+        name=pod.name,
+        labels=dict(pod.labels),
+        annotations=own_annotations(pod.annotations),
+        cgroup_parent=pod.linux.cgroup_parent,
+        handler=pod.runtime_handler,
+        resources=_resources_from(pod.linux.pod_resources),
+    )
+
+
+class Plugin:
+    """Serves one connection."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.runtime = ""
+        self.timeout = DEFAULT_TIMEOUT
+        self.synchronized = False
+
+    async def answer(self, request: nri.Request) -> nri.Response:
+        """Raises DecodeError."""
+        method, payload = request.method if request.service == _SERVICE else "", request.payload
+        reply: Message | None = None
+        try:
+            if method in _EVENTS:
+                event = nri.Event.FromString(payload)
+                reply = await self._event(method, event.pod, event.container, event.linux_resources)
+            elif method == "StateChange":
+                change = nri.StateChange.FromString(payload)
+                await self._event(_BY_NUMBER.get(change.event, ""), change.pod, change.container, nri.Resources())
+            elif method == "Configure":
+                reply = self._configure(nri.ConfigureRequest.FromString(payload), request.timeout_nano)
+            elif method == "Synchronize":
+                reply = self._synchronize(nri.SynchronizeRequest.FromString(payload))
+            elif method != "Shutdown":
+                return _failure(_UNIMPLEMENTED, f"{request.service}/{request.method} is not implemented")
+        except Refused as refusal:
+            return _failure(_FAILED_PRECONDITION, str(refusal))
+        return nri.Response(payload=reply.SerializeToString() if reply else b"")
+
+    def _configure(self, request: nri.ConfigureRequest, timeout_nano: int) -> nri.ConfigureResponse:
+        # NRI 0.6 does not state its timeout, but this very call runs under it.
+        stated = request.request_timeout / 1e3 or timeout_nano / 1e9
+        self.timeout = min(stated, _LONGEST_TIMEOUT) if stated > 0 else DEFAULT_TIMEOUT
+        self.runtime = f"{request.runtime_name} {request.runtime_version}"
+        self._engine.frontend.deadlines = _deadlines(self.timeout)
+        return nri.ConfigureResponse(events=2 ** len(_EVENTS) - 1)
+
+    def _synchronize(self, request: nri.SynchronizeRequest) -> nri.SynchronizeResponse:
+        if not request.more:
+            self.synchronized = True
+            self._engine.observe(calls.Unsure())
+        return nri.SynchronizeResponse(more=request.more)
+
+    async def _event(self, name: str, pod: nri.Pod, container: nri.Container, asked: nri.Resources) -> Message | None:
+        engine = self._engine
+        match name:
+            case "CreateContainer":
+                return await self._create(pod, container)
+            case "UpdateContainer":
+                return await self._update(container.id, asked)
+            case "StartContainer":
+                await engine.start(container.id, container.pid)
+            case "RunPodSandbox":
+                engine.observe(calls.SandboxUp(_pod_from(pod), pod.pid))
+            case "StopPodSandbox" | "RemovePodSandbox":
+                engine.observe(calls.SandboxDown(pod.id))
+            case "PostCreateContainer":
+                engine.observe(calls.Created(container.id))
+            case "PostStartContainer":
+                engine.observe(calls.Started(container.id))
+            case "PostUpdateContainer":
+                engine.observe(calls.Updated(container.id))
+            case "StopContainer" | "RemoveContainer":
+                engine.observe(calls.Exited(container.id))
+        return None
+
+    async def _create(self, pod: nri.Pod, container: nri.Container) -> nri.CreateContainerResponse:
+        requested = Container.requested(container.name, _resources_from(container.linux.resources), container.id)
+        decision = await self._engine.create(_pod_from(pod), requested, pod.pid)
+        reply = nri.CreateContainerResponse()
+        if decision.patch:
+            _fill(reply.adjust.linux.resources, decision.patch)
+            reply.adjust.annotations[STAMP_KEY] = decision.stamp
+        return reply
+
+    async def _update(self, container_id: str, asked: nri.Resources) -> nri.UpdateContainerResponse:
+        decision = await self._engine.update(container_id, _resources_from(asked))
+        reply = nri.UpdateContainerResponse()
+        if decision.patch:
+            _fill(reply.update.add(container_id=container_id).linux.resources, decision.patch)
+        return reply
+
+
+def _failure(code: int, text: str) -> nri.Response:
+    return nri.Response(status=nri.Response.Status(code=code, message=text))

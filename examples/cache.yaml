@@ -1,4 +1,4 @@
-# Gets its CPUs, quota and memory protection from the rule "caches" in config.yaml.
+# Gets its quota and memory protection from the rule "caches" in config.yaml.
 apiVersion: v1
 kind: Pod
 metadata:

@@ -1,10 +1,27 @@
 # Goes in /etc/runtimehook/config.yaml. Every key is optional: see docs/settings.md.
+pools:
+  batch: {size: 25%}
 rules:
+  - name: databases
+    match:
+      namespaces: [db]
+      labels: {app: postgres}
+    cpuset: exclusive
+    cpusetMems: local
+    memoryMin: 80%
+    priority: 100
+    require: [cpuset]
+  - name: proxies
+    match:
+      namespaces: [ingress]
+    cpuQuota: none
   - name: caches
     match:
       namespaces: [cache]
       labels: {app: redis}
-    cpuset: 2-3
     cpuQuota: 1500m
     memoryMin: 220Mi
-    require: [cpuset]
+  - name: batch
+    match:
+      namespaces: ["batch-*"]
+    cpuset: pool:batch

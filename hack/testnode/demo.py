@@ -51,9 +51,10 @@ def _demo(node: Node) -> None:
     print(node.run("runtimehook install --mode proxy"), end="", flush=True)
     report("starting kubelet and the example pods")
     pods = [_runnable(path) for path in sorted(EXAMPLES.glob("*.yaml")) if path.stem != "config"]
-    for pod in pods:
-        node.add_pod(pod)
     node.start_kubelet()
+    for pod in pods:  # in the order in which `explain` takes them, so that each finds the same CPUs free
+        node.add_pod(pod)
+        probe.report(node, pod["metadata"]["name"], pod["spec"]["containers"][-1]["name"])
     _show(node, pods)
 
 

@@ -27,7 +27,8 @@ if [ -e /run/testnode-used ]; then
         kill -KILL "${pids[@]}" 2>/dev/null || true
         sleep 0.1
     done
-    systemctl stop 'kubepods*' 'cri-containerd-*'
+    # A unit can go with its parent before its own turn comes. What is left is checked below.
+    systemctl stop 'kubepods*' 'cri-containerd-*' 2>/dev/null || true
     # systemd has removed its own by now, and on v1 `cpu` and `cpuacct` are two names for one directory.
     rmdir "${cgroups[@]}" 2>/dev/null || true
     left=(/sys/fs/cgroup/{,*/,*/system.slice/containerd.service/}kubepods*)

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from runtimehook.engine import neighbours
 from runtimehook.engine.context import Context
 from runtimehook.engine.workers import within
 from runtimehook.host.locate import ProcessGone
@@ -30,12 +31,17 @@ async def prepare(context: Context, slot: Slot, pid: int, deadline: float) -> di
     for (path, setting), (held, need) in ancestors.needs(sandbox, wanted).items():
         if held < min(need, needed.get((path, setting), (0, need))[1]):
             unmet[setting] = f"not in effect: {path} holds {show(setting, held)}, not {show(setting, need)}"
+    if left := neighbours.intruders(context, slot):
+        unmet[Setting.CPUSET] = (
+            f"CPU {ledger.grant(slot)} is not exclusive yet: {len(left)} other container(s) have not left"
+        )
     return unmet | _check_own(context, slot)
 
 
 async def _wait(context: Context, slot: Slot) -> None:
     containers, ancestors = context.containers.workers, context.ancestors
     await ancestors.workers.settled(ancestors.above(slot.sandbox, context.ledger.wanted(slot)))
+    await neighbours.leave(context, slot)
     if not context.frontend.inside_runtime:
         await containers.settled([slot])
         while containers.busy(slot):

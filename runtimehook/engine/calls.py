@@ -1,6 +1,7 @@
 """What front ends tell the engine, and what they are told."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from runtimehook.model.workload import Pod, Resources
 
@@ -32,6 +33,8 @@ class Decision:
     stamp: str = ""
     # Names this create in its outcome, which may come when there is no container id yet.
     ticket: object = None
+    # Updates to other containers, by id, for a front end whose reply can carry them.
+    neighbours: Mapping[str, Resources] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -138,11 +138,13 @@ class ContainerWriter:
             return
         self.clear_burst(slot, target.cpu_quota)
         run.own_update, run.stale = self.patch(target), True
+        run.arriving = target.cpuset
         try:
             with context.reconciler.excusing(run.id):
                 await context.runtime.update(run.id, run.own_update)
         finally:
             run.echoed = False
+            run.arriving = run.arriving if run.before_update else None
         if slot.run is run:
             run.stale = False
             self._ledger.note_sent(slot, target)

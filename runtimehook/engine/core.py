@@ -43,6 +43,7 @@ class Engine:
         """Raises Refused."""
         if lifecycle := await self._once_loaded():
             with self._call({"pod": str(pod), "container": container.name}):
+                self._follow_hotplug()
                 return await lifecycle.create(pod, container, sandbox_pid)
         return Decision()
 
@@ -53,7 +54,7 @@ class Engine:
                 await lifecycle.start(container_id, pid)
 
     async def update(self, container_id: str, asked: Resources) -> Decision:
-        """Takes kubelet's new values, which stay provisional until the Updated event."""
+        """Takes kubelet's new values, which stay provisional until the Updated event. Raises Refused."""
         if lifecycle := await self._once_loaded():
             with self._call({"id": container_id}):
                 return await lifecycle.update(container_id, asked)
@@ -131,6 +132,11 @@ class Engine:
     async def _follow_runtime(self) -> None:
         async for _ in self._runtime.reconnections():
             self.observe(Unsure())
+
+    def _follow_hotplug(self) -> None:
+        """cgroup v1 fails a start whose cpuset names an offline CPU, so a create cannot wait for the next tick."""
+        if self.context and (topology := self._host.topology()) != self.context.ledger.node.topology:
+            self.context.ledger.change_topology(topology)
 
     async def _refresh(self) -> None:
         node = await asyncio.to_thread(self._host.node)  # kubelet's files are on a disk, which may stall

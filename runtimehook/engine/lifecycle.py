@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from runtimehook.engine import barrier
+from runtimehook.clients.cri import NotFound, RuntimeFailure
+from runtimehook.engine import barrier, neighbours
 from runtimehook.engine.calls import (
     Created,
     CreateFailed,
@@ -51,23 +52,48 @@ class Lifecycle:
         sandbox = self._sandbox(pod, pid)
         if sandbox.placement is None and self._ledger.concerns(sandbox, container):
             await within(deadline, self._context.placements.settled([sandbox]))
-        return self._decide(self._sandbox(pod, pid), container)
+        finished: list[Slot] = []
+        await within(deadline, self._find_finished(sandbox, container.name, finished))
+        if not finished and self._ledger.runs_short(sandbox, container):
+            await within(deadline, self._reconciler.run_once())  # a holder may have gone without an event
+        return self._decide(self._sandbox(pod, pid), container, finished)
 
-    def _decide(self, sandbox: Sandbox, container: Container) -> Decision:
+    async def _find_finished(self, sandbox: Sandbox, name: str, finished: list[Slot]) -> None:
+        """CRI does not say which are init containers: they are those that have succeeded when a new name comes."""
+        if name in sandbox.slots and sandbox.slots[name].run.state not in (State.REFUSED, State.CREATING):
+            return
+        for slot in [slot for slot in sandbox.slots.values() if self._ledger.grant(slot) and slot.name != name]:
+            run = slot.run
+            try:
+                seen = await self._context.runtime.container(run.id) if run.id else None
+                succeeded = seen is not None and seen.state is State.EXITED and seen.exit_code == 0
+            except NotFound:
+                succeeded = run.state is not State.CREATING
+            except RuntimeFailure:
+                continue
+            if succeeded and slot.run is run:
+                self._ledger.advance(slot, State.EXITED)
+                finished.append(slot)
+
+    def _decide(self, sandbox: Sandbox, container: Container, finished: list[Slot]) -> Decision:
+        context, ledger = self._context, self._ledger
         self._reconciler.touch((sandbox.pod.id, container.name))
+        if earlier := sandbox.slots.get(container.name):
+            neighbours.replied(context, earlier, applied=False)
         try:
-            slot = self._ledger.admit(sandbox, container)
+            slot = ledger.admit(sandbox, container, [one for one in finished if not one.run.state.live])
         except Refused as refusal:
             log.warning("create refused", {"pod": str(sandbox.pod), "container": container.name, "reason": refusal})
             raise
         self._writes.release(slot)
-        self._context.hold(slot, "create")
+        context.hold(slot, "create")
         self._log_decision(slot)
         ticket, values = _Ticket(slot, slot.run), slot.run.sent
         if not values:
             return Decision(ticket=ticket)
-        stamp = encode(Stamp(1, container.resources, values)).decode()
-        return Decision(self._context.containers.patch(values), stamp, ticket)
+        stamp = encode(Stamp(1, container.resources, values, ledger.grant(slot))).decode()
+        moves = neighbours.narrow_in_reply(context, slot) if self._frontend.inside_runtime else {}
+        return Decision(context.containers.patch(values), stamp, ticket, moves)
 
     async def start(self, container_id: str, pid: int) -> None:
         deadline = after(self._frontend.deadlines.start)
@@ -100,7 +126,10 @@ class Lifecycle:
         run = slot.run
         if self._is_echo(run, asked):
             run.echoed = True
-            return Decision(context.containers.patch(ledger.note_changing(slot)))
+            target = ledger.note_changing(slot)
+            run.arriving = target.cpuset
+            return Decision(context.containers.patch(target))
+        ledger.check_resize(slot, run.container.resources.updated(asked))
         context.hold(slot, "update")
         self._reconciler.touch(run.id)
         if not self._frontend.inside_runtime:
@@ -112,10 +141,11 @@ class Lifecycle:
         context.flush()
         await within(deadline, context.ancestors.workers.settled(context.ancestors.above(slot.sandbox, NOTHING)))
         run.offered = ledger.note_changing(slot)
+        run.arriving = run.offered.cpuset or run.sent.cpuset or ledger.kubelet_values(slot).cpuset
         context.containers.clear_burst(slot, run.offered.cpu_quota or asked.values().cpu_quota)
         # An override under NRI loses kubelet's swap limit, so there is none where the spec will be right without.
         unaided = (run.sent | asked.values()).only(run.offered.settings())
-        needed = run.offered and (run.stale or unaided != run.offered)
+        needed = run.offered and (run.stale or unaided != run.offered or not self._frontend.inside_runtime)
         return Decision(context.containers.patch(run.offered) if needed else None)
 
     def _is_echo(self, run: Run, asked: Resources) -> bool:
@@ -178,6 +208,7 @@ class Lifecycle:
         self._reconciler.touch(container_id, (slot.sandbox.pod.id, slot.name))
         if slot.run.state is State.CREATING:
             self._ledger.created(slot, container_id)
+            neighbours.replied(self._context, slot, applied=True)
             self._writes.release(slot, "create")
 
     def _create_failed(self, ticket: object, maybe: bool) -> None:
@@ -185,6 +216,7 @@ class Lifecycle:
             slot = ticket.slot
             self._reconciler.touch((slot.sandbox.pod.id, slot.name))
             self._writes.release(slot, "create")
+            neighbours.replied(self._context, slot, applied=False)
             if not maybe:
                 self._ledger.abandon(slot)
         # Its sandbox may be gone, or the name taken by a container that we have not heard of.
@@ -192,6 +224,7 @@ class Lifecycle:
 
     def _updated(self, slot: Slot, accepted: bool) -> None:
         run = slot.run
+        run.arriving = None
         if run.echoed:
             run.echoed = False
             return

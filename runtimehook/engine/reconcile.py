@@ -84,6 +84,8 @@ class Reconciler:
             live = {pod.id for pod in listing.pods.values() if pod.ready}
             live |= {listed.pod_id for listed in listing.containers if listed.state is State.RUNNING}
             unknown = [listed.id for listed in _current(listing) if listed.pod_id in live and self._unknown(listed)]
+            if not self.synced:
+                unknown += [one.id for one in _between_runs(listing) if one.pod_id in live and self._may_hold(one)]
             pods = await self._describe(runtime.pod, live - ledger.sandboxes.keys())
             containers = await self._describe(runtime.container, unknown)
             self._release(live, listing)
@@ -106,6 +108,10 @@ class Reconciler:
     def _unknown(self, listed: ListedContainer) -> bool:
         slot = self._ledger.by_id.get(listed.id)
         return slot is None or not slot.run.state.live or listed.id in self._doubted
+
+    def _may_hold(self, listed: ListedContainer) -> bool:
+        saved = self._saved.pods.get(listed.pod_id)
+        return saved is None or any(one.container.name == listed.name and one.grant for one in saved.containers)
 
     async def _describe(self, ask: Callable[[str], Awaitable[T]], ids: Iterable[str]) -> list[T]:
         found, queue = [], list(ids)
@@ -166,13 +172,16 @@ class Reconciler:
                 ledger.place(ledger.add_sandbox(seen_pod.pod), context.host.place(seen_pod))
         found: list[tuple[Sandbox, Recollection]] = []
         pids = {}
+        wiped = not self.synced and not self._saved.used_before and any(seen.stamp for seen in containers)
         for seen in containers:
             sandbox = ledger.sandboxes.get(seen.pod_id)
             if sandbox and not self._in_use(seen.pod_id, seen.name, seen.id):
                 self._doubted.discard(seen.id)
                 with guard({"pod": str(sandbox.pod), "container": seen.name}):
-                    found.append((sandbox, Recollection(sandbox.pod, seen, self._record(seen), self._saved.lost)))
-                    pids[seen.id] = seen.pid
+                    memory = Recollection(sandbox.pod, seen, self._record(seen), self._saved.lost or wiped)
+                    if seen.state.live or seen.id in ledger.by_id or memory.keeps_grant:
+                        found.append((sandbox, memory))
+                        pids[seen.id] = seen.pid
         for slot, (_, memory) in zip(ledger.adopt(found), found, strict=True):
             if slot.run.state is State.RUNNING:
                 with guard(slot.log_fields()), suppress(ProcessGone):
@@ -189,6 +198,7 @@ class Reconciler:
     def _finish_start(self) -> None:
         context, ledger, saved = self._context, self._ledger, self._saved
         self.synced = True
+        ledger.open()
         ledger.dirty_records |= saved.pods.keys()
         for path in saved.damaged:
             log.warning("a record is damaged; rebuilt from the runtime", {"file": path})
@@ -205,3 +215,9 @@ def _current(listing: Listing) -> Iterable[ListedContainer]:
     live = (listed for listed in listing.containers if listed.state.live)
     by_age = sorted(live, key=lambda listed: (listed.state is State.RUNNING, listed.created_at))
     return {(listed.pod_id, listed.name): listed for listed in by_age}.values()
+
+
+def _between_runs(listing: Listing) -> Iterable[ListedContainer]:
+    """The latest run of each slot that has no live one."""
+    by_age = sorted(listing.containers, key=lambda listed: (listed.state.live, listed.created_at))
+    return [one for one in {(one.pod_id, one.name): one for one in by_age}.values() if not one.state.live]

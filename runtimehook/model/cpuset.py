@@ -43,6 +43,10 @@ class CpuSet:
             bits |= (1 << last + 1) - (1 << first)
         return cls(bits)
 
+    @property
+    def bits(self) -> int:
+        return self._bits
+
     def __str__(self) -> str:
         parts, bits = [], self._bits
         while bits:

@@ -1,6 +1,6 @@
 """The errors that a person is meant to read."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
@@ -38,3 +38,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     names = {name.lower(): name for name in known}
     close = get_close_matches(word[:64].lower(), names, n=1)
     return f"did you mean {names[close[0]]!r}?" if close else "expected one of " + ", ".join(names.values())
+
+
+def no_such_pool(name: str, pools: Collection[str]) -> str:
+    return f"there is no pool {quote(name)}; {suggest(name, pools) if pools else 'the config has no pools'}"

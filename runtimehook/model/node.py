@@ -19,11 +19,28 @@ class NumaNode:
 
 
 @dataclass(frozen=True, slots=True)
+class Core:
+    """A physical core's online CPUs, and labels that it shares with the cores in the same place."""
+
+    cpus: CpuSet
+    node: int = 0
+    socket: int = 0
+    cache: int = 0
+    efficient: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Topology:
     online: CpuSet
     present: CpuSet
     isolated: CpuSet
     nodes: tuple[NumaNode, ...]
+    cores: tuple[Core, ...]  # by lowest CPU; each online CPU is in exactly one
+
+    @property
+    def balanced(self) -> CpuSet:
+        """The CPUs between which the scheduler moves load."""
+        return self.online - self.isolated or self.online
 
     @property
     def mems(self) -> CpuSet:

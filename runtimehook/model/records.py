@@ -28,6 +28,7 @@ class Stamp(_Stored, frozen=True):
     version: Literal[1]
     original: Resources
     values: Values
+    grant: CpuSet = EMPTY
 
 
 class ContainerRecord(_Stored, frozen=True):

@@ -108,11 +108,17 @@ def show_all(values: Values) -> dict[str, str]:
 
 class Keyword(StrEnum):
     SHARED = "shared"
+    EXCLUSIVE = "exclusive"
     LOCAL = "local"
 
 
+@dataclass(frozen=True, slots=True)
+class Pool:
+    name: str
+
+
 # A number is millicores for the quota, microseconds for the period and bytes for memory.
-Wish = CpuSet | Keyword | Percent | int
+Wish = CpuSet | Keyword | Pool | Percent | int
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +141,7 @@ class Settings:
     require: frozenset[Setting] = frozenset()
     ignored_by: str = ""
     warnings: tuple[str, ...] = ()
+    priority: int = 0
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True):
@@ -155,3 +162,4 @@ class Limits:
     min_shared_cpus: int = 1
     memory_min_budget: Amount = UNLIMITED
     listed_cpus: CpuSet = EMPTY
+    pools: Mapping[str, Amount] = field(default_factory=dict)

@@ -13,6 +13,10 @@ def give_bandwidth(draft: Draft) -> None:
     if isinstance(millicores, int):
         quota = UNLIMITED if millicores == UNLIMITED else quota_for(millicores, original.period)
         draft.give(Setting.CPU_QUOTA, quota)
+    elif draft.grant and not draft.obstacle(Setting.CPU_QUOTA):
+        # Its CPUs are its limit. A quota of the same size would still throttle it now and then.
+        quota = UNLIMITED
+        draft.imply(Setting.CPU_QUOTA, quota, "exclusive CPUs")
 
     period = draft.wish(Setting.CPU_PERIOD)
     if isinstance(period, int):
@@ -27,7 +31,9 @@ def give_bandwidth(draft: Draft) -> None:
     burst = draft.wish(Setting.CPU_BURST)
     if not isinstance(burst, Percent):
         return
-    if quota == UNLIMITED:
+    if draft.grant:
+        draft.skip(Setting.CPU_BURST, "exclusive CPUs need no burst")
+    elif quota == UNLIMITED:
         draft.skip(Setting.CPU_BURST, "there is no quota to burst above")
     elif draft.placement is None:
         # Naming a file that the kernel lacks would fail the start.

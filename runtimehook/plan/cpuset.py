@@ -1,10 +1,12 @@
 """Which CPUs and memory nodes a container gets."""
 
-from runtimehook.model.cpuset import CpuSet
+from runtimehook.model.cpuset import EMPTY, CpuSet
+from runtimehook.model.errors import no_such_pool
 from runtimehook.model.node import Node, Placement
 from runtimehook.model.quantity import show_bytes
-from runtimehook.model.settings import Keyword, Setting
+from runtimehook.model.settings import Keyword, Pool, Setting
 from runtimehook.plan.draft import Draft
+from runtimehook.plan.grants import Claim
 
 
 def usable_cpus(node: Node, placement: Placement | None) -> CpuSet:
@@ -17,26 +19,76 @@ def usable_mems(node: Node, placement: Placement | None) -> CpuSet:
     return placement.mems if placement and placement.mems else node.topology.mems
 
 
-def give_cpus(draft: Draft) -> None:
-    wish = draft.wish(Setting.CPUSET)
+def claim_of(draft: Draft, live: bool = True) -> Claim | None:
+    if draft.wish(Setting.CPUSET) is not Keyword.EXCLUSIVE:
+        return None
+    count, settings = draft.container.resources.cpu_request // 1000, draft.settings
     usable = usable_cpus(draft.node, draft.placement)
+    return Claim(count, usable, settings.priority, Setting.CPUSET in settings.require, live)
+
+
+def confinement(draft: Draft) -> CpuSet:
+    """The CPUs of which grants must leave this container one, where the shared pool's own floor does not see to it."""
+    if draft.settings.ignored_by or draft.obstacle(Setting.CPUSET):
+        return EMPTY
+    wish, topology = draft.wish(Setting.CPUSET), draft.node.topology
+    usable = usable_cpus(draft.node, draft.placement)
+    if isinstance(wish, CpuSet) and wish & usable:
+        return wish & usable
+    return EMPTY if usable == topology.online else usable - topology.isolated or usable
+
+
+def give_cpus(draft: Draft) -> None:
+    wish, granted = draft.wish(Setting.CPUSET), draft.supply.granted
+    usable = usable_cpus(draft.node, draft.placement)
+    # The parent's CPUs can all be taken only if they were granted before the pod came.
+    shared = usable - granted - draft.node.topology.isolated or usable - granted or usable
     if isinstance(wish, CpuSet):
         _give_list(draft, wish, usable)
+    elif isinstance(wish, Pool):
+        _give_pool(draft, wish.name, usable)
+    elif wish is Keyword.EXCLUSIVE:
+        _give_grant(draft)
     elif wish is Keyword.SHARED:
-        draft.give(Setting.CPUSET, usable - draft.node.topology.isolated or usable)
+        draft.give(Setting.CPUSET, shared)
+    if granted and Setting.CPUSET not in draft.values and not draft.obstacle(Setting.CPUSET):
+        draft.imply(Setting.CPUSET, shared, "the shared pool")
+
+
+def _give_grant(draft: Draft) -> None:
+    grant = draft.grant
+    if grant:
+        rest = CpuSet.union(core.cpus for core in draft.node.topology.cores if core.cpus.bits & grant.bits) - grant
+        draft.give(Setting.CPUSET, grant, f"not whole cores: the sibling CPU {rest} is shared" if rest else "")
+    elif draft.shortage:
+        draft.refuse(Setting.CPUSET, draft.shortage)
+    else:
+        draft.skip(Setting.CPUSET, "it has finished, and given its CPUs back")
+
+
+def _give_pool(draft: Draft, name: str, usable: CpuSet) -> None:
+    pool = draft.supply.pools.get(name)
+    if pool is None:
+        draft.refuse(Setting.CPUSET, no_such_pool(name, draft.supply.pools))
+    elif pool & usable:
+        draft.give(Setting.CPUSET, pool & usable)
+    else:
+        draft.refuse(Setting.CPUSET, f"the pool has CPU {pool}, and the parent cgroup allows only CPU {usable}")
 
 
 def _give_list(draft: Draft, listed: CpuSet, usable: CpuSet) -> None:
-    topology = draft.node.topology
+    topology, granted = draft.node.topology, draft.supply.granted
     online = listed & topology.online
+    lost = ((listed - online, "offline"), (listed & granted, "granted to another container"))
+    note = "; ".join(f"CPU {cpus} is {why}" for cpus, why in lost if cpus)
     if missing := listed - topology.present:
         draft.refuse(Setting.CPUSET, f"this node has no CPU {missing}; it has {topology.present}")
-    elif not online:
-        draft.refuse(Setting.CPUSET, f"CPU {listed} is offline")
+    elif not online - granted:
+        draft.refuse(Setting.CPUSET, note)
     elif not online <= usable:
         draft.refuse(Setting.CPUSET, f"the parent cgroup allows only CPU {usable}")
     else:
-        draft.give(Setting.CPUSET, online, f"CPU {listed - online} is offline" if online != listed else "")
+        draft.give(Setting.CPUSET, online - granted, note)
 
 
 def give_mems(draft: Draft) -> None:

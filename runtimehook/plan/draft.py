@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.node import Node, Placement
 from runtimehook.model.settings import NOTHING, Outcome, Setting, Settings, Value, Values, Wish
 from runtimehook.model.workload import Container, Pod
+from runtimehook.plan.grants import Supply
 
 NOT_ENFORCEABLE = "not enforceable on the host: this runtime gives the container no cgroup there"
 
@@ -26,6 +28,10 @@ class Draft:
     container: Container
     node: Node
     placement: Placement | None  # None while it is not known
+    supply: Supply
+    # The container's exclusive CPUs, or why it has none. With neither, it needs them no more.
+    grant: CpuSet = EMPTY
+    shortage: str = ""
     values: dict[Setting, Value] = field(default_factory=dict)
     outcomes: dict[Setting, Outcome] = field(default_factory=dict)
 

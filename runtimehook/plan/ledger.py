@@ -3,13 +3,15 @@
 Nothing here waits or writes. A change only marks what has become dirty, and the engine acts on that.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from msgspec.structs import replace
 
+from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import INTERNAL_ERROR, Refused
-from runtimehook.model.node import Node, Placement
+from runtimehook.model.node import Node, Placement, Topology
 from runtimehook.model.quantity import UNLIMITED, amount_of
 from runtimehook.model.records import ContainerRecord, PodRecord
 from runtimehook.model.settings import NOTHING, Limits, Setting, Settings, Values
@@ -17,8 +19,9 @@ from runtimehook.model.workload import Container, Pod, Resources, State
 from runtimehook.plan.ancestors import Ancestors
 from runtimehook.plan.bandwidth import give_bandwidth
 from runtimehook.plan.budget import Budget, Share
-from runtimehook.plan.cpuset import give_cpus, give_mems, usable_cpus, usable_mems
+from runtimehook.plan.cpuset import claim_of, confinement, give_cpus, give_mems, usable_cpus, usable_mems
 from runtimehook.plan.draft import Draft, Plan
+from runtimehook.plan.grants import Grants, Supply
 from runtimehook.plan.memory import give_memory
 from runtimehook.plan.recall import Recollection
 from runtimehook.plan.slots import Run, Sandbox, Slot
@@ -36,12 +39,23 @@ class Ledger:
         self.dirty_slots: set[Slot] = set()
         self.dirty_records: set[str] = set()
         self._budget: Budget[Slot] = Budget()
+        self.grants: Grants[Slot] = Grants()
+        self._supply = Supply()
         self.configure(node, limits, policy)
 
     def configure(self, node: Node, limits: Limits, policy: Policy) -> None:
         self.node, self.limits, self._policy = node, limits, policy
         self._budget.resize(amount_of(limits.memory_min_budget, node.memory or UNLIMITED))
+        self.grants.configure(node, limits)
         self._review(self.slots())
+
+    def change_topology(self, topology: Topology) -> None:
+        self.configure(dataclasses.replace(self.node, topology=topology), self.limits, self._policy)
+
+    def open(self) -> None:
+        """Every container on the node is known, so the CPUs that none of them holds are free."""
+        self.grants.open()
+        self._review(self.grants.waiting())
 
     def slots(self) -> Iterator[Slot]:
         return (slot for sandbox in self.sandboxes.values() for slot in sandbox.slots.values())
@@ -70,24 +84,39 @@ class Ledger:
 
     def concerns(self, sandbox: Sandbox, container: Container) -> bool:
         """Whether a new container would be given anything at all."""
-        return bool(self._policy(sandbox.pod, container).asks)
+        return bool(self._supply.granted or self._policy(sandbox.pod, container).asks)
 
-    def admit(self, sandbox: Sandbox, container: Container) -> Slot:
-        """Begins a new run of a slot. A refusal changes nothing for anybody else."""
+    def runs_short(self, sandbox: Sandbox, container: Container) -> bool:
+        """Whether a new container would wait for exclusive CPUs, or take them from another."""
+        slot = sandbox.slots.get(container.name) or Slot(sandbox, Run(container, State.REFUSED))
+        claim = claim_of(self._draft(slot, self._policy(sandbox.pod, container), container))
+        return claim is not None and not self.grants.fits(slot, claim)
+
+    def admit(self, sandbox: Sandbox, container: Container, finished: Sequence[Slot] = ()) -> Slot:
+        """Begins a new run of a slot. `finished` are the pod's init containers. A refusal costs nobody anything."""
         slot = sandbox.slots.get(container.name) or Slot(sandbox, Run(container, State.REFUSED))
         settings = self._policy(sandbox.pod, container)
+        for done in finished:
+            done.finished = True
+            sandbox.inherited |= self.grant(done)
+            self.grants.claim(done, None)
+        inherited = sandbox.inherited if slot.run.state in (State.REFUSED, State.CREATING) else EMPTY
         if settings.require and self.limits.enforce:
-            trial = self._plan(slot, settings, container)
+            trial = self._try(slot, settings, container, inherited)
             if unmet := {key: why for key, why in trial.refusals().items() if key in settings.require}:
                 if slot.run.state is State.REFUSED:
                     slot.settings, slot.plan = settings, Plan(NOTHING, trial.outcomes)
                     sandbox.slots[container.name] = slot
                     self.dirty_records.add(sandbox.pod.id)
+                self._review(finished)
                 raise Refused(unmet)
         if slot.run.state not in (State.REFUSED, State.CREATING):
             slot.previous = slot.run
         self._begin(slot, Run(container, State.CREATING))
-        self._review([slot], settings)
+        affected = self._claim(slot, settings)
+        if self.grants.claims(slot):
+            self.grants.serve(slot, inherited)
+        self._review(finished, affected)
         self.note_sent(slot, self.target(slot))
         return slot
 
@@ -117,31 +146,51 @@ class Ledger:
         if not state.live:
             self._review([slot])
 
+    def check_resize(self, slot: Slot, resources: Resources) -> None:
+        """Raises Refused if the container would lose exclusive CPUs that it requires."""
+        if self.grant(slot) and Setting.CPUSET in slot.settings.require and self.limits.enforce:
+            container = replace(slot.run.container, resources=resources)
+            outcome = self._try(slot, self._policy(slot.sandbox.pod, container), container).outcomes[Setting.CPUSET]
+            if outcome.state != "given":
+                raise Refused({Setting.CPUSET: outcome.reason})
+
     def resize(self, slot: Slot, resources: Resources) -> None:
         slot.run.container = replace(slot.run.container, resources=resources)
         self._review([slot])
 
     def adopt(self, found: list[tuple[Sandbox, Recollection]]) -> list[Slot]:
         """Takes in containers whose making or latest update we did not see."""
-        slots = []
+        memories = {}
         for sandbox, memory in found:
             slot = sandbox.slots.get(memory.run.container.name) or Slot(sandbox, memory.run)
             slot.previous = None
             self._begin(slot, memory.run)
-            slots.append(slot)
+            memories[slot] = memory
+        # We know better than the spec what a container holds that has claimed before.
+        grants = {slot: memory.grant() for slot, memory in memories.items() if not self.grants.claims(slot)}
+        affected: set[Slot] = set()
         # Those who hold a share of the budget claim first, so that a restart moves nothing.
-        holders = {slot for slot, (_, memory) in zip(slots, found, strict=True) if memory.spec.memory_min}
-        self._review(sorted(slots, key=lambda slot: slot not in holders))
-        for slot, (_, memory) in zip(slots, found, strict=True):
+        for slot in sorted(memories, key=lambda slot: not memories[slot].spec.memory_min):
+            affected |= self._claim(slot)
+        self.grants.restore({slot: grants[slot][0] for slot in sorted(grants, key=lambda slot: not grants[slot][1])})
+        self._review((), affected)
+        for slot, memory in memories.items():
             memory.attribute(self.kubelet_values(slot), self.wanted(slot))
-        self._review(slots)
-        return slots
+        self._review(memories)
+        return list(memories)
 
     def plan(self, slot: Slot) -> Plan:
         """What the slot is given, or in observe mode would be."""
         if slot.plan is None:
-            slot.plan = self._plan(slot, slot.settings, slot.run.container)
+            draft = self._draft(slot, slot.settings, slot.run.container)
+            draft.grant = self.grant(slot)
+            if not draft.grant and not slot.finished and (claim := claim_of(draft)):
+                draft.shortage = self.grants.shortage(slot, claim)
+            slot.plan = self._plan(slot, draft)
         return slot.plan
+
+    def grant(self, slot: Slot) -> CpuSet:
+        return self.grants.held.get(slot, EMPTY)
 
     def wanted(self, slot: Slot) -> Values:
         return self.plan(slot).values if self.limits.enforce else NOTHING
@@ -217,12 +266,14 @@ class Ledger:
             ignored_by=settings.ignored_by,
             warnings=settings.warnings,
             cgroup=run.cgroup,
+            grant=self.grant(slot),
             late=run.late,
         )
 
     def _begin(self, slot: Slot, run: Run) -> None:
         self.by_id.pop(slot.run.id, None)
         slot.run = run
+        slot.finished &= not run.state.live
         slot.sandbox.slots[slot.name] = slot
         if run.id:
             self.by_id[run.id] = slot
@@ -235,12 +286,18 @@ class Ledger:
         self._review(slots)
 
     def _draft(self, slot: Slot, settings: Settings, container: Container) -> Draft:
-        return Draft(settings, slot.sandbox.pod, container, self.node, slot.sandbox.placement)
+        return Draft(settings, slot.sandbox.pod, container, self.node, slot.sandbox.placement, self.grants.supply)
 
-    def _plan(self, slot: Slot, settings: Settings, container: Container) -> Plan:
-        if settings.ignored_by:
-            return Plan()
+    def _try(self, slot: Slot, settings: Settings, container: Container, inherited: CpuSet = EMPTY) -> Plan:
         draft = self._draft(slot, settings, container)
+        if claim := claim_of(draft):
+            draft.grant = self.grants.offer(slot, claim, inherited).cpus
+            draft.shortage = "" if draft.grant else self.grants.shortage(slot, claim)
+        return self._plan(slot, draft)
+
+    def _plan(self, slot: Slot, draft: Draft) -> Plan:
+        if draft.settings.ignored_by:
+            return Plan()
         with self._guard(slot.log_fields()):
             give_cpus(draft)
             give_mems(draft)
@@ -249,27 +306,37 @@ class Ledger:
             if (share := _share(draft)) and (refusal := self._budget.refusal(slot, share)):
                 draft.refuse(Setting.MEMORY_MIN, refusal)
             return draft.plan()
-        for setting in settings.asks:
+        for setting in draft.settings.asks:
             draft.refuse(setting, INTERNAL_ERROR)
         return Plan(NOTHING, draft.outcomes)
 
-    def _review(self, slots: Iterable[Slot], settings: Settings | None = None) -> None:
+    def _claim(self, slot: Slot, settings: Settings | None = None) -> set[Slot]:
+        """Renews a slot's claims on the memory budget and on CPUs. Returns those whose share has changed."""
+        if slot.run.state is State.REFUSED:
+            return set()
+        slot.settings = settings or self._policy(slot.sandbox.pod, slot.run.container)
+        draft, live = self._draft(slot, slot.settings, slot.run.container), slot.run.state.live
+        if slot.finished or not self.holds(slot):
+            self.grants.claim(slot, None)
+        else:
+            self.grants.claim(slot, claim_of(draft, live), confinement(draft))
+        with self._guard(slot.log_fields()):
+            give_memory(draft)
+        return {slot} | self._budget.claim(slot, _share(draft) if live else None)
+
+    def _review(self, slots: Iterable[Slot], already: Iterable[Slot] = ()) -> None:
         """Renews these slots' claims, and marks everybody whom that affects."""
-        affected: set[Slot] = set()
-        for slot in slots:
-            if slot.run.state is State.REFUSED:
-                continue
-            slot.settings = settings or self._policy(slot.sandbox.pod, slot.run.container)
-            draft = self._draft(slot, slot.settings, slot.run.container)
-            with self._guard(slot.log_fields()):
-                give_memory(draft)
-            affected.add(slot)
-            affected |= self._budget.claim(slot, _share(draft) if slot.run.state.live else None)
+        affected = set(already).union(*map(self._claim, slots)) | self.grants.settle()
+        summed = {slot.sandbox for slot in affected}
+        if self.grants.supply != self._supply:
+            # Only cpusets follow the shared pool, and no ancestor depends on those.
+            self._supply, held = self.grants.supply, self.grants.held
+            affected.update(slot for slot in self.slots() if slot.run.state.live and slot not in held)
         for slot in affected:
             slot.plan = None
+            self.dirty_records.add(slot.sandbox.pod.id)
         self.dirty_slots |= affected
-        for sandbox in {slot.sandbox for slot in affected}:
-            self.dirty_records.add(sandbox.pod.id)
+        for sandbox in summed:
             self._sum_up(sandbox)
 
     def _sum_up(self, sandbox: Sandbox) -> None:

@@ -5,6 +5,7 @@ The runtime's spec mixes kubelet's values with ours, and either side may have mo
 
 from msgspec.structs import replace
 
+from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import InvalidValue
 from runtimehook.model.quantity import UNLIMITED
 from runtimehook.model.records import STAMP_KEY, ContainerRecord, Stamp, decode
@@ -30,9 +31,23 @@ class Recollection:
         unseen = {key: value for key, value in seen.requested.unified.items() if ours.get(key) != value}
         original = replace(original, unified=unseen | original.unified)
         self.run = Run(Container(seen.name, original, seen.id, pinned=bool(created.cpuset_cpus)), seen.state)
+        self._granted = record.grant if record else stamp.grant if stamp else EMPTY
+        # Of a container that has exited. With no record, one that succeeded is taken for an init container.
+        self.keeps_grant = bool(self._granted and (record or seen.exit_code))
         if record:
             self.run.late = record.late
             self.run.problems = dict(record.problems)
+
+    def grant(self) -> tuple[CpuSet, bool]:
+        """The exclusive CPUs that it may have had, and whether that is certain. The spec is newer than any record."""
+        cpus = self.spec.cpuset or EMPTY
+        if self._record and not self.run.state.live:
+            return self._granted, False  # the spec of a container that has exited is not kept up
+        if cpus == self._granted or self.spec.cpu_quota == UNLIMITED:
+            return cpus, True
+        if len(cpus) * 1000 == self.run.container.resources.cpu_request:
+            return cpus, False
+        return self._granted if self._record else EMPTY, False
 
     def attribute(self, kubelets: Values, wanted: Values) -> None:
         """Decides whose each differing value in the spec is, knowing what we would give the container today."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.node import Cgroup, Placement
 from runtimehook.model.settings import NOTHING, Setting, Settings, Values
 from runtimehook.model.workload import Container, Pod, Resources, State
@@ -30,6 +31,10 @@ class Run:
     cgroup: Cgroup | None = None
     problems: dict[Setting, str] = field(default_factory=dict)
     late: bool = False
+    # The cpuset in an update that we have let pass and that the runtime has not finished.
+    arriving: CpuSet | None = None
+    # The cpusets that others were given in the reply to this run's create, until it is known how that ended.
+    moved: list[tuple["Slot", "Run", CpuSet]] = field(default_factory=list)
 
     @property
     def id(self) -> str:
@@ -42,6 +47,8 @@ class Sandbox:
     pid: int = 0
     placement: Placement | None = None
     slots: dict[str, "Slot"] = field(default_factory=dict)
+    # What its finished init containers held, on which its later containers have first call.
+    inherited: CpuSet = EMPTY
 
 
 @dataclass(eq=False, slots=True)
@@ -54,6 +61,8 @@ class Slot:
     previous: Run | None = None
     settings: Settings = field(default_factory=Settings)
     plan: Plan | None = None  # None: to be worked out when it is next needed
+    # An init container that has done its work, and so will not run again.
+    finished: bool = False
 
     @property
     def name(self) -> str:

@@ -9,16 +9,25 @@ from functools import partial
 from typing import TypeVar
 
 from runtimehook.model.cpuset import CpuSet
-from runtimehook.model.errors import InvalidValue, quote, suggest
-from runtimehook.model.quantity import Percent, parse_memory
-from runtimehook.model.settings import Ask, Limits, Setting
+from runtimehook.model.errors import InvalidValue, no_such_pool, quote, suggest
+from runtimehook.model.quantity import Amount, Percent, parse_memory, parse_percent
+from runtimehook.model.settings import Ask, Limits, Pool, Setting
 from runtimehook.model.workload import Pod, Qos
 from runtimehook.policy import document, vocabulary
 from runtimehook.policy.document import DocumentError, Entry
 
 T = TypeVar("T")
-_TOP_KEYS = ("version", "mode", "reservedCPUs", "minSharedCPUs", "memoryMinBudget", "allowAnnotations", "rules")
-_RULE_KEYS = ("name", "match", *vocabulary.KEYS, "ignore")
+_TOP_KEYS = (
+    "version",
+    "mode",
+    "reservedCPUs",
+    "minSharedCPUs",
+    "memoryMinBudget",
+    "allowAnnotations",
+    "pools",
+    "rules",
+)
+_RULE_KEYS = ("name", "match", *vocabulary.KEYS, "priority", "ignore")
 _DEFAULT_LIMITS = Limits(memory_min_budget=Percent(Fraction(80)))
 
 
@@ -72,6 +81,7 @@ class Rule:
     asks: Mapping[Setting, Ask]
     require: frozenset[Setting] | None
     ignore: bool | None
+    priority: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +114,8 @@ def parse(data: bytes) -> Config:
     _get(top, "version", _one_of({"1": 1}), 1)
     if "reservedCPUs" in top:
         top["reservedCPUs"] = _joined(top["reservedCPUs"])
-    rules = _rules(top["rules"]) if "rules" in top else ()
+    pools = _pools(top["pools"]) if "pools" in top else {}
+    rules = _rules(top["rules"], pools) if "rules" in top else ()
     listed = (rule.asks[Setting.CPUSET].wish for rule in rules if Setting.CPUSET in rule.asks)
     limits = Limits(
         enforce=_get(top, "mode", _one_of({"enforce": True, "observe": False}), True),
@@ -112,6 +123,7 @@ def parse(data: bytes) -> Config:
         min_shared_cpus=_get(top, "minSharedCPUs", _count, _DEFAULT_LIMITS.min_shared_cpus),
         memory_min_budget=_get(top, "memoryMinBudget", parse_memory, _DEFAULT_LIMITS.memory_min_budget),
         listed_cpus=CpuSet.union(wish for wish in listed if isinstance(wish, CpuSet)),
+        pools=pools,
     )
     if "allowAnnotations" not in top:
         return Config(limits, rules=rules)
@@ -124,7 +136,8 @@ def warnings(config: Config) -> list[DocumentError]:
     """What is valid but probably not meant."""
     found = []
     for rule in config.rules:
-        generous = [key for key, ask in rule.asks.items() if vocabulary.may_exceed_request(key, ask.wish)]
+        generous = [str(key) for key, ask in rule.asks.items() if vocabulary.may_exceed_request(key, ask.wish)]
+        generous += ["priority"] * ((rule.priority or 0) > 0)
         generous_keys = "ignore" if rule.ignore else ", ".join(generous)
         if generous_keys and "*" in rule.match.namespaces.patterns:
             problem = (
@@ -167,6 +180,30 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _priority(text: str) -> int:
+    if not re.fullmatch("[-+]?[0-9]{1,10}", text.strip()):
+        raise InvalidValue(f"{quote(text)} is not a whole number")
+    return int(text)
+
+
+def _size(text: str) -> Amount:
+    if "%" not in text:
+        return _count(text)
+    if (share := parse_percent(text)).value:
+        return share
+    raise InvalidValue("a pool of 0% could run nothing")
+
+
+def _pools(entry: Entry) -> dict[str, Amount]:
+    sizes = {}
+    for name, pool in entry.fields().items():
+        size = _get(pool.fields(("size",)), "size", _size, None)
+        if size is None:
+            raise pool.error("has no size; write one such as {size: 25%} or {size: 4}")
+        sizes[name] = size
+    return sizes
+
+
 def _some(entry: Entry) -> list[Entry]:
     if items := entry.items():
         return items
@@ -200,17 +237,17 @@ def _match(entry: Entry) -> Match:
     )
 
 
-def _rules(entry: Entry) -> tuple[Rule, ...]:
+def _rules(entry: Entry, pools: Mapping[str, Amount]) -> tuple[Rule, ...]:
     rules: dict[str, Rule] = {}
     for index, item in enumerate(entry.items()):
-        rule = _rule(item, f"#{index + 1}")
+        rule = _rule(item, f"#{index + 1}", pools)
         if rule.name in rules:
             raise item.at("name").error(f"a rule on line {rules[rule.name].line} has this name already")
         rules[rule.name] = rule
     return tuple(rules.values())
 
 
-def _rule(entry: Entry, default_name: str) -> Rule:
+def _rule(entry: Entry, default_name: str, pools: Mapping[str, Amount]) -> Rule:
     fields = entry.fields(_RULE_KEYS)
     name = _get(fields, "name", str, default_name)
     asks = {}
@@ -219,9 +256,12 @@ def _rule(entry: Entry, default_name: str) -> Rule:
             if setting.controller == "cpuset":
                 value = _joined(value)
             wish = value.parse(partial(vocabulary.parse_wish, setting))
+            if isinstance(wish, Pool) and wish.name not in pools:
+                raise value.error(no_such_pool(wish.name, pools))
             asks[setting] = Ask(value.text().strip(), f"rule {name}", wish, by_rule=True)
     require = None
     if required := fields.get(vocabulary.REQUIRE):
         words = (replace(item, value=word) for item in required.items() for word in item.text().split(","))
         require = frozenset(word.parse(vocabulary.parse_setting) for word in words)
-    return Rule(name, entry.line, _match(entry.at("match")), asks, require, _get(fields, "ignore", _flag, None))
+    ignore, priority = _get(fields, "ignore", _flag, None), _get(fields, "priority", _priority, None)
+    return Rule(name, entry.line, _match(entry.at("match")), asks, require, ignore, priority)

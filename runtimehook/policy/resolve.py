@@ -10,7 +10,7 @@ from runtimehook.model.errors import InvalidValue, quote, suggest
 from runtimehook.model.settings import Ask, Setting, Settings
 from runtimehook.model.workload import Container, Pod
 from runtimehook.policy import vocabulary
-from runtimehook.policy.config import Allowance, Config, Rule
+from runtimehook.policy.config import ANY, Allowance, Config, Rule
 from runtimehook.policy.vocabulary import BY_ANNOTATION_NAME, REQUIRE
 
 DOMAIN = "runtimehook.io"
@@ -70,7 +70,7 @@ class _Sources:
     def ask(self, setting: Setting, pod: Pod, container: Container) -> Ask | None:
         for rule in self.rules:
             if setting in rule.asks:
-                return rule.asks[setting]
+                return vocabulary.whole_cpus_only(rule.asks[setting], container, rule.match.containers == ANY)
         annotation = self.annotations.get(setting)
         if annotation is None:
             return None
@@ -84,6 +84,7 @@ class _Sources:
             ask = replace(ask, wish=vocabulary.parse_wish(setting, text))
         except InvalidValue as error:
             return replace(ask, refusal=str(error))
+        ask = vocabulary.whole_cpus_only(ask, container, annotation.pod_wide)
         if any(allowance.beyond_request for allowance in allowances):
             return ask
         return vocabulary.within_request(setting, ask, pod, container, annotation.pod_wide)
@@ -95,7 +96,8 @@ def settings_for(config: Config, pod: Pod, container: Container) -> Settings:
         return Settings(ignored_by=sources.ignored_by)
     asks = {setting: ask for setting in Setting if (ask := sources.ask(setting, pod, container))}
     require = sources.required()
-    return Settings(asks, require, warnings=tuple(sources.warnings))
+    priority = next((rule.priority for rule in sources.rules if rule.priority is not None), 0)
+    return Settings(asks, require, warnings=tuple(sources.warnings), priority=priority)
 
 
 def required_for(config: Config, pod: Pod, container: str) -> frozenset[Setting]:

@@ -14,8 +14,8 @@ from runtimehook.model.quantity import (
     parse_percent,
     show_bytes,
 )
-from runtimehook.model.settings import Ask, Keyword, Setting, Wish, annotation_name
-from runtimehook.model.workload import Container, Pod, memory_request
+from runtimehook.model.settings import Ask, Keyword, Pool, Setting, Wish, annotation_name
+from runtimehook.model.workload import Container, Pod, Qos, memory_request
 
 REQUIRE = "require"
 NEEDS_PERMISSION = "which needs beyondRequest in allowAnnotations"
@@ -41,6 +41,15 @@ def _list_or(*keywords: Keyword) -> Callable[[str], Wish]:
     return parse
 
 
+def _cpus(text: str) -> Wish:
+    word, colon, name = text.partition(":")
+    if word.lower() != "pool":
+        return _list_or(Keyword.SHARED, Keyword.EXCLUSIVE)(text)
+    if colon and name.strip():
+        return Pool(name.strip())
+    raise InvalidValue("name the pool, as in pool:batch")
+
+
 def _quota(text: str) -> Wish:
     if text.lower() == "none":
         return UNLIMITED
@@ -64,6 +73,23 @@ def _memory_high(text: str) -> Wish:
 
 def _refused(ask: Ask, why: str) -> Ask:
     return replace(ask, wish=None, refusal=why)
+
+
+def whole_cpus_only(ask: Ask, container: Container, pod_wide: bool) -> Ask:
+    """`exclusive` passes over a sidecar with a fractional request, unless it was asked for that very container."""
+    request = container.resources.cpu_request
+    if ask.wish is not Keyword.EXCLUSIVE or (request and request % 1000 == 0):
+        return ask
+    why = f"the CPU request of {request}m is not a whole number of CPUs" if request else "there is no CPU request"
+    return replace(ask, wish=None, note=why) if pod_wide else _refused(ask, why)
+
+
+def _fit_cpus(ask: Ask, pod: Pod, container: Container, pod_wide: bool) -> Ask:
+    resources = container.resources
+    # With cpuCFSQuota off kubelet sends no limit, and only the class shows that it equals the request.
+    if ask.wish is Keyword.EXCLUSIVE and resources.cpu_request != resources.cpu_limit and pod.qos is not Qos.GUARANTEED:
+        return _refused(ask, f"the CPU limit is not equal to the request, {NEEDS_PERMISSION}")
+    return ask
 
 
 def _fit_quota(ask: Ask, pod: Pod, container: Container, pod_wide: bool) -> Ask:
@@ -98,7 +124,7 @@ class Term:
 
 
 TERMS = {
-    Setting.CPUSET: Term(_list_or(Keyword.SHARED), beyond=(CpuSet,)),
+    Setting.CPUSET: Term(_cpus, beyond=(CpuSet, Pool), fit=_fit_cpus),
     Setting.CPUSET_MEMS: Term(_list_or(Keyword.LOCAL), beyond=(CpuSet,)),
     Setting.CPU_QUOTA: Term(_quota, fit=_fit_quota),
     Setting.CPU_PERIOD: Term(_period, beyond=(int,)),

@@ -10,7 +10,7 @@ from runtimehook.host.locate import is_sandboxed
 from runtimehook.host.machine import Host
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import Refused
-from runtimehook.model.node import NOT_ON_HOST, V2, Cgroup, Node, NumaNode, Placement, Topology
+from runtimehook.model.node import NOT_ON_HOST, V2, Cgroup, Core, Node, NumaNode, Placement, Topology
 from runtimehook.model.settings import Setting
 from runtimehook.model.workload import State
 from runtimehook.plan.ledger import Ledger
@@ -27,6 +27,7 @@ EXAMPLE_NODE = Node(
         present=_ALL,
         isolated=EMPTY,
         nodes=(NumaNode(0, CpuSet.parse("0-3"), 8 * _GIB), NumaNode(1, CpuSet.parse("4-7"), 8 * _GIB)),
+        cores=tuple(Core(CpuSet.of([cpu, cpu + 1]), cpu // 4, cpu // 4, cpu // 4) for cpu in range(0, 8, 2)),
     ),
     memory=16 * _GIB,
 )
@@ -72,6 +73,7 @@ def choose_node(host_root: Path, named: bool) -> tuple[Node, str]:
 
 def explain(config: Config, node: Node, node_name: str, specs: list[PodSpec]) -> Explanation:
     ledger = Ledger(node, config.limits, partial(settings_for, config))
+    ledger.open()
     shape = f"CPUs {node.topology.online}, NUMA nodes {node.topology.mems}, cgroup v{2 if node.cgroup_v2 else 1}"
     return Explanation(f"{node_name} ({shape})", config.mode, [_pod(config, ledger, spec) for spec in specs])
 
@@ -84,7 +86,8 @@ def _pod(config: Config, ledger: Ledger, spec: PodSpec) -> ExplainedPod:
     for one in spec.containers:
         refusal = ""
         try:
-            ledger.admit(sandbox, replace(one.container(), id=f"{pod.id}/{one.name}"))
+            finished = [slot for slot in sandbox.slots.values() if slot.run.state is State.EXITED]
+            ledger.admit(sandbox, replace(one.container(), id=f"{pod.id}/{one.name}"), finished)
         except Refused as error:
             refusal = str(error)
         slot = sandbox.slots[one.name]

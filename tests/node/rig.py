@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -164,6 +165,9 @@ class Rig:
         for manifest in pods:
             self.node.add_pod(manifest)
 
+    def remove(self, name):
+        self.node.run(f"rm /etc/kubernetes/manifests/{name}.*")
+
     def first_output(self, name, container_name="main"):
         return probe.report(self.node, name, container_name)
 
@@ -178,15 +182,15 @@ class Rig:
             item for item in self.call("ListPodSandbox", cri.Pods).items if item.metadata.name in (name, f"{name}-node")
         ]
 
-    def container_id(self, name, container_name="main"):
-        def running():
-            sandboxes = {item.id for item in self.sandboxes(name)}
-            for item in self.call("ListContainers", cri.Containers).containers:
-                if item.pod_sandbox_id in sandboxes and item.metadata.name == container_name and item.state == 1:
-                    return item.id
-            return None
+    def running(self, name, container_name="main"):
+        sandboxes = {item.id for item in self.sandboxes(name) if item.state == 0}
+        for item in self.call("ListContainers", cri.Containers).containers:
+            if item.pod_sandbox_id in sandboxes and item.metadata.name == container_name and item.state == 1:
+                return item.id
+        return None
 
-        return self.node.wait(running, f"{name}/{container_name} to run")
+    def container_id(self, name, container_name="main"):
+        return self.node.wait(lambda: self.running(name, container_name), f"{name}/{container_name} to run")
 
     def pid(self, name, container_name="main"):
         request = cri.Id(id=self.container_id(name, container_name), verbose_or_timeout=1)
@@ -213,7 +217,12 @@ class Rig:
     def stat(self, folder, file, key):
         return int(dict(line.split() for line in self.value(folder, file).splitlines())[key])
 
-    def hold_still(self):
-        """On a mismatched v2 node kubelet replaces each sandbox about once a minute."""
-        if self.setup.mismatched:
+    def hold_still(self, *names):
+        """On a mismatched v2 node kubelet keeps replacing each sandbox, so it is stopped at a moment when all run."""
+        for _ in range(5 if self.setup.mismatched else 0):
+            self.node.wait(lambda: all(map(self.running, names)), "the pods to run at one time")
             self.node.stop_kubelet()
+            time.sleep(2)  # containerd finishes a stop that kubelet had begun
+            if all(map(self.running, names)):
+                return
+            self.node.run("systemctl start kubelet")

@@ -62,7 +62,8 @@ def test_install_is_idempotent_and_uninstall_leaves_kubelets_values_and_a_workin
     node.run("runtimehook uninstall", timeout=240)
     expect(rig, "app", "0-7", 100000, 0)
     assert rig.value(TOP, "memory.min") == "0"
-    assert node.run("find /etc/systemd /run/systemd -name '*runtimehook*' -o -name '50-Memory[ML]*'") == ""
+    ours = "-name '*runtimehook*' -o -path '*.slice.d/50-MemoryMin.conf' -o -path '*.slice.d/50-MemoryLow.conf'"
+    assert node.run(f"find /etc/systemd /run/systemd {ours}") == ""
     assert rig.run(pod("later", **LIMITS))[0]["cpus"] == "0-7"
     assert rig.container_id("app") == container
 

@@ -34,7 +34,7 @@ def test_the_first_command_sees_the_injected_values_and_resolve_finds_its_cgroup
     else:
         assert 'memoryMin="refused (rule pinned; unsupported on cgroup v1)"' in rig.log()
 
-    rig.hold_still()
+    rig.hold_still("pinned")
     actual, container_id = rig.cgroups("pinned"), rig.container_id("pinned")
     resolved = rig.cli("resolve default/pinned-node")
     assert [member["cgroup"] for member in resolved["members"] if member["container"] == "main"] == [actual]
@@ -84,7 +84,7 @@ def test_observe_mode_leaves_every_cgroup_as_kubelet_would_have_it(rig):
     everything |= {"memoryMin": "64Mi", "memoryLow": "128Mi", "memoryHigh": "90%"}
     rig.configure(everything)
     rig.run(pod("edited", **BURSTABLE))
-    rig.hold_still()
+    rig.hold_still("edited", "twin")
     edited, twin = kernel_state(rig, "edited"), kernel_state(rig, "twin")
     rig.node.wait(lambda: rig.node.run(edited) == rig.node.run(twin) != kubelets, "the config to reach the running pod")
     rig.expect(rig.folder("twin"), "cpu.max.burst" if rig.node.cgroup_v2 else "cpu.cfs_burst_us", "40000")
@@ -98,7 +98,7 @@ def test_protected_page_cache_survives_node_wide_pressure_and_its_twins_does_not
     rig.configure(rule("protected", memoryMin="220Mi"))
     cache = {"script": "dd if=/dev/zero of=/tmp/data bs=1M count=200 conv=fsync", **BURSTABLE}
     rig.run(pod("protected", **cache), pod("twin", **cache))
-    rig.hold_still()
+    rig.hold_still("protected", "twin")
     folders = [rig.folder(name) for name in ("protected", "twin")]
     assert all(rig.stat(folder, "memory.stat", "file") >= 200 * MI for folder in folders)
 

@@ -149,6 +149,9 @@ class Plugin:
         if decision.patch:
             _fill(reply.adjust.linux.resources, decision.patch)
             reply.adjust.annotations[STAMP_KEY] = decision.stamp
+        for container_id, patch in decision.neighbours.items():
+            # A neighbour may have just exited, which must not fail this create.
+            _fill(reply.update.add(container_id=container_id, ignore_failure=True).linux.resources, patch)
         return reply
 
     async def _update(self, container_id: str, asked: nri.Resources) -> nri.UpdateContainerResponse:

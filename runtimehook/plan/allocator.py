@@ -1,0 +1,112 @@
+"""Chooses CPUs by topology. The same arguments always give the same answer.
+
+In order of weight: whole cores; the fewest NUMA nodes, L3 caches and sockets; nearness to given CPUs; isolated, then
+performance cores; the tightest fit, which keeps large blocks for large requests.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+from runtimehook.model.cpuset import EMPTY, CpuSet
+from runtimehook.model.node import Core, Topology
+
+# Sets are plain bit masks in here: an allocation makes thousands of operations on them.
+
+
+def _union(masks: Iterable[int]) -> int:
+    bits = 0
+    for mask in masks:
+        bits |= mask
+    return bits
+
+
+def _groups(cores: Iterable[Core], key: Callable[[Core], int]) -> list[int]:
+    groups: defaultdict[int, int] = defaultdict(int)
+    for core in cores:
+        groups[key(core)] |= core.cpus.bits
+    return list(groups.values())
+
+
+def _spanned(groups: list[int], cpus: int) -> int:
+    return len([group for group in groups if group & cpus])
+
+
+def _covers(groups: list[int], pool: int, count: int) -> Iterator[int]:
+    """Ways to find `count` CPUs of a pool in the fewest groups, the tightest first."""
+    sizes = sorted((((group & pool).bit_count(), group) for group in groups if group & pool), key=lambda one: one[0])
+    taken = 0
+    while sizes and sizes[-1][0] < count:
+        size, group = sizes.pop()
+        taken, count = taken | group, count - size
+    return (taken | group for size, group in sizes if size >= count)
+
+
+class Allocator:
+    def __init__(self, topology: Topology) -> None:
+        cores = sorted(topology.cores, key=lambda core: (core.efficient, core.node, core.cache, min(core.cpus)))
+        self._cores = [core.cpus.bits for core in cores]
+        self._sockets = _groups(cores, lambda core: core.socket)
+        self._nodes = _groups(cores, lambda core: core.node)
+        self._caches = _groups(cores, lambda core: core.cache)
+        self._fast = _union(core.cpus.bits for core in cores if not core.efficient)
+        self._online, self._isolated = topology.online.bits, topology.isolated.bits
+
+    def place(self, count: int, free: CpuSet, near: CpuSet = EMPTY) -> CpuSet:
+        """`count` of the free CPUs, or none if there are not that many."""
+        bits = free.bits & self._online
+        isolated, ordinary = bits & self._isolated, bits & ~self._isolated
+        # The scheduler does not balance load to or from isolated CPUs, so a mix of the kinds is the last resort.
+        for tiers in ((isolated & self._fast, ordinary & self._fast, isolated, ordinary), (bits,)):
+            if fitting := [tier for tier in dict.fromkeys(tiers) if tier.bit_count() >= count > 0]:
+                _, region = min(self._candidates(count, fitting, bits, near.bits))
+                return CpuSet(self._pick(count, region, near.bits))
+        return EMPTY
+
+    def _candidates(self, count: int, tiers: list[int], free: int, near: int) -> Iterator[tuple[tuple[int, ...], int]]:
+        for rank, tier in enumerate(tiers):
+            cores = [core for core in self._cores if core & tier]
+            whole = _union(core for core in cores if core & tier == core)
+            # What is left over after whole cores must split one in any case.
+            in_whole_cores = count - count % max(core.bit_count() for core in cores)
+            for region in {region & tier for pool in {tier, whole} for region in self._regions(count, pool, near)}:
+                nodes = [node for node in self._nodes if node & region]
+                score = (
+                    max(0, in_whole_cores - (region & whole).bit_count()),
+                    len(nodes),
+                    _spanned(self._caches, region),
+                    _spanned(self._sockets, region),
+                    _spanned(self._nodes, region | near) if near else 0,
+                    _spanned(self._caches, region | near) if near else 0,
+                    -(region & near).bit_count(),
+                    rank,
+                    region.bit_count(),
+                    (_union(nodes) & free).bit_count(),
+                    region & -region,
+                )
+                yield score, region
+
+    def _regions(self, count: int, pool: int, near: int) -> Iterator[int]:
+        close = _union(cache for cache in self._caches if cache & near)
+        seen = set()
+        for scope in {close, self._online, *self._sockets}:
+            for nodes in _covers(self._nodes, pool & scope, count):
+                if (within := pool & scope & nodes) not in seen:
+                    seen.add(within)
+                    yield scope & nodes & next(_covers(self._caches, within, count))
+
+    def _pick(self, count: int, region: int, near: int) -> int:
+        cores = sorted((core for core in self._cores if core & region), key=lambda core: not core & near)
+        taken, rest = 0, []
+        for core in cores:
+            if core & region == core and core.bit_count() <= count:
+                taken, count = taken | core, count - core.bit_count()
+            else:
+                rest.append(core)
+        # The remainder fills a core that is split already before it splits another.
+        rest.sort(key=lambda core: (not core & near, core & region == core))
+        for core in rest:
+            for cpu in CpuSet(core & region):
+                if not count:
+                    return taken
+                taken, count = taken | 1 << cpu, count - 1
+        return taken

@@ -1,0 +1,239 @@
+"""Who holds which exclusive CPUs, who waits for some, and what is left for everybody else.
+
+After every `settle`:
+- grants are disjoint, and each has as many CPUs as its claim;
+- none has a CPU that is offline, reserved, in a pool or in a rule's list;
+- they leave `minSharedCPUs` to the shared pool, and one CPU to each container that is confined to a list;
+- no running container waits whose claim could be met.
+"""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from runtimehook.model.cpuset import EMPTY, CpuSet
+from runtimehook.model.node import Node
+from runtimehook.model.settings import Limits
+from runtimehook.plan.allocator import Allocator
+from runtimehook.plan.pools import place_pools
+from runtimehook.plan.preemption import Candidate, choose_victims
+
+K = TypeVar("K", bound=Hashable)
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    count: int
+    usable: CpuSet
+    priority: int = 0
+    required: bool = False
+    # Between two runs a container keeps what it has, and is given nothing new.
+    live: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Offer(Generic[K]):
+    cpus: CpuSet = EMPTY
+    victims: tuple[K, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Supply:
+    """What every container's cpuset depends on."""
+
+    granted: CpuSet = EMPTY
+    pools: Mapping[str, CpuSet] = field(default_factory=dict)
+
+
+def reserved_cpus(node: Node, limits: Limits) -> CpuSet:
+    if limits.reserved_cpus is not None:
+        return limits.reserved_cpus
+    return node.kubelet.reserved_cpus or node.topology.cores[0].cpus
+
+
+class Grants(Generic[K]):
+    def __init__(self) -> None:
+        self.held: dict[K, CpuSet] = {}
+        self.preempted: set[K] = set()
+        self.preemptions = 0
+        self._claims: dict[K, Claim] = {}  # oldest first
+        self._lists: dict[K, CpuSet] = {}
+        self._granted = EMPTY
+        self._pools: dict[str, CpuSet] = {}
+        self._moved: set[K] = set()
+        self._layout: object = None
+        # Until the runtime has been listed, any CPU may be some running container's.
+        self._open = False
+        self._due = False
+
+    @property
+    def supply(self) -> Supply:
+        return Supply(self._granted, self._pools)
+
+    def configure(self, node: Node, limits: Limits) -> None:
+        self._topology, self._limits, self._reserved = node.topology, limits, reserved_cpus(node, limits)
+        layout = (node.topology, self._reserved, limits.listed_cpus, limits.pools, limits.min_shared_cpus)
+        if layout != self._layout:
+            self._layout, self._allocator = layout, Allocator(node.topology)
+            self._reseat(dict(self.held))
+
+    def open(self) -> None:
+        self._open = self._due = True
+
+    def claim(self, key: K, claim: Claim | None, confined_to: CpuSet = EMPTY) -> None:
+        if self._lists.pop(key, EMPTY) not in (EMPTY, confined_to):
+            self._due = True
+        if confined_to:
+            self._lists[key] = confined_to
+        if claim == self._claims.get(key):
+            return
+        self._due = True
+        if claim is None:
+            self._hold(key, EMPTY)
+            self.preempted.discard(key)
+            del self._claims[key]
+        else:
+            self._claims[key] = claim
+            self._hold(key, self.held.get(key, EMPTY) & claim.usable)
+
+    def claims(self, key: K) -> bool:
+        return key in self._claims
+
+    def waiting(self) -> list[K]:
+        return [key for key, claim in self._claims.items() if claim.live and key not in self.held]
+
+    def restore(self, found: Mapping[K, CpuSet]) -> None:
+        """Gives claimants the CPUs on which they were found. Where two name one CPU, the first has it."""
+        seats = {key: cpus for key, cpus in found.items() if key in self._claims and key not in self.held}
+        if seats and not self._open:
+            self._reseat(self.held | seats)  # a pool may have been making way for these
+        else:
+            self._seat(seats)
+
+    def offer(self, key: K, claim: Claim, inherited: CpuSet = EMPTY) -> Offer[K]:
+        """What a claim would get now. Changes nothing.
+
+        `inherited` are the CPUs of the pod's finished init containers, which it may take back from its equals.
+        """
+        own = self.held.get(key, EMPTY) & claim.usable
+        if len(own) >= claim.count:
+            return Offer(own if len(own) == claim.count else self._allocator.place(claim.count, own))
+        if not self._open or not claim.live:
+            return Offer()
+        need = claim.count - len(own)
+        if cpus := self._place(need, claim, self._granted, own or inherited):
+            return Offer(own | cpus)
+        candidates = [
+            Candidate(other, theirs.priority, len(self.held[other] & claim.usable))
+            for other, theirs in reversed(self._claims.items())
+            if other in self.held and other != key and not theirs.required
+            if theirs.priority < claim.priority or (theirs.priority == claim.priority and self.held[other] & inherited)
+        ]
+        victims = choose_victims(candidates, need - self._available(claim, self._granted))
+        kept = self._granted - CpuSet.union(self.held[victim] for victim in victims)
+        cpus = self._place(need, claim, kept, own or inherited) if victims else EMPTY
+        return Offer(own | cpus, tuple(victims)) if cpus else Offer()
+
+    def fits(self, key: K, claim: Claim) -> bool:
+        """Whether a claim can be met at nobody's cost."""
+        return len(self.held.get(key, EMPTY)) + self._available(claim, self._granted) >= claim.count
+
+    def serve(self, key: K, inherited: CpuSet = EMPTY) -> bool:
+        """Meets one claim, ahead of those that wait, or else leaves it with nothing."""
+        offer = self.offer(key, self._claims[key], inherited)
+        for victim in offer.victims:
+            self._hold(victim, EMPTY)
+            self.preempted.add(victim)
+            self.preemptions += 1
+        self._hold(key, offer.cpus)
+        return bool(offer.cpus)
+
+    def settle(self) -> set[K]:
+        """Meets every claim that can be met, by priority and then by age. Returns those whose grant has changed."""
+        while self._due and self._open:
+            self._due = False
+            unmet = [key for key, claim in self._claims.items() if len(self.held.get(key, EMPTY)) != claim.count]
+            hopeless: set[Claim] = set()
+            for key in sorted(unmet, key=lambda key: (key not in self.held, -self._claims[key].priority)):
+                if (key in self.held or self._claims[key] not in hopeless) and not self.serve(key):
+                    hopeless.add(self._claims[key])
+        moved, self._moved = self._moved, set()
+        return moved
+
+    def shortage(self, key: K, claim: Claim) -> str:
+        if not self._open:
+            return "no CPU is granted until the runtime has been listed"
+        online, own = self._topology.online, self.held.get(key, EMPTY)
+        numbers = (
+            f"{claim.count} exclusive CPU{'s' * (claim.count > 1)} needed, "
+            f"{self._available(claim, self._granted) + len(own)} free: of {len(online)} online, "
+            f"{len(self._granted - own)} granted, {len(online & self._reserved)} reserved, "
+            f"{len(online - self._grantable - self._reserved)} in pools or rules' lists; "
+            f"minSharedCPUs is {self._limits.min_shared_cpus}"
+        )
+        return f"preempted; {numbers}" if key in self.preempted else numbers
+
+    def _hold(self, key: K, cpus: CpuSet) -> None:
+        before = self.held.get(key, EMPTY)
+        if cpus == before:
+            return
+        self._granted = self._granted - before | cpus
+        self._moved.add(key)
+        self._due |= not before <= cpus
+        if cpus:
+            self.held[key] = cpus
+            self.preempted.discard(key)
+        else:
+            del self.held[key]
+
+    def _reseat(self, seats: dict[K, CpuSet]) -> None:
+        for key in list(self.held):
+            self._hold(key, EMPTY)
+        spoken_for = self._reserved | self._limits.listed_cpus
+        self._pools = place_pools(self._limits.pools, self._topology, spoken_for, CpuSet.union(seats.values()))
+        self._grantable = self._topology.online - spoken_for - CpuSet.union(self._pools.values())
+        self._seat(seats)
+
+    def _seat(self, seats: dict[K, CpuSet]) -> None:
+        def rank(key: K) -> tuple[bool, bool, int]:
+            claim = self._claims[key]
+            return not claim.live, len(seats[key] & self._grantable) != claim.count, -claim.priority
+
+        self._due = True
+        for key in sorted(seats, key=rank):
+            cpus = seats[key] & self._grantable & self._claims[key].usable - self._granted
+            if len(cpus - self._topology.isolated) <= self._spare(self._granted):
+                self._hold(key, EMPTY if self._emptied(self._granted, cpus) else cpus)
+
+    def _spare(self, granted: CpuSet) -> int:
+        """How many more CPUs the shared pool can lose."""
+        return max(0, len(self._topology.balanced - granted) - self._limits.min_shared_cpus)
+
+    def _emptied(self, granted: CpuSet, taken: CpuSet) -> Iterable[CpuSet]:
+        """What is left of each list of which nothing would be left."""
+        return [left for listed in set(self._lists.values()) if (left := listed - granted) and left <= taken]
+
+    def _free(self, claim: Claim, granted: CpuSet) -> CpuSet:
+        """The CPUs that a claim can take, even all at once, without emptying a list."""
+        free = self._grantable & claim.usable - granted
+        for left in sorted(self._emptied(granted, free), key=lambda left: (len(left), left.bits)):
+            if left <= free:
+                free -= CpuSet.of([max(left)])
+        return free
+
+    def _available(self, claim: Claim, granted: CpuSet) -> int:
+        free, isolated = self._free(claim, granted), self._topology.isolated
+        return len(free & isolated) + min(len(free - isolated), self._spare(granted))
+
+    def _place(self, count: int, claim: Claim, granted: CpuSet, near: CpuSet) -> CpuSet:
+        if self._available(claim, granted) < count:
+            return EMPTY
+        place, isolated = self._allocator.place, self._topology.isolated
+        cpus = place(count, self._grantable & claim.usable - granted, near)
+        if self._emptied(granted, cpus):
+            cpus = place(count, self._free(claim, granted), near)
+        if len(cpus - isolated) > self._spare(granted):
+            free = self._free(claim, granted)
+            cpus = place(min(count, len(free & isolated)), free & isolated, near)
+            cpus |= place(count - len(cpus), free - isolated, cpus)
+        return cpus

@@ -1,0 +1,42 @@
+"""Who gives way when exclusive CPUs run short."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Generic, TypeVar
+
+K = TypeVar("K")
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate(Generic[K]):
+    key: K
+    priority: int
+    cpus: int
+
+
+def _fewest(candidates: Sequence[Candidate[K]], missing: int) -> int | None:
+    sums = accumulate(sorted((one.cpus for one in candidates), reverse=True), initial=0)
+    return next((count for count, total in enumerate(sums) if total >= missing), None)
+
+
+def choose_victims(candidates: Sequence[Candidate[K]], missing: int) -> list[K]:
+    """The fewest that free `missing` CPUs, or nobody. Among those: the lowest priority, the smallest, the first."""
+    count = _fewest(candidates, missing)
+    if not count:
+        return []
+    rest = sorted(candidates, key=lambda one: (one.priority, one.cpus))
+    for ceiling in sorted({one.priority for one in rest}):
+        if _fewest(low := [one for one in rest if one.priority <= ceiling], missing) == count:
+            rest = low
+            break
+    victims: list[K] = []
+    while missing > 0:
+        sizes = sorted((one.cpus for one in rest), reverse=True)
+        # The least that this victim must free for the largest of the others to free the remainder.
+        least = missing - sum(sizes[: count - len(victims) - 1])
+        victim = next(one for one in rest if one.cpus >= least)
+        rest.remove(victim)
+        victims.append(victim.key)
+        missing -= victim.cpus
+    return victims

@@ -165,9 +165,6 @@ class Rig:
         for manifest in pods:
             self.node.add_pod(manifest)
 
-    def remove(self, name):
-        self.node.run(f"rm /etc/kubernetes/manifests/{name}.*")
-
     def first_output(self, name, container_name="main"):
         return probe.report(self.node, name, container_name)
 

@@ -21,7 +21,9 @@ OTHERS = """
 for process in /proc/[0-9]*; do
     read name <$process/comm && read group <$process/cgroup || continue
     case "$name $group" in "sleep "*besteffort*|"sh "*besteffort*)
-        while read key value; do [ $key = Cpus_allowed_list: ] && echo other${process#/proc/}=$value; done <$process/status
+        while read key value; do
+            [ $key = Cpus_allowed_list: ] && echo other${process#/proc/}=$value
+        done <$process/status
     esac
 done 2>/dev/null
 """
@@ -47,7 +49,7 @@ def test_an_exclusive_pod_starts_alone_on_whole_cores_is_never_throttled_and_giv
     for name in ("early", *shared):
         expect_cpus(rig, name, "0-3")
 
-    rig.remove("owner")
+    rig.node.remove_pod("owner")
     for name in ("early", *shared):
         expect_cpus(rig, name, "0-7")
 
@@ -84,7 +86,7 @@ def test_a_victim_with_a_burst_gets_its_quota_back_and_is_promoted_later(rig):
     expect("4-7", None, 0)
     assert rig.run(pod("urgent", **cpus(4)))[0]["cpus"] == "4-7"
     expect("0-3", 400000, 200000)
-    rig.remove("urgent")
+    rig.node.remove_pod("urgent")
     expect("4-7", None, 0)
     assert rig.container_id("victim") == victim
 

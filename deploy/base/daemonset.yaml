@@ -28,6 +28,16 @@ spec:
           env:
             - {name: RUNTIMEHOOK_HOST_ROOT, value: /host}
             - {name: RUNTIMEHOOK_CONFIG, value: /etc/runtimehook/config.yaml}
+            - {name: RUNTIMEHOOK_METRICS_ADDRESS, value: ":9746"}
+          ports: [{name: metrics, containerPort: 9746}]
+          # A pod with a bad config is not ready, which stops a roll-out at its first node.
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            timeoutSeconds: 10
+            failureThreshold: 6
           # No CPU limit: a throttled plugin would hold up every pod on the node.
           resources:
             requests: {cpu: 100m, memory: 96Mi}

@@ -15,6 +15,7 @@ from .node import Node
 
 PROJECT = Path(__file__).parents[2]
 EXAMPLES = PROJECT / "examples"
+_CONFIG = "/etc/runtimehook/config.yaml"
 _SEEN_AS = {"cpuset": "cpus", "cpuQuota": "cpu.max", "cpuBurst": "cpu.max.burst", "memoryMin": "memory.min"}
 
 
@@ -44,25 +45,52 @@ def _show(node: Node, pods: list[dict[str, Any]]) -> None:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def _demo(node: Node) -> None:
+def _run(node: Node, command: str) -> None:
+    print(f"\n$ {command}\n{node.try_run(command).stdout}", flush=True)
+
+
+def _install(node: Node) -> None:
     report("installing runtimehook")
     node.install(PROJECT)
-    node.write("/etc/runtimehook/config.yaml", (EXAMPLES / "config.yaml").read_text())
+    node.write(_CONFIG, (EXAMPLES / "config.yaml").read_text())
     print(node.run("runtimehook install --mode proxy"), end="", flush=True)
     report("starting kubelet and the example pods")
+
+
+def _mismatch_demo(node: Node) -> None:
+    node.reset(mismatched=True)
+    _install(node)
+    node.start_kubelet()
+    node.add_pod(_runnable(EXAMPLES / "web.yaml"))
+    probe.report(node, "web", "nginx")
+    _run(node, "runtimehook doctor")
+    node.remove_pod("web")
+    _run(node, f"echo 'repairCgroupParent: true' >>{_CONFIG}; systemctl reload runtimehook-proxy")
+    node.wait(lambda: node.run("journalctl --unit runtimehook-proxy").count("config loaded") > 1, "the new config")
+    node.add_pod(_runnable(EXAMPLES / "cache.yaml"))
+    probe.report(node, "redis", "redis")
+    _run(node, "runtimehook resolve cache/redis-node")
+    _run(node, "runtimehook status cache/redis-node")
+
+
+def _demo(node: Node) -> None:
+    _install(node)
     pods = [_runnable(path) for path in sorted(EXAMPLES.glob("*.yaml")) if path.stem != "config"]
     node.start_kubelet()
     for pod in pods:  # in the order in which `explain` takes them, so that each finds the same CPUs free
         node.add_pod(pod)
         probe.report(node, pod["metadata"]["name"], pod["spec"]["containers"][-1]["name"])
     _show(node, pods)
+    _run(node, "runtimehook status")
 
 
 def main() -> int:
-    argparse.ArgumentParser(prog="hack/demo", description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(prog="hack/demo", description=__doc__)
+    parser.add_argument("--mismatched", action="store_true", help="diagnose and repair a cgroup driver mismatch")
+    show = _mismatch_demo if parser.parse_args().mismatched else _demo
     try:
         with Node.boot("stable") as node:
-            _demo(node)
+            show(node)
     except NodeError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import grpc
 import uvloop
 
 from runtimehook.cli.logs import logging_to_stderr
+from runtimehook.cli.monitoring import Address, monitoring
 from runtimehook.cli.notify import supervised
 from runtimehook.cli.options import Common
 from runtimehook.clients.cri import Runtime
@@ -22,6 +24,8 @@ from runtimehook.store.lock import folder_lock
 from runtimehook.store.records import RecordStore
 
 log = logging.getLogger(__name__)
+# A call waits this long, at worst, each time that it needs the interpreter while a scrape's thread has it.
+_THREAD_TURN = 0.0005
 Serving = Callable[[Engine, grpc.aio.Channel], AbstractAsyncContextManager[object]]
 
 
@@ -29,10 +33,12 @@ Serving = Callable[[Engine, grpc.aio.Channel], AbstractAsyncContextManager[objec
 class DaemonOptions:
     log_format: str
     reconcile_interval: float
+    metrics_address: Address | None
 
 
 def run(common: Common, options: DaemonOptions, frontend: Frontend, serving: Serving) -> None:
     with folder_lock(common.state_dir), logging_to_stderr(options.log_format):
+        sys.setswitchinterval(_THREAD_TURN)
         uvloop.run(_serve(common, options, frontend, serving))
 
 
@@ -45,7 +51,7 @@ async def _serve(common: Common, options: DaemonOptions, frontend: Frontend, ser
         for ending in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(ending, stop.set)
         # The socket is claimed first: a daemon that is refused it must have changed nothing.
-        async with serving(engine, channel):
+        async with serving(engine, channel), monitoring(options.metrics_address, engine, host.cgroups):
             running = asyncio.create_task(engine.run(options.reconcile_interval))
             running.add_done_callback(lambda _: stop.set())
             log.info("serving", {"frontend": frontend.name, "runtime": common.runtime})

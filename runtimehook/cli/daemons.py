@@ -1,6 +1,7 @@
 """The commands that run the daemon."""
 
 import functools
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,9 @@ import click
 
 from runtimehook.cli import daemon
 from runtimehook.cli.daemon import DaemonOptions
+from runtimehook.cli.monitoring import parse_address
 from runtimehook.cli.options import Command, Common, common, option
-from runtimehook.clients.endpoint import NRI_SOCKET, socket_path
+from runtimehook.clients.endpoint import NRI_SOCKET, PROXY_ENDPOINT, socket_path
 from runtimehook.frontends import proxy as cri_proxy
 from runtimehook.frontends.listener import listening
 from runtimehook.frontends.nri import plugin
@@ -25,15 +27,22 @@ def daemon_options(command: Command) -> Command:
         metavar="SECONDS",
         help="How often to reread the config and check the kernel; 0 for only on SIGHUP.",
     )
+    @option(
+        "--metrics-address",
+        callback=lambda _, __, text: parse_address(text),
+        metavar="HOST:PORT",
+        help="Where to serve /metrics, /healthz and /readyz.  [default: nowhere]",
+    )
     @functools.wraps(command)
-    def with_options(shared: Common, log_format: str, reconcile_interval: float, **others: Any) -> Any:
-        return command(shared, DaemonOptions(log_format, reconcile_interval), **others)
+    def with_options(shared: Common, **given: Any) -> Any:
+        options = DaemonOptions(**{field.name: given.pop(field.name) for field in fields(DaemonOptions)})
+        return command(shared, options, **given)
 
     return with_options
 
 
 @click.command()
-@option("--listen", metavar="ENDPOINT", default="unix:///run/runtimehook/cri.sock", help="The socket for kubelet.")
+@option("--listen", metavar="ENDPOINT", default=PROXY_ENDPOINT, help="The socket for kubelet.")
 @common
 @daemon_options
 def proxy(shared: Common, options: DaemonOptions, listen: str) -> None:
@@ -42,7 +51,7 @@ def proxy(shared: Common, options: DaemonOptions, listen: str) -> None:
     daemon.run(
         shared,
         options,
-        cri_proxy.FRONTEND,
+        replace(cri_proxy.FRONTEND, endpoint=str(path)),
         lambda engine, channel: listening(path, shared.runtime, cri_proxy.Proxy(engine, channel)),
     )
 

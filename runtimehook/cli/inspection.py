@@ -1,6 +1,7 @@
 """The commands that look at a node."""
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -13,6 +14,9 @@ from runtimehook.clients.endpoint import dial
 from runtimehook.host.machine import Host
 from runtimehook.model.errors import OperatorError
 from runtimehook.report import resolve as resolving
+from runtimehook.report.doctor import Diagnosis, diagnose
+from runtimehook.report.doctor.facts import gather
+from runtimehook.report.doctor.findings import Edit
 
 T = TypeVar("T")
 
@@ -54,3 +58,47 @@ def resolve(options: Common, name: str, as_json: bool) -> None:
     output.table(("POD", "CONTAINER", "ID", "CONTROLLERS", "CGROUP"), rows)
     if report.parent and report.asked_parent and not report.inside_pod:
         output.say(f"\nThis is outside the pod's cgroup, {report.asked_parent}, so the pod's limits do not cover it.")
+
+
+@click.command()
+@json_flag
+@common
+def doctor(options: Common, as_json: bool) -> None:
+    """Say what is wrong with this node, the evidence, and the fix."""
+    host = Host(options.host_root)
+    facts = with_runtime(options, lambda cri: gather(host, cri, options.runtime, options.config, options.state_dir))
+    report = diagnose(facts)
+    if as_json:
+        output.print_json(report)
+    else:
+        _print_diagnosis(report)
+    sys.exit(bool(report.findings))
+
+
+def _print_diagnosis(report: Diagnosis) -> None:
+    output.table((), report.node.items())
+    for finding in report.findings:
+        output.say()
+        output.say(f"{finding.severity}: {finding.title} [{finding.id}]", bold=True)
+        sections = {
+            "evidence": finding.evidence,
+            "effect": [finding.consequence],
+            "fix": [line for step in finding.fix for line in _step_lines(step)],
+        }
+        rows = [(name * (n == 0), line) for name, lines in sections.items() for n, line in enumerate(lines)]
+        output.table((), rows, indent=2)
+    output.say()
+    for unknown in report.unknown:
+        output.say(f"unknown: {unknown.reason}")
+    output.say(f"{len(report.findings)} problem(s) found." if report.findings else "No problem found.")
+
+
+def _step_lines(step: str | Edit) -> list[str]:
+    if isinstance(step, str):
+        return [step]
+    assignment = f"{step.key} = {step.value}" if ".toml" in step.file else f"{step.key}: {step.value}"
+    return [
+        f"In {step.file}, set:",
+        *[f"  {step.table}"] * bool(step.table),
+        f"  {'  ' * bool(step.table)}{assignment}",
+    ]

@@ -6,12 +6,15 @@ import sys
 
 import click
 
+from runtimehook import VERSION
 from runtimehook.model.errors import OperatorError
 
 # Imported on use: the daemon then carries no code for tables, and starts sooner.
 _MODULES = {
     "proxy": "daemons",
     "nri": "daemons",
+    "status": "status",
+    "doctor": "inspection",
     "resolve": "inspection",
     "explain": "offline",
     "check-config": "offline",
@@ -42,7 +45,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
-@click.version_option(package_name="runtimehook")
+@click.version_option(VERSION)
 def cli() -> None:
     """Gives Kubernetes containers their cpuset, CFS quota and memory protection before they start."""
 

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from runtimehook.model.errors import printable
 from runtimehook.model.settings import Setting, show
 from runtimehook.report.rows import SettingRow
 
@@ -18,11 +19,6 @@ _UNWRAPPED = 100_000
 
 def print_json(report: object) -> None:
     sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
-
-
-def printable(text: str) -> str:
-    """Names and reasons can hold a pod's own text, which must not reach the terminal as control characters."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def say(text: str = "", bold: bool = False) -> None:

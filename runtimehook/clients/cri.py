@@ -10,11 +10,13 @@ from msgspec import Struct
 
 from runtimehook.model.records import STAMP_KEY
 from runtimehook.model.workload import (
+    Driver,
     ListedContainer,
     ListedPod,
     Listing,
     Pod,
     Resources,
+    RuntimeInfo,
     SeenContainer,
     SeenPod,
     State,
@@ -136,6 +138,27 @@ class _Info(Struct, rename="camel"):
     runtime_spec: _Spec | None = None
 
 
+class _Handler(Struct, rename="camel"):
+    runtime_type: str = ""
+    options: dict[str, object] | None = None
+
+    @property
+    def driver(self) -> Driver | None:
+        if not self.runtime_type.startswith("io.containerd.runc."):
+            return None
+        systemd = any(key.lower() == "systemdcgroup" and value is True for key, value in (self.options or {}).items())
+        return Driver.SYSTEMD if systemd else Driver.CGROUPFS
+
+
+class _Handlers(Struct, rename="camel"):
+    default_runtime_name: str = ""
+    runtimes: dict[str, _Handler] | None = None
+
+
+class _Config(Struct):
+    containerd: _Handlers = msgspec.field(default_factory=_Handlers)
+
+
 def _verbose(info: Mapping[str, bytes], key: str, kind: type[S]) -> S:
     try:
         return msgspec.json.decode(info.get(key, b"{}"), type=kind)
@@ -191,6 +214,17 @@ class Runtime:
             ),
             # The proxy's stamp is in the request; NRI's is only in the spec.
             stamp=status.annotations.get(STAMP_KEY) or spec.annotations.get(STAMP_KEY, ""),
+        )
+
+    async def version(self) -> str:
+        reply = await self._call("Version", cri.Ref(), cri.VersionResponse)
+        return f"{reply.runtime_name} {reply.runtime_version}"
+
+    async def info(self) -> RuntimeInfo:
+        reply = await self._call("Status", cri.RuntimeStatusRequest(verbose=True), cri.RuntimeStatusResponse)
+        found = _verbose(reply.info, "config", _Config).containerd
+        return RuntimeInfo(
+            found.default_runtime_name, {name: one.driver for name, one in (found.runtimes or {}).items()}
         )
 
     async def update(self, container_id: str, resources: Resources) -> None:

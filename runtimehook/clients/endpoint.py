@@ -16,6 +16,7 @@ _KNOWN = (
 _PLAIN = "run/containerd/containerd.sock"
 # Not through var/run, an absolute link that would lead out of --host-root.
 NRI_SOCKET = "run/nri/nri.sock"
+PROXY_ENDPOINT = "unix:///run/runtimehook/cri.sock"
 
 _HUGE = 2**31 - 1
 # A limit of ours could only fail a call that kubelet and containerd both accept. Error text travels as metadata.

@@ -38,7 +38,7 @@ class AncestorWriter:
         return found
 
     async def _settle(self, path: str) -> bool:
-        kernel, writes = self._look(path)
+        kernel, writes = self.look(path)
         # The files were written although systemd was not told, and it would put its old values back one day.
         writes = kernel.only(self._untold.pop(path, ())) | writes
         if not writes:
@@ -51,7 +51,7 @@ class AncestorWriter:
                 log.warning("cannot set an ancestor", {"cgroup": path, "error": error})
                 self._untold[path] = writes.settings()
                 return False
-        kernel, _ = self._look(path)
+        kernel, _ = self.look(path)
         if kernel and kernel.only(writes.settings()) != writes:
             held = show_all(kernel.only(writes.settings()))
             log.warning("an ancestor did not take its values", {"cgroup": path, **held})
@@ -59,7 +59,7 @@ class AncestorWriter:
         log.info("ancestor set", {"cgroup": path, **show_all(writes)})
         return True
 
-    def _look(self, path: str) -> tuple[Values, Values]:
+    def look(self, path: str) -> tuple[Values, Values]:
         """What the kernel holds, and what is still to be written."""
         ancestors, before = self._ledger.ancestors, self._ledger.ancestors.record(path)
         kernel = self._host.read_ancestor(path)

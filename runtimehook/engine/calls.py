@@ -23,6 +23,7 @@ class Frontend:
     deadlines: Deadlines  # NRI learns its own when it connects
     # The runtime runs no update while it waits for our answer, and shows us our own updates.
     inside_runtime: bool = False
+    endpoint: str = ""  # where it listens
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +34,8 @@ class Decision:
     stamp: str = ""
     # Names this create in its outcome, which may come when there is no container id yet.
     ticket: object = None
+    # The cgroup in which the container must be put, by a plain path, because the runtime would put it elsewhere.
+    parent: str = ""
     # Updates to other containers, by id, for a front end whose reply can carry them.
     neighbours: Mapping[str, Resources] = field(default_factory=dict)
 

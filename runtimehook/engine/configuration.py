@@ -5,7 +5,7 @@ import logging
 
 from runtimehook.engine.guard import guard
 from runtimehook.model.errors import INTERNAL_ERROR, OperatorError
-from runtimehook.model.settings import Ask, Setting, Settings
+from runtimehook.model.settings import Ask, Cause, Setting, Settings
 from runtimehook.model.workload import Container, Pod
 from runtimehook.policy import resolve
 from runtimehook.policy.config import Config
@@ -56,4 +56,6 @@ def settings_for(config: Config, pod: Pod, container: Container) -> Settings:
     required: frozenset[Setting] = frozenset()
     with guard(about):
         required = resolve.required_for(config, pod, container.name)
-    return Settings(dict.fromkeys(required, Ask("", "require", None, refusal=INTERNAL_ERROR)), required)
+    return Settings(
+        dict.fromkeys(required, Ask("", "require", None, refusal=INTERNAL_ERROR, cause=Cause.INTERNAL)), required
+    )

@@ -55,6 +55,9 @@ class ContainerWriter:
         cgroup = slot.run.cgroup = host.locate(pid, slot.run.id)
         self._ledger.place(sandbox, host.place_beside(cgroup, sandbox.pod.cgroup_parent) if cgroup else NOT_ON_HOST)
         self._ledger.dirty_records.add(sandbox.pod.id)
+        # systemd names a container's cgroup a scope, so a bare id in a pod's slice is a repair whose record is lost.
+        if cgroup and (cgroup.of("cpu") or "").endswith(f".slice/{slot.run.id}"):
+            sandbox.repaired = True
 
     def clear_burst(self, slot: Slot, quota: int | None) -> None:
         """The kernel refuses a quota below the present burst, even when the same request lowers that too."""

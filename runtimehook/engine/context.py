@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections import Counter
 from typing import Any
 
 from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
@@ -14,6 +13,7 @@ from runtimehook.engine.reconcile import Reconciler
 from runtimehook.engine.workers import Workers
 from runtimehook.host.locate import ProcessGone
 from runtimehook.host.machine import Host
+from runtimehook.model.figures import Counts
 from runtimehook.model.records import PodRecord
 from runtimehook.model.workload import SeenPod, State
 from runtimehook.plan.ledger import Ledger
@@ -25,10 +25,17 @@ log = logging.getLogger(__name__)
 
 class Context:
     def __init__(
-        self, frontend: Frontend, ledger: Ledger, host: Host, runtime: Runtime, journal: Journal, saved: Saved
+        self,
+        frontend: Frontend,
+        ledger: Ledger,
+        host: Host,
+        runtime: Runtime,
+        journal: Journal,
+        saved: Saved,
+        counts: Counts,
     ) -> None:
         self.frontend, self.ledger, self.host, self.runtime, self.journal = frontend, ledger, host, runtime, journal
-        self.counts: Counter[str] = Counter()
+        self.counts = counts
         self.ancestors = AncestorWriter(ledger, host, journal)
         self.containers = ContainerWriter(self)
         self.reconciler = Reconciler(self, saved)
@@ -63,7 +70,7 @@ class Context:
     def note_late(self, slot: Slot) -> None:
         if not slot.run.late:
             slot.run.late = True
-            self.counts["late"] += 1
+            self.counts.late += 1
             self.ledger.dirty_records.add(slot.sandbox.pod.id)
             log.warning("container started without its settings; applying them late", slot.log_fields())
 

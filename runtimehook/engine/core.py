@@ -2,22 +2,29 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+import time
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from copy import copy
+from copy import copy, deepcopy
 from functools import partial
 
 from runtimehook.clients.cri import Runtime
+from runtimehook.engine import repair
 from runtimehook.engine.calls import Decision, Event, Frontend, Unsure
+from runtimehook.engine.census import census
 from runtimehook.engine.configuration import Configuration, settings_for
 from runtimehook.engine.context import Context
+from runtimehook.engine.drift import Drift
 from runtimehook.engine.guard import guard
 from runtimehook.engine.journal import Journal
 from runtimehook.engine.lifecycle import Lifecycle
 from runtimehook.engine.workers import Workers, after, within
 from runtimehook.host.machine import Host
+from runtimehook.model.cpuset import EMPTY
+from runtimehook.model.errors import Refused
+from runtimehook.model.figures import Counts, Figures
 from runtimehook.model.records import DaemonRecord
-from runtimehook.model.workload import Container, Pod, Resources, State
+from runtimehook.model.workload import Container, Pod, Resources
 from runtimehook.plan.ledger import Ledger
 from runtimehook.store.config_file import ConfigFile
 from runtimehook.store.records import DAEMON, RecordStore
@@ -35,30 +42,40 @@ class Engine:
         self.configuration = Configuration(config)
         self.context: Context | None = None
         self._lifecycle: Lifecycle | None = None
+        self._drift: Drift | None = None
+        self._counts = Counts()
         self._loaded = asyncio.Event()
         self._journal = Journal(store)
         self._ticks: Workers[None] = Workers("tick", self._tick, longest_retry=10)
 
+    async def sandbox(self, pod: Pod) -> Decision:
+        """Before RunPodSandbox. Only `parent` is ever set."""
+
+        async def decide(_: Lifecycle) -> Decision:
+            deadline = after(self.frontend.deadlines.lookup)
+            repaired = self.context and await repair.decide(self.context, pod, deadline)
+            return Decision(parent=pod.cgroup_parent if repaired else "")
+
+        return await self._decide("sandbox", {"pod": str(pod)}, decide)
+
     async def create(self, pod: Pod, container: Container, sandbox_pid: int = 0) -> Decision:
         """Raises Refused."""
-        if lifecycle := await self._once_loaded():
-            with self._call({"pod": str(pod), "container": container.name}):
-                self._follow_hotplug()
-                return await lifecycle.create(pod, container, sandbox_pid)
-        return Decision()
+
+        async def decide(lifecycle: Lifecycle) -> Decision:
+            self._follow_hotplug()
+            return await lifecycle.create(pod, container, sandbox_pid)
+
+        return await self._decide("create", {"pod": str(pod), "container": container.name}, decide)
 
     async def start(self, container_id: str, pid: int = 0) -> None:
         """The barrier before a container's first instruction. Raises Refused."""
-        if lifecycle := await self._once_loaded():
-            with self._call({"id": container_id}):
-                await lifecycle.start(container_id, pid)
+        await self._decide("start", {"id": container_id}, lambda lifecycle: lifecycle.start(container_id, pid))
 
     async def update(self, container_id: str, asked: Resources) -> Decision:
         """Takes kubelet's new values, which stay provisional until the Updated event. Raises Refused."""
-        if lifecycle := await self._once_loaded():
-            with self._call({"id": container_id}):
-                return await lifecycle.update(container_id, asked)
-        return Decision()
+        return await self._decide(
+            "update", {"id": container_id}, lambda lifecycle: lifecycle.update(container_id, asked)
+        )
 
     def observe(self, event: Event) -> None:
         """Idempotent, for events in any order. Never waits."""
@@ -83,6 +100,17 @@ class Engine:
             return self.configuration.error or "the node has not been read yet"
         reconciler = self.context.reconciler
         return reconciler.error or (self.link_error if reconciler.synced else "the runtime has not been listed yet")
+
+    def figures(self) -> Figures:
+        """A copy, which a thread may read."""
+        state, node = self.configuration, None
+        if self.context and self._drift and state.config:
+            node = census(self.context.ledger, (rule.name for rule in state.config.rules), self._drift.contested)
+            self._counts.preemptions = self.context.ledger.grants.preemptions
+        mode = state.config.mode if state.config else ""
+        return Figures(
+            self.frontend.name, mode, state.digest, not state.error, not self.unready, deepcopy(self._counts), node
+        )
 
     async def run(self, interval: float) -> None:
         """Owns every task until it is cancelled. With an interval of 0 there is no timer."""
@@ -114,11 +142,24 @@ class Engine:
         await self._journal.workers.close()
         self._host.systemd.close()
 
-    async def _once_loaded(self) -> Lifecycle | None:
-        """A call can arrive in the moment that it takes to read the config and the records."""
-        if not self._loaded.is_set():
-            await within(after(self.frontend.deadlines.lookup), self._loaded.wait())
-        return self._lifecycle
+    async def _decide(
+        self, call: str, about: dict[str, object], decide: Callable[[Lifecycle], Awaitable[Decision | None]]
+    ) -> Decision:
+        began, decision, result = time.perf_counter(), None, "failed"
+        try:
+            # A call can arrive in the moment that it takes to read the config and the records.
+            if not self._loaded.is_set():
+                await within(after(self.frontend.deadlines.lookup), self._loaded.wait())
+            with self._call(about):
+                decision = await decide(self._lifecycle) if self._lifecycle else None
+                result = "edited" if decision and (decision.patch or decision.parent) else "passed"
+            return decision or Decision()
+        except Refused:
+            result = "refused"
+            raise
+        finally:
+            self._counts.calls[call, result] += 1
+            self._counts.latency[call].add(time.perf_counter() - began)
 
     @contextmanager
     def _call(self, about: dict[str, object]) -> Iterator[None]:
@@ -145,7 +186,8 @@ class Engine:
         if config and self.context is None:
             saved = await asyncio.to_thread(self._store.load)
             ledger = Ledger(node, config.limits, partial(settings_for, config), guard)
-            self.context = Context(self.frontend, ledger, self._host, self._runtime, self._journal, saved)
+            self.context = Context(self.frontend, ledger, self._host, self._runtime, self._journal, saved, self._counts)
+            self._drift = Drift(self.context)
             self._lifecycle = Lifecycle(self.context)
             self.context.reconciler.request()
         elif config and self.context and (changed or node != self.context.ledger.node):
@@ -156,22 +198,21 @@ class Engine:
     async def _tick(self, _: None) -> bool:
         await self._loaded.wait()
         await self._refresh()
-        if context := self.context:
-            await context.reconciler.run_once()
-            self._read_back(context)
+        if self.context and self._drift:
+            await self.context.reconciler.run_once()
+            self._drift.check()
         await self._journal.audit()
         return True
 
-    def _read_back(self, context: Context) -> None:
-        containers = context.containers
-        for slot in context.ledger.slots():
-            with guard(slot.log_fields()):
-                if slot.run.state is State.RUNNING and not containers.workers.failing(slot) and containers.faults(slot):
-                    containers.workers.mark(slot)
-        for path in context.ledger.ancestors.paths() if context.reconciler.synced else ():
-            if not context.ancestors.workers.failing(path):
-                context.ancestors.workers.mark(path)
-
     def _record(self, _: str) -> DaemonRecord:
-        state = self.configuration
-        return DaemonRecord(1, self.frontend.name, state.config.mode if state.config else "", state.digest, state.error)
+        state, grants = self.configuration, self.context and self.context.ledger.grants
+        return DaemonRecord(
+            version=1,
+            frontend=self.frontend.name,
+            mode=state.config.mode if state.config else "",
+            config_digest=state.digest,
+            config_error=state.error,
+            endpoint=self.frontend.endpoint,
+            reserved=grants.reserved if grants else EMPTY,
+            pools=dict(grants.supply.pools) if grants else {},
+        )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from runtimehook.clients.cri import NotFound, RuntimeFailure
-from runtimehook.engine import barrier, neighbours
+from runtimehook.engine import barrier, neighbours, repair
 from runtimehook.engine.calls import (
     Created,
     CreateFailed,
@@ -50,8 +50,13 @@ class Lifecycle:
         if not self._reconciler.synced or (pod.id not in self._ledger.sandboxes and not pid):
             await within(deadline, self._reconciler.run_once())
         sandbox = self._sandbox(pod, pid)
-        if sandbox.placement is None and self._ledger.concerns(sandbox, container):
+        # Inside the runtime nothing can be done for a sandbox before its first container.
+        first = self._frontend.inside_runtime and not sandbox.slots
+        repaired = sandbox.repaired or (first and await repair.decide(self._context, sandbox.pod, deadline))
+        if sandbox.placement is None and (repaired or self._ledger.concerns(sandbox, container)):
             await within(deadline, self._context.placements.settled([sandbox]))
+        if repaired:
+            self._ledger.repair(sandbox)
         finished: list[Slot] = []
         await within(deadline, self._find_finished(sandbox, container.name, finished))
         if not finished and self._ledger.runs_short(sandbox, container):
@@ -83,17 +88,19 @@ class Lifecycle:
         try:
             slot = ledger.admit(sandbox, container, [one for one in finished if not one.run.state.live])
         except Refused as refusal:
+            context.counts.settings.update((key, "refused", cause) for key, cause in refusal.causes.items())
             log.warning("create refused", {"pod": str(sandbox.pod), "container": container.name, "reason": refusal})
             raise
         self._writes.release(slot)
         context.hold(slot, "create")
         self._log_decision(slot)
         ticket, values = _Ticket(slot, slot.run), slot.run.sent
+        parent = sandbox.pod.own_cgroup if sandbox.repaired else ""
         if not values:
-            return Decision(ticket=ticket)
+            return Decision(ticket=ticket, parent=parent)
         stamp = encode(Stamp(1, container.resources, values, ledger.grant(slot))).decode()
         moves = neighbours.narrow_in_reply(context, slot) if self._frontend.inside_runtime else {}
-        return Decision(context.containers.patch(values), stamp, ticket, moves)
+        return Decision(context.containers.patch(values), stamp, ticket, parent, moves)
 
     async def start(self, container_id: str, pid: int) -> None:
         deadline = after(self._frontend.deadlines.start)
@@ -262,6 +269,7 @@ class Lifecycle:
         for warning in slot.settings.warnings:
             log.warning("annotation not used", {**fields, "reason": warning})
         for setting, outcome in plan.outcomes.items():
+            self._context.counts.settings[setting, outcome.state, outcome.cause] += 1
             given = show(setting, plan.values.get(setting)) if outcome.state == "given" else outcome.state
             fields[setting] = f"{given} ({'; '.join(filter(None, (outcome.source, outcome.reason)))})"
         if plan.outcomes:

@@ -169,7 +169,10 @@ class Reconciler:
                 self._complete = False
                 continue
             with guard({"pod": str(seen_pod.pod)}), suppress(ProcessGone):
-                ledger.place(ledger.add_sandbox(seen_pod.pod), context.host.place(seen_pod))
+                added, saved = ledger.add_sandbox(seen_pod.pod), self._saved.pods.get(seen_pod.pod.id)
+                ledger.place(added, context.host.place(seen_pod))
+                if saved and saved.repaired:
+                    ledger.repair(added)
         found: list[tuple[Sandbox, Recollection]] = []
         pids = {}
         wiped = not self.synced and not self._saved.used_before and any(seen.stamp for seen in containers)

@@ -70,6 +70,10 @@ class Workers(Generic[K]):
     def failing(self, key: K) -> bool:
         return key in self._jobs and self._jobs[key].failures > 0
 
+    def at_rest(self, key: K) -> bool:
+        """Nothing is under way, due, held or being retried."""
+        return not (self.busy(key) or self.held(key) or self.failing(key))
+
     def running(self) -> list[asyncio.Task[None]]:
         return [job.task for job in self._jobs.values() if job.task]
 

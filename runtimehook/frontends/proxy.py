@@ -12,7 +12,7 @@ from runtimehook.engine.core import Engine
 from runtimehook.frontends import relay
 from runtimehook.frontends.relay import Forward
 from runtimehook.model.records import STAMP_KEY
-from runtimehook.model.workload import Container
+from runtimehook.model.workload import PLAIN_PATH, Container
 from runtimehook.wire import cri_pb2 as cri
 
 M = TypeVar("M", bound=Message)
@@ -77,10 +77,15 @@ class Proxy(grpc.GenericRpcHandler):
 
     async def _run_sandbox(self, data: bytes, forward: Forward) -> bytes:
         request = _decode(cri.RunPodSandboxRequest, data)
+        if request is None:
+            return await forward(data)
+        config = request.config
+        if parent := (await self._engine.sandbox(pod_from("", config, config.linux, request.runtime_handler))).parent:
+            config.linux.cgroup_parent = parent + PLAIN_PATH
+            data = request.SerializeToString()
         reply = await forward(data)
-        if request and (pod_id := _id(reply)):
-            pod = pod_from(pod_id, request.config, request.config.linux, request.runtime_handler)
-            self._engine.observe(calls.SandboxUp(pod))
+        if pod_id := _id(reply):
+            self._engine.observe(calls.SandboxUp(pod_from(pod_id, config, config.linux, request.runtime_handler)))
         return reply
 
     async def _create(self, data: bytes, forward: Forward) -> bytes:
@@ -93,6 +98,9 @@ class Proxy(grpc.GenericRpcHandler):
         if decision.patch:
             config.linux.resources.MergeFrom(resources_to(decision.patch))
             config.annotations[STAMP_KEY] = decision.stamp
+        if decision.parent:
+            request.sandbox_config.linux.cgroup_parent = decision.parent + PLAIN_PATH
+        if decision.patch or decision.parent:
             data = request.SerializeToString()
         try:
             reply = await forward(data)

@@ -1,8 +1,6 @@
 """kubelet's own settings, from its command line and its files. They are only ever read."""
 
 import json
-import os
-import re
 import time
 from functools import lru_cache
 from pathlib import Path
@@ -11,6 +9,7 @@ from typing import Any
 import yaml
 
 from runtimehook.host.files import read_text
+from runtimehook.host.processes import find_process, flags_of, is_process
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import InvalidValue
 from runtimehook.model.node import Kubelet
@@ -34,24 +33,12 @@ class KubeletFiles:
         self._next_scan = 0.0
         self._flags: list[tuple[str, str]] = []
 
-    def _is_kubelet(self, pid: str) -> bool:
-        try:
-            # A pod can name its own process kubelet.
-            return read_text(f"{self._root}/proc/{pid}/comm") == "kubelet" and not re.search(
-                r"pod[0-9a-f_-]{32}", read_text(f"{self._root}/proc/{pid}/cgroup") or ""
-            )
-        except PermissionError:
-            return False
-
     def flags(self) -> dict[str, str]:
         """The running kubelet's flags, or the last that were seen."""
-        if not (self._pid and self._is_kubelet(self._pid)) and time.monotonic() >= self._next_scan:
-            proc = self._root / "proc"
-            pids = filter(str.isdigit, os.listdir(proc)) if proc.is_dir() else ()
-            self._pid = next(filter(self._is_kubelet, pids), "")
+        if not (self._pid and is_process(self._root, self._pid, "kubelet")) and time.monotonic() >= self._next_scan:
+            self._pid = find_process(self._root, "kubelet")
             if self._pid:
-                command = read_text(proc / self._pid / "cmdline") or ""
-                self._flags = re.findall(r"\0--([\w-]+)(?:=|\0(?!--))([^\0]*)", command)
+                self._flags = flags_of(self._root, self._pid)
             else:
                 self._next_scan = time.monotonic() + _RESCAN_SECONDS  # k3s has no such process at all
         return dict(self._flags)

@@ -50,15 +50,26 @@ class Host:
     def place_beside(self, cgroup: Cgroup, asked_parent: str) -> Placement:
         return locate.place_beside(self.cgroups, self.topology(), cgroup, asked_parent)
 
-    def kubepods(self) -> list[str]:
-        """The kubepods cgroup, and the QoS and pod cgroups below it. A custom root adds a level or two on top."""
+    def kubepods_tops(self) -> list[str]:
+        """A custom root adds a level or two above the kubepods cgroup."""
         mount = Path(self.cgroups.mount("memory"))
         for hidden in range(3):
             found = mount.glob("*/" * hidden + "*kubepods*")
             if tops := [path for path in found if path.name == "kubepods" or path.name.endswith("kubepods.slice")]:
-                below = [path for top in tops for depth in ("*/", "*/*pod*/") for path in top.glob(depth)]
-                return [f"/{path.relative_to(mount)}" for path in (*tops, *below)]
+                return [f"/{path.relative_to(mount)}" for path in tops]
         return []
+
+    def kubepods(self) -> list[str]:
+        """The kubepods cgroup, and the QoS and pod cgroups below it."""
+        mount, tops = Path(self.cgroups.mount("memory")), self.kubepods_tops()
+        below = (path for top in tops for depth in ("*/", "*/*pod*/") for path in (mount / top[1:]).glob(depth))
+        return [*tops, *(f"/{path.relative_to(mount)}" for path in below)]
+
+    async def hold_controllers(self, pod_slice: str) -> None:
+        """systemd strips every controller below a slice in which it knows of no unit, and with it the limits of
+        containers that it did not place. An empty child that uses each controller prevents that, and goes with the pod.
+        """
+        await self.systemd.start_slice(pod_slice.removesuffix(".slice") + "-hold.slice", self.topology().present)
 
     def read_ancestor(self, path: str) -> Values | None:
         """None: it is gone."""

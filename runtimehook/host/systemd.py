@@ -10,6 +10,7 @@ from dbus_fast import Message, MessageType, Variant
 from dbus_fast.aio import MessageBus
 from dbus_fast.errors import AuthError, DBusError
 
+from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.quantity import UNLIMITED
 
 _TIMEOUT = 20
@@ -37,6 +38,20 @@ class Systemd:
         """Sets numeric properties until the next boot."""
         values = [[name, Variant("t", _INFINITY if n == UNLIMITED else n)] for name, n in properties.items()]
         await self._call("SetUnitProperties", "sba(sv)", unit, True, values)
+
+    async def start_slice(self, unit: str, cpus: CpuSet) -> None:
+        """Starts a transient slice that uses every controller, unless it is there already."""
+        accounting = [[f"{name}Accounting", Variant("b", True)] for name in ("Memory", "Tasks", "IO")]
+        mask = cpus.bits.to_bytes((max(cpus) + 8) // 8, "little")
+        properties = [["CPUWeight", Variant("t", 1)], ["AllowedCPUs", Variant("ay", mask)], *accounting]
+        try:
+            await self._call("StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "replace", properties, [])
+        except SystemdError as error:
+            if "UnitExists" not in str(error):
+                raise
+        await self._wait_for_job(unit)
+        if (state := await self.state(unit)) != "active":
+            raise SystemdError(f"{unit} is {state}")
 
     async def reload(self) -> None:
         await self._call("Reload", "")

@@ -22,7 +22,8 @@ class OperatorError(Exception):
 class Refused(Exception):
     """A required setting does not hold. The message is what the pod's owner will read."""
 
-    def __init__(self, reasons: Mapping[Any, str]) -> None:
+    def __init__(self, reasons: Mapping[Any, str], causes: Mapping[Any, str] | None = None) -> None:
+        self.causes = causes or {}
         super().__init__(
             "runtimehook: " + "; ".join(f"required {key} is not met: {why}" for key, why in reasons.items())
         )
@@ -31,6 +32,11 @@ class Refused(Exception):
 def quote(text: str, limit: int = 64) -> str:
     """Somebody else's text, short and free of control characters, so that it is safe in any message."""
     return repr(text[:limit]) + ("..." if len(text) > limit else "")
+
+
+def printable(text: str) -> str:
+    """Names and reasons can hold a pod's own text, which must not reach a terminal as control characters."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.settings import Setting
+from runtimehook.model.workload import Pod
 
 V2 = "unified"  # stands for every controller on cgroup v2
 
@@ -81,6 +82,10 @@ class Placement(Struct, frozen=True, omit_defaults=True, rename="camel"):
     has_burst: bool = False
     cpus: CpuSet | None = None  # set only where the parent is narrower than the node
     mems: CpuSet | None = None
+
+    def misplaces(self, pod: Pod) -> bool:
+        """Whether the pod has a cgroup of its own, and its containers are elsewhere."""
+        return self.parent is not None and not self.inside_pod and pod.qos is not None
 
 
 NOT_ON_HOST = Placement(parent=None)

@@ -45,6 +45,7 @@ class ContainerRecord(_Stored, frozen=True):
     cgroup: Cgroup | None = None
     grant: CpuSet = EMPTY
     late: bool = False
+    rules: dict[str, str] = {}
 
 
 class PodRecord(_Stored, frozen=True):
@@ -54,6 +55,7 @@ class PodRecord(_Stored, frozen=True):
     pod: Pod
     placement: Placement | None = None
     containers: tuple[ContainerRecord, ...] = ()
+    repaired: bool = False
 
 
 class Holding(_Stored, frozen=True):
@@ -79,6 +81,9 @@ class DaemonRecord(_Stored, frozen=True):
     mode: str
     config_digest: str = ""
     config_error: str = ""
+    endpoint: str = ""
+    reserved: CpuSet = EMPTY
+    pools: dict[str, CpuSet] = {}
 
 
 Record = PodRecord | AncestorRecord | DaemonRecord

@@ -121,6 +121,20 @@ class Pool:
 Wish = CpuSet | Keyword | Pool | Percent | int
 
 
+class Cause(StrEnum):
+    """The kinds of refusal, few enough to be a metric's label."""
+
+    INVALID = "invalid"
+    NOT_ALLOWED = "not_allowed"
+    REQUEST_UNKNOWN = "request_unknown"
+    UNSUPPORTED = "unsupported"
+    OTHER_OWNER = "other_owner"
+    DOES_NOT_FIT = "does_not_fit"
+    SHORTAGE = "shortage"
+    BUDGET = "budget"
+    INTERNAL = "internal"
+
+
 @dataclass(frozen=True, slots=True)
 class Ask:
     """What the strongest source said of one setting. With no wish, it was refused or does not apply."""
@@ -131,6 +145,7 @@ class Ask:
     by_rule: bool = False
     refusal: str = ""
     note: str = ""
+    cause: Cause = Cause.NOT_ALLOWED  # of the refusal
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,6 +157,8 @@ class Settings:
     ignored_by: str = ""
     warnings: tuple[str, ...] = ()
     priority: int = 0
+    # Each rule's first failing key; empty for a rule that matches.
+    rules: Mapping[str, str] = field(default_factory=dict)
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True):
@@ -151,6 +168,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     source: str
     asked: str = ""
     reason: str = ""
+    cause: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,3 +181,4 @@ class Limits:
     memory_min_budget: Amount = UNLIMITED
     listed_cpus: CpuSet = EMPTY
     pools: Mapping[str, Amount] = field(default_factory=dict)
+    repair_cgroup_parent: bool = False

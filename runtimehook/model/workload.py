@@ -20,6 +20,8 @@ UNIFIED = {
     Setting.MEMORY_LOW: "memory.low",
     Setting.MEMORY_HIGH: "memory.high",
 }
+# containerd takes a cgroup parent for a systemd slice by its last element alone, so this makes it a plain path.
+PLAIN_PATH = "/."
 _POD_CGROUP = re.compile(r"kubepods(?:[-/](burstable|besteffort))?[-/]pod[^/]+(?:/\.?)?$")
 
 
@@ -140,6 +142,10 @@ class Pod(Struct, frozen=True, omit_defaults=True, rename="camel"):
         return f"{self.namespace}/{self.name}"
 
     @property
+    def own_cgroup(self) -> str:
+        return self.cgroup_parent.removesuffix(PLAIN_PATH)
+
+    @property
     def qos(self) -> Qos | None:
         """CRI has no QoS field, but kubelet names the pod's cgroup after the class."""
         match = _POD_CGROUP.search(self.cgroup_parent)
@@ -208,3 +214,16 @@ class ListedPod(Struct, frozen=True):
 class Listing(Struct, frozen=True):
     pods: dict[str, ListedPod]
     containers: list[ListedContainer]
+
+
+class Driver(StrEnum):
+    SYSTEMD = "systemd"
+    CGROUPFS = "cgroupfs"
+
+
+class RuntimeInfo(Struct, frozen=True):
+    default: str
+    handlers: dict[str, Driver | None]  # None: not runc's shim, so its options say nothing that we know
+
+    def driver(self, handler: str) -> Driver | None:
+        return self.handlers.get(handler or self.default)

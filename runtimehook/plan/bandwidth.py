@@ -1,7 +1,7 @@
 """A container's CFS quota, period and burst."""
 
 from runtimehook.model.quantity import UNLIMITED, Percent
-from runtimehook.model.settings import Setting
+from runtimehook.model.settings import Cause, Setting
 from runtimehook.model.workload import MIN_QUOTA, quota_for
 from runtimehook.plan.draft import Draft
 
@@ -39,6 +39,8 @@ def give_bandwidth(draft: Draft) -> None:
         # Naming a file that the kernel lacks would fail the start.
         draft.refuse(Setting.CPU_BURST, "the pod's cgroup has not been found, so support for burst is unknown")
     elif not draft.placement.has_burst:
-        draft.refuse(Setting.CPU_BURST, "unsupported: this kernel has no CFS burst (Linux 5.14 added it)")
+        draft.refuse(
+            Setting.CPU_BURST, "unsupported: this kernel has no CFS burst (Linux 5.14 added it)", Cause.UNSUPPORTED
+        )
     else:
         draft.give(Setting.CPU_BURST, burst.of(quota))

@@ -4,7 +4,7 @@ from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import no_such_pool
 from runtimehook.model.node import Node, Placement
 from runtimehook.model.quantity import show_bytes
-from runtimehook.model.settings import Keyword, Pool, Setting
+from runtimehook.model.settings import Cause, Keyword, Pool, Setting
 from runtimehook.plan.draft import Draft
 from runtimehook.plan.grants import Claim
 
@@ -61,7 +61,7 @@ def _give_grant(draft: Draft) -> None:
         rest = CpuSet.union(core.cpus for core in draft.node.topology.cores if core.cpus.bits & grant.bits) - grant
         draft.give(Setting.CPUSET, grant, f"not whole cores: the sibling CPU {rest} is shared" if rest else "")
     elif draft.shortage:
-        draft.refuse(Setting.CPUSET, draft.shortage)
+        draft.refuse(Setting.CPUSET, draft.shortage, Cause.SHORTAGE)
     else:
         draft.skip(Setting.CPUSET, "it has finished, and given its CPUs back")
 
@@ -69,7 +69,7 @@ def _give_grant(draft: Draft) -> None:
 def _give_pool(draft: Draft, name: str, usable: CpuSet) -> None:
     pool = draft.supply.pools.get(name)
     if pool is None:
-        draft.refuse(Setting.CPUSET, no_such_pool(name, draft.supply.pools))
+        draft.refuse(Setting.CPUSET, no_such_pool(name, draft.supply.pools), Cause.INVALID)
     elif pool & usable:
         draft.give(Setting.CPUSET, pool & usable)
     else:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.node import Node, Placement
-from runtimehook.model.settings import NOTHING, Outcome, Setting, Settings, Value, Values, Wish
+from runtimehook.model.settings import NOTHING, Cause, Outcome, Setting, Settings, Value, Values, Wish
 from runtimehook.model.workload import Container, Pod
 from runtimehook.plan.grants import Supply
 
@@ -35,16 +35,17 @@ class Draft:
     values: dict[Setting, Value] = field(default_factory=dict)
     outcomes: dict[Setting, Outcome] = field(default_factory=dict)
 
-    def obstacle(self, setting: Setting) -> str:
+    def obstacle(self, setting: Setting) -> tuple[str, Cause] | None:
         """Why no value at all can be given for a setting here."""
         if self.placement and self.placement.parent is None:
-            return NOT_ENFORCEABLE
+            return NOT_ENFORCEABLE, Cause.UNSUPPORTED
         if setting.controller == "cpuset":
             if self.node.kubelet.static_cpu_policy:
-                return "kubelet's static CPU policy owns cpusets on this node"
+                return "kubelet's static CPU policy owns cpusets on this node", Cause.OTHER_OWNER
             if self.container.pinned:
-                return "the create request came with a cpuset, so kubelet or another plugin owns it"
-        return self.node.unsupported.get(setting, "")
+                return "the create request came with a cpuset, so kubelet or another plugin owns it", Cause.OTHER_OWNER
+        why = self.node.unsupported.get(setting)
+        return (why, Cause.UNSUPPORTED) if why else None
 
     def wish(self, setting: Setting) -> Wish | None:
         """What is asked, if it can be considered. If not, the outcome is already noted."""
@@ -53,8 +54,8 @@ class Draft:
             return None
         if ask.wish is None and not ask.refusal:
             self.skip(setting, ask.note)
-        elif refusal := ask.refusal or self.obstacle(setting):
-            self.refuse(setting, refusal)
+        elif refusal := (ask.refusal, ask.cause) if ask.refusal else self.obstacle(setting):
+            self.refuse(setting, *refusal)
         else:
             return ask.wish
         return None
@@ -73,10 +74,10 @@ class Draft:
         ask = self.settings.asks[setting]
         self.outcomes[setting] = Outcome("skipped", ask.source, ask.text, why)
 
-    def refuse(self, setting: Setting, why: str) -> None:
+    def refuse(self, setting: Setting, why: str, cause: Cause = Cause.DOES_NOT_FIT) -> None:
         ask = self.settings.asks[setting]
         self.values.pop(setting, None)
-        self.outcomes[setting] = Outcome("refused", ask.source, ask.text, why)
+        self.outcomes[setting] = Outcome("refused", ask.source, ask.text, why, cause)
 
     def plan(self) -> Plan:
         return Plan(Values.of(self.values), self.outcomes)

@@ -71,8 +71,8 @@ class Grants(Generic[K]):
         return Supply(self._granted, self._pools)
 
     def configure(self, node: Node, limits: Limits) -> None:
-        self._topology, self._limits, self._reserved = node.topology, limits, reserved_cpus(node, limits)
-        layout = (node.topology, self._reserved, limits.listed_cpus, limits.pools, limits.min_shared_cpus)
+        self._topology, self._limits, self.reserved = node.topology, limits, reserved_cpus(node, limits)
+        layout = (node.topology, self.reserved, limits.listed_cpus, limits.pools, limits.min_shared_cpus)
         if layout != self._layout:
             self._layout, self._allocator = layout, Allocator(node.topology)
             self._reseat(dict(self.held))
@@ -101,6 +101,9 @@ class Grants(Generic[K]):
 
     def waiting(self) -> list[K]:
         return [key for key, claim in self._claims.items() if claim.live and key not in self.held]
+
+    def free_count(self) -> int:
+        return self._available(Claim(0, self._topology.online), self._granted)
 
     def restore(self, found: Mapping[K, CpuSet]) -> None:
         """Gives claimants the CPUs on which they were found. Where two name one CPU, the first has it."""
@@ -167,8 +170,8 @@ class Grants(Generic[K]):
         numbers = (
             f"{claim.count} exclusive CPU{'s' * (claim.count > 1)} needed, "
             f"{self._available(claim, self._granted) + len(own)} free: of {len(online)} online, "
-            f"{len(self._granted - own)} granted, {len(online & self._reserved)} reserved, "
-            f"{len(online - self._grantable - self._reserved)} in pools or rules' lists; "
+            f"{len(self._granted - own)} granted, {len(online & self.reserved)} reserved, "
+            f"{len(online - self._grantable - self.reserved)} in pools or rules' lists; "
             f"minSharedCPUs is {self._limits.min_shared_cpus}"
         )
         return f"preempted; {numbers}" if key in self.preempted else numbers
@@ -189,7 +192,7 @@ class Grants(Generic[K]):
     def _reseat(self, seats: dict[K, CpuSet]) -> None:
         for key in list(self.held):
             self._hold(key, EMPTY)
-        spoken_for = self._reserved | self._limits.listed_cpus
+        spoken_for = self.reserved | self._limits.listed_cpus
         self._pools = place_pools(self._limits.pools, self._topology, spoken_for, CpuSet.union(seats.values()))
         self._grantable = self._topology.online - spoken_for - CpuSet.union(self._pools.values())
         self._seat(seats)

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import INTERNAL_ERROR, Refused
-from runtimehook.model.node import Node, Placement, Topology
+from runtimehook.model.node import V2, Cgroup, Node, Placement, Topology
 from runtimehook.model.quantity import UNLIMITED, amount_of
 from runtimehook.model.records import ContainerRecord, PodRecord
-from runtimehook.model.settings import NOTHING, Limits, Setting, Settings, Values
-from runtimehook.model.workload import Container, Pod, Resources, State
+from runtimehook.model.settings import NOTHING, Cause, Limits, Setting, Settings, Values
+from runtimehook.model.workload import PLAIN_PATH, Container, Pod, Resources, State
 from runtimehook.plan.ancestors import Ancestors
 from runtimehook.plan.bandwidth import give_bandwidth
 from runtimehook.plan.budget import Budget, Share
@@ -66,7 +66,7 @@ class Ledger:
 
     def add_sandbox(self, pod: Pod) -> Sandbox:
         if pod.id not in self.sandboxes:
-            self.sandboxes[pod.id] = Sandbox(pod)
+            self.sandboxes[pod.id] = Sandbox(pod, repaired=pod.cgroup_parent.endswith(".slice" + PLAIN_PATH))
             self.dirty_records.add(pod.id)
         return self.sandboxes[pod.id]
 
@@ -76,6 +76,13 @@ class Ledger:
             sandbox.placement = placement
             self.dirty_records.add(sandbox.pod.id)
             self._review(sandbox.slots.values())
+
+    def repair(self, sandbox: Sandbox) -> None:
+        """The sandbox's containers go inside its pod's cgroup from now on, wherever its pause process is."""
+        sandbox.repaired = True
+        self.dirty_records.add(sandbox.pod.id)
+        if (found := sandbox.placement) and found.misplaces(sandbox.pod):
+            self.place(sandbox, Placement(Cgroup({V2: sandbox.pod.own_cgroup}), True, found.has_burst))
 
     def drop_sandbox(self, sandbox: Sandbox) -> None:
         del self.sandboxes[sandbox.pod.id]
@@ -109,7 +116,7 @@ class Ledger:
                     sandbox.slots[container.name] = slot
                     self.dirty_records.add(sandbox.pod.id)
                 self._review(finished)
-                raise Refused(unmet)
+                raise Refused(unmet, {key: trial.outcomes[key].cause for key in unmet})
         if slot.run.state not in (State.REFUSED, State.CREATING):
             slot.previous = slot.run
         self._begin(slot, Run(container, State.CREATING))
@@ -250,7 +257,8 @@ class Ledger:
         sandbox = self.sandboxes.get(pod_id)
         if sandbox is None:
             return None
-        return PodRecord(1, sandbox.pod, sandbox.placement, tuple(map(self.container_record, sandbox.slots.values())))
+        containers = tuple(map(self.container_record, sandbox.slots.values()))
+        return PodRecord(1, sandbox.pod, sandbox.placement, containers, sandbox.repaired)
 
     def container_record(self, slot: Slot) -> ContainerRecord:
         run, plan, settings = slot.run, self.plan(slot), slot.settings
@@ -268,6 +276,7 @@ class Ledger:
             cgroup=run.cgroup,
             grant=self.grant(slot),
             late=run.late,
+            rules=dict(settings.rules),
         )
 
     def _begin(self, slot: Slot, run: Run) -> None:
@@ -304,10 +313,10 @@ class Ledger:
             give_bandwidth(draft)
             give_memory(draft)
             if (share := _share(draft)) and (refusal := self._budget.refusal(slot, share)):
-                draft.refuse(Setting.MEMORY_MIN, refusal)
+                draft.refuse(Setting.MEMORY_MIN, refusal, Cause.BUDGET)
             return draft.plan()
         for setting in draft.settings.asks:
-            draft.refuse(setting, INTERNAL_ERROR)
+            draft.refuse(setting, INTERNAL_ERROR, Cause.INTERNAL)
         return Plan(NOTHING, draft.outcomes)
 
     def _claim(self, slot: Slot, settings: Settings | None = None) -> set[Slot]:

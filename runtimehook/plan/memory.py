@@ -1,7 +1,7 @@
 """A container's memory.min, memory.low and memory.high."""
 
 from runtimehook.model.quantity import Percent, show_bytes
-from runtimehook.model.settings import PROTECTIONS, Setting
+from runtimehook.model.settings import PROTECTIONS, Cause, Setting
 from runtimehook.model.workload import memory_request
 from runtimehook.plan.draft import Draft
 
@@ -33,7 +33,7 @@ def _size(draft: Draft, setting: Setting, whole: int | None, without_whole: str)
     if not isinstance(wish, Percent):
         return wish if isinstance(wish, int) else None
     if whole is None:
-        draft.refuse(setting, without_whole)
+        draft.refuse(setting, without_whole, Cause.REQUEST_UNKNOWN if setting in PROTECTIONS else Cause.DOES_NOT_FIT)
         return None
     return wish.of(whole)
 

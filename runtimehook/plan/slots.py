@@ -47,6 +47,7 @@ class Sandbox:
     pid: int = 0
     placement: Placement | None = None
     slots: dict[str, "Slot"] = field(default_factory=dict)
+    repaired: bool = False
     # What its finished init containers held, on which its later containers have first call.
     inherited: CpuSet = EMPTY
 

@@ -24,6 +24,7 @@ _TOP_KEYS = (
     "minSharedCPUs",
     "memoryMinBudget",
     "allowAnnotations",
+    "repairCgroupParent",
     "pools",
     "rules",
 )
@@ -124,6 +125,7 @@ def parse(data: bytes) -> Config:
         memory_min_budget=_get(top, "memoryMinBudget", parse_memory, _DEFAULT_LIMITS.memory_min_budget),
         listed_cpus=CpuSet.union(wish for wish in listed if isinstance(wish, CpuSet)),
         pools=pools,
+        repair_cgroup_parent=_get(top, "repairCgroupParent", _flag, False),
     )
     if "allowAnnotations" not in top:
         return Config(limits, rules=rules)

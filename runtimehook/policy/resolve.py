@@ -7,7 +7,7 @@ the pod's. A source that wins and is then refused does not hand over to a weaker
 from dataclasses import dataclass, replace
 
 from runtimehook.model.errors import InvalidValue, quote, suggest
-from runtimehook.model.settings import Ask, Setting, Settings
+from runtimehook.model.settings import Ask, Cause, Setting, Settings
 from runtimehook.model.workload import Container, Pod
 from runtimehook.policy import vocabulary
 from runtimehook.policy.config import ANY, Allowance, Config, Rule
@@ -27,7 +27,8 @@ class _Annotation:
 
 class _Sources:
     def __init__(self, config: Config, pod: Pod, container: str) -> None:
-        self.rules: list[Rule] = [rule for rule in config.rules if not rule.match.miss(pod, container)]
+        self.misses = {rule.name: rule.match.miss(pod, container) for rule in config.rules}
+        self.rules: list[Rule] = [rule for rule in config.rules if not self.misses[rule.name]]
         self.allowances: list[Allowance] = [one for one in config.allowances if pod.namespace in one.namespaces]
         self.ignored_by = next((f"rule {r.name}" if r.ignore else "" for r in self.rules if r.ignore is not None), "")
         self.warnings: list[str] = []
@@ -83,7 +84,7 @@ class _Sources:
         try:
             ask = replace(ask, wish=vocabulary.parse_wish(setting, text))
         except InvalidValue as error:
-            return replace(ask, refusal=str(error))
+            return replace(ask, refusal=str(error), cause=Cause.INVALID)
         ask = vocabulary.whole_cpus_only(ask, container, annotation.pod_wide)
         if any(allowance.beyond_request for allowance in allowances):
             return ask
@@ -93,19 +94,14 @@ class _Sources:
 def settings_for(config: Config, pod: Pod, container: Container) -> Settings:
     sources = _Sources(config, pod, container.name)
     if sources.ignored_by:
-        return Settings(ignored_by=sources.ignored_by)
+        return Settings(ignored_by=sources.ignored_by, rules=sources.misses)
     asks = {setting: ask for setting in Setting if (ask := sources.ask(setting, pod, container))}
     require = sources.required()
     priority = next((rule.priority for rule in sources.rules if rule.priority is not None), 0)
-    return Settings(asks, require, warnings=tuple(sources.warnings), priority=priority)
+    return Settings(asks, require, warnings=tuple(sources.warnings), priority=priority, rules=sources.misses)
 
 
 def required_for(config: Config, pod: Pod, container: str) -> frozenset[Setting]:
     """Only what must hold: this parses no value, so it can still answer after settings_for has failed."""
     sources = _Sources(config, pod, container)
     return frozenset() if sources.ignored_by else sources.required()
-
-
-def rule_misses(config: Config, pod: Pod, container: str) -> dict[str, str]:
-    """Each rule's first failing key; empty for a rule that matches."""
-    return {rule.name: rule.match.miss(pod, container) for rule in config.rules}

@@ -14,7 +14,7 @@ from runtimehook.model.quantity import (
     parse_percent,
     show_bytes,
 )
-from runtimehook.model.settings import Ask, Keyword, Pool, Setting, Wish, annotation_name
+from runtimehook.model.settings import Ask, Cause, Keyword, Pool, Setting, Wish, annotation_name
 from runtimehook.model.workload import Container, Pod, Qos, memory_request
 
 REQUIRE = "require"
@@ -71,8 +71,8 @@ def _memory_high(text: str) -> Wish:
     return high
 
 
-def _refused(ask: Ask, why: str) -> Ask:
-    return replace(ask, wish=None, refusal=why)
+def _refused(ask: Ask, why: str, cause: Cause = Cause.NOT_ALLOWED) -> Ask:
+    return replace(ask, wish=None, refusal=why, cause=cause)
 
 
 def whole_cpus_only(ask: Ask, container: Container, pod_wide: bool) -> Ask:
@@ -81,7 +81,7 @@ def whole_cpus_only(ask: Ask, container: Container, pod_wide: bool) -> Ask:
     if ask.wish is not Keyword.EXCLUSIVE or (request and request % 1000 == 0):
         return ask
     why = f"the CPU request of {request}m is not a whole number of CPUs" if request else "there is no CPU request"
-    return replace(ask, wish=None, note=why) if pod_wide else _refused(ask, why)
+    return replace(ask, wish=None, note=why) if pod_wide else _refused(ask, why, Cause.DOES_NOT_FIT)
 
 
 def _fit_cpus(ask: Ask, pod: Pod, container: Container, pod_wide: bool) -> Ask:
@@ -104,7 +104,9 @@ def _fit_memory(ask: Ask, pod: Pod, container: Container, pod_wide: bool) -> Ask
     if not isinstance(ask.wish, int) or ask.wish <= (request or 0):
         return ask
     if request is None:
-        return _refused(ask, "request unknown: an annotation may ask for no more than the memory request")
+        return _refused(
+            ask, "request unknown: an annotation may ask for no more than the memory request", Cause.REQUEST_UNKNOWN
+        )
     if pod_wide:
         return replace(ask, wish=request, note=f"clamped to the memory request of {show_bytes(request)}")
     return _refused(ask, f"it is above the container's memory request of {show_bytes(request)}, {NEEDS_PERMISSION}")

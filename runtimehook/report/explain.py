@@ -16,7 +16,7 @@ from runtimehook.model.workload import State
 from runtimehook.plan.ledger import Ledger
 from runtimehook.policy.config import Config
 from runtimehook.policy.manifest import PodSpec
-from runtimehook.policy.resolve import rule_misses, settings_for
+from runtimehook.policy.resolve import settings_for
 from runtimehook.report.rows import SettingRow, setting_rows
 
 _GIB = 2**30
@@ -75,10 +75,10 @@ def explain(config: Config, node: Node, node_name: str, specs: list[PodSpec]) ->
     ledger = Ledger(node, config.limits, partial(settings_for, config))
     ledger.open()
     shape = f"CPUs {node.topology.online}, NUMA nodes {node.topology.mems}, cgroup v{2 if node.cgroup_v2 else 1}"
-    return Explanation(f"{node_name} ({shape})", config.mode, [_pod(config, ledger, spec) for spec in specs])
+    return Explanation(f"{node_name} ({shape})", config.mode, [_pod(ledger, spec) for spec in specs])
 
 
-def _pod(config: Config, ledger: Ledger, spec: PodSpec) -> ExplainedPod:
+def _pod(ledger: Ledger, spec: PodSpec) -> ExplainedPod:
     pod, containers = spec.pod, []
     sandbox = ledger.add_sandbox(pod)
     placement = Placement(Cgroup({V2: pod.cgroup_parent}), inside_pod=True, has_burst=True)
@@ -92,10 +92,9 @@ def _pod(config: Config, ledger: Ledger, spec: PodSpec) -> ExplainedPod:
             refusal = str(error)
         slot = sandbox.slots[one.name]
         record = ledger.container_record(slot)
-        rules = rule_misses(config, pod, one.name)
         containers.append(
             ExplainedContainer(
-                one.name, not refusal, refusal, record.ignored_by, setting_rows(record), rules, record.warnings
+                one.name, not refusal, refusal, record.ignored_by, setting_rows(record), record.rules, record.warnings
             )
         )
         if one.finishes and not refusal:

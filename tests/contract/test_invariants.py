@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import grpc
 import uvloop
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
@@ -227,4 +227,8 @@ class Node(RuleBasedStateMachine):
 
 def test_exclusive_cpus_neither_overlap_nor_leak(frontend, request):
     examples = 400 if request.config.getoption("--thorough") else 15
-    run_state_machine_as_test(lambda: Node(frontend), settings=settings(max_examples=examples, stateful_step_count=30))
+    # Shrinking a run of real servers takes many minutes.
+    chosen = settings(
+        max_examples=examples, stateful_step_count=30, phases=[Phase.generate], report_multiple_bugs=False
+    )
+    run_state_machine_as_test(lambda: Node(frontend), settings=chosen)

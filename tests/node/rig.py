@@ -3,12 +3,14 @@
 import json
 import re
 import time
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
 import grpc
 import pytest
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 from testnode import IMAGE, Node, NodeError, probe
 
 from runtimehook.store.config_file import digest
@@ -141,6 +143,16 @@ class Rig:
 
     def cli(self, arguments):
         return json.loads(self.node.try_run(f"runtimehook {arguments} --json").stdout)
+
+    def metrics(self, name=""):
+        """Each metric's sum, over all series or over one pod's."""
+        fetch = "import urllib.request as r; print(r.urlopen('http://127.0.0.1:9746/metrics').read().decode())"
+        sums = Counter()
+        for family in text_string_to_metric_families(self.node.run(f'python3 -c "{fetch}"')):
+            for sample in family.samples:
+                if not name or sample.labels.get("pod") == f"{name}-node":
+                    sums[sample.name.removeprefix("runtimehook_")] += sample.value
+        return sums
 
     def call(self, method, reply, request=None, channel=None):
         call = (channel or self.channel).unary_unary(f"/runtime.v1.RuntimeService/{method}")

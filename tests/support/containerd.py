@@ -60,6 +60,7 @@ class FakeContainerd(grpc.GenericRpcHandler):
         self.received = []
         self.on_start = lambda container: None
         self.ignore_updates = False
+        self.other_handlers = {}
         self._serial = itertools.count(100)
         self._server = None
 
@@ -166,7 +167,12 @@ class FakeContainerd(grpc.GenericRpcHandler):
         self._kill(self.containers[container_id], code)
 
     async def Version(self, request):
-        return cri.Id(id="fake")
+        return cri.Version(id="fake", runtime_name="containerd", runtime_version="1.7.24")
+
+    async def Status(self, request):
+        runc = {"runtimeType": "io.containerd.runc.v2", "options": {"SystemdCgroup": not self.mismatched}}
+        config = {"containerd": {"defaultRuntimeName": "runc", "runtimes": {"runc": runc} | self.other_handlers}}
+        return cri.RuntimeStatus(info={"config": json.dumps(config)})
 
     async def RunPodSandbox(self, request):
         pod = self._new(request, request.config.linux.cgroup_parent)

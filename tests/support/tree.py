@@ -120,7 +120,13 @@ class FakeSystemd:
         self.tree = tree
         self.properties = {}
         self.calls = []
+        self.slices = []
         self.fault = None
+
+    async def start_slice(self, unit, cpus):
+        if self.fault:
+            await self.fault()
+        self.slices.append(unit)
 
     async def set_properties(self, unit, properties):
         if self.fault:

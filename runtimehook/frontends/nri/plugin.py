@@ -149,6 +149,8 @@ class Plugin:
         if decision.patch:
             _fill(reply.adjust.linux.resources, decision.patch)
             reply.adjust.annotations[STAMP_KEY] = decision.stamp
+        if decision.parent:
+            reply.adjust.linux.cgroups_path = f"{decision.parent}/{container.id}"
         for container_id, patch in decision.neighbours.items():
             # A neighbour may have just exited, which must not fail this create.
             _fill(reply.update.add(container_id=container_id, ignore_failure=True).linux.resources, patch)

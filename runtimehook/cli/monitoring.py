@@ -1,0 +1,91 @@
+"""Serves /metrics, /healthz and /readyz. It answers one GET a connection, from the loop whose health it reports."""
+
+import asyncio
+import logging
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from http import HTTPStatus
+
+import click
+
+from runtimehook.engine.core import Engine
+from runtimehook.engine.guard import guard
+from runtimehook.host.cgroups import Cgroups
+from runtimehook.model.errors import quote
+from runtimehook.model.figures import Figures
+
+log = logging.getLogger(__name__)
+Address = tuple[str | None, int]
+_PATIENCE = 30
+_MOST_CONNECTIONS = 64
+_LONGEST_REQUEST = 16384
+
+
+def parse_address(text: str) -> Address | None:
+    if not text:
+        return None
+    match = re.fullmatch(r"\[?(.*?)\]?:([0-9]{1,5})", text)
+    if not match or int(match[2]) > 65535:
+        raise click.BadParameter(f"{quote(text)} is not HOST:PORT, such as 127.0.0.1:9746 or :9746")
+    return match[1] or None, int(match[2])
+
+
+class _Server:
+    def __init__(self, engine: Engine, cgroups: Cgroups) -> None:
+        self._engine, self._cgroups = engine, cgroups
+        self._scraping = asyncio.Lock()
+        self._open: list[asyncio.StreamWriter] = []
+
+    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._open.append(writer)
+        if len(self._open) > _MOST_CONNECTIONS:
+            self._open.pop(0).transport.abort()  # the oldest: idle connections must not keep a probe out
+        with guard({"in": "metrics"}), suppress(OSError, EOFError, asyncio.LimitOverrunError):
+            async with asyncio.timeout(_PATIENCE):
+                request = re.match(rb"(GET|HEAD) (/[^ ?]*)", await reader.readuntil(b"\r\n\r\n"))
+                status, body = await self._answer(request[2]) if request else (HTTPStatus.BAD_REQUEST, b"")
+                head = (
+                    f"HTTP/1.1 {status.value} {status.phrase}\r\nConnection: close\r\nContent-Length: {len(body)}\r\n"
+                )
+                writer.write(f"{head}Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n\r\n".encode())
+                writer.write(body if request and request[1] == b"GET" else b"")
+                writer.close()
+                await writer.wait_closed()
+        writer.transport.abort()
+        with suppress(ValueError):
+            self._open.remove(writer)
+
+    async def _answer(self, path: bytes) -> tuple[HTTPStatus, bytes]:
+        if path == b"/metrics":
+            async with self._scraping:
+                return HTTPStatus.OK, await asyncio.to_thread(_render, self._engine.figures(), self._cgroups)
+        if path == b"/readyz" and (why := self._engine.unready):
+            return HTTPStatus.SERVICE_UNAVAILABLE, f"{why}\n".encode()
+        if path in (b"/healthz", b"/readyz"):
+            return HTTPStatus.OK, b"ok\n"
+        return HTTPStatus.NOT_FOUND, b"try /metrics, /healthz or /readyz\n"
+
+
+def _render(figures: Figures, cgroups: Cgroups) -> bytes:
+    # Imported at the first scrape, and off the loop: it would add a tenth to the time to serving.
+    from runtimehook.report.metrics import render
+
+    return render(figures, cgroups)
+
+
+@asynccontextmanager
+async def monitoring(address: Address | None, engine: Engine, cgroups: Cgroups) -> AsyncIterator[None]:
+    server = None
+    try:
+        if address:
+            server = await asyncio.start_server(_Server(engine, cgroups).serve, *address, limit=_LONGEST_REQUEST)
+            log.info("serving metrics", {"port": server.sockets[0].getsockname()[1]})
+    except OSError as error:
+        # A taken port is no reason to leave kubelet without a runtime.
+        log.error("cannot serve metrics; carrying on without", {"error": error})
+    try:
+        yield
+    finally:
+        if server:
+            server.close()

@@ -1,0 +1,122 @@
+"""The `status` command."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import cycle
+from string import ascii_uppercase
+
+import click
+
+from runtimehook.cli import output
+from runtimehook.cli.options import Common, common, json_flag
+from runtimehook.host.machine import Host
+from runtimehook.model.cpuset import CpuSet
+from runtimehook.model.errors import OperatorError
+from runtimehook.model.quantity import show_bytes
+from runtimehook.model.settings import Setting
+from runtimehook.report import status as reporting
+from runtimehook.report.status import ContainerStatus, NumaMap, Status
+from runtimehook.store.lock import is_locked
+from runtimehook.store.records import RecordStore
+
+_MARKS = {"shared": ".", "reserved": "r", "isolated": "i"}
+
+
+@click.command()
+@click.argument("name", metavar="[NAMESPACE/POD]", required=False)
+@json_flag
+@common
+def status(options: Common, name: str | None, as_json: bool) -> None:
+    """Compare what each container should have with what the kernel holds.
+
+    For one pod, also say where each setting comes from and why each rule did or did not match.
+    """
+    running, saved = is_locked(options.state_dir), RecordStore(options.state_dir).load()
+    if not saved.used_before:
+        raise OperatorError(f"no daemon has kept records in {options.state_dir}", "Start one, or set --state-dir.")
+    report = reporting.status(Host(options.host_root), saved, running, name)
+    if as_json:
+        output.print_json(report)
+    else:
+        _print_daemon(report)
+        (_print_pods if name else _print_node)(report)
+    sys.exit(not report.fine)
+
+
+def _print_daemon(report: Status) -> None:
+    state = "running" if report.daemon_running else "NOT running; these are its last records"
+    output.say(
+        f"Daemon: {report.frontend or 'unknown'}, {state}. "
+        f"Mode: {report.mode or '-'}. Config: {report.config_hash or '-'}."
+    )
+    if report.config_error:
+        output.say(f"The config file is not usable: {report.config_error}")
+    for path in report.damaged_records:
+        output.say(f"The record {path} is damaged; the daemon rebuilds it.")
+    if outside := sum(pod.outside_pod_cgroup for pod in report.pods):
+        output.say(f"The containers of {outside} pod(s) are outside their pod's cgroup: run `runtimehook doctor`.")
+
+
+def _throttled(container: ContainerStatus) -> str:
+    periods, throttled = container.periods, container.throttled_periods
+    return "-" if throttled is None else f"{throttled}/{periods}" if periods else "never"
+
+
+def _rows(container: ContainerStatus, detailed: bool) -> Iterator[tuple[str, ...]]:
+    for setting, row in container.settings.items():
+        notes = [output.why(row) if detailed else row.reason]
+        if setting is Setting.MEMORY_MIN and row.wanted and container.memory_protected is not None:
+            notes.append(f"{show_bytes(container.memory_protected)} in effect")
+        values = output.human(setting, row.wanted), output.human(setting, row.kernel)
+        yield setting, *([row.asked or "-"] * detailed), *values, row.state, "; ".join(filter(None, notes))
+
+
+def _print_node(report: Status) -> None:
+    rows = []
+    for pod in report.pods:
+        for container in pod.containers:
+            if container.state == "exited" and not container.exclusive_cpus:
+                continue
+            who = f"{pod.namespace}/{pod.name}", container.name, _throttled(container)
+            note = f"ignored by {container.ignored_by}" if container.ignored_by else "nothing asked"
+            rows += [(*who, *row) for row in list(_rows(container, detailed=False)) or [("-", "-", "-", "ok", note)]]
+    output.say()
+    output.table(("POD", "CONTAINER", "THROTTLED", "SETTING", "WANTED", "KERNEL", "STATE", "NOTE"), rows)
+    output.say()
+    _print_map(report.cpus)
+
+
+def _print_pods(report: Status) -> None:
+    for pod in report.pods:
+        for container in pod.containers:
+            facts = [container.state, f"throttled {_throttled(container)}", *["set late"] * container.late]
+            output.say()
+            output.say(
+                f"{pod.namespace}/{pod.name} ({pod.qos_class}), container {container.name}: {', '.join(facts)}",
+                bold=True,
+            )
+            if container.settings:
+                header = ("SETTING", "ASKED", "WANTED", "KERNEL", "STATE", "SOURCE")
+                output.table(header, _rows(container, detailed=True), indent=2)
+            else:
+                ignored = container.ignored_by
+                output.say(f"  ignored by {ignored}" if ignored else "  no rule or annotation asks for anything")
+            output.print_rules(container.rules)
+            for warning in container.warnings:
+                output.say(f"  warning: {warning}")
+
+
+def _print_map(nodes: list[NumaMap]) -> None:
+    """One word for each core, with a letter for each of its CPUs."""
+    letters = cycle(ascii_uppercase)
+    marks, owned = defaultdict(lambda: next(letters), _MARKS), defaultdict(list)
+    rows = []
+    for node in nodes:
+        words = ["".join(marks[owner] for owner in core.values()) for core in node.cores]
+        rows.append((str(node.node), str(CpuSet.of(cpu for core in node.cores for cpu in core)), " ".join(words)))
+        for core in node.cores:
+            for cpu, owner in core.items():
+                owned[owner].append(cpu)
+    output.table(("NUMA", "CPUS", "CORES"), rows)
+    output.table((), [(marks[owner], str(CpuSet.of(cpus)), owner) for owner, cpus in owned.items()], indent=2)

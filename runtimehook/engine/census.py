@@ -1,0 +1,35 @@
+"""Counts what is in the ledger, for metrics."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from runtimehook.model.figures import Measured, NodeFigures
+from runtimehook.model.workload import State
+from runtimehook.plan.ledger import Ledger
+
+
+def census(ledger: Ledger, rules: Iterable[str], contested: int) -> NodeFigures:
+    matches, unmet = Counter(dict.fromkeys(rules, 0)), Counter[str]()
+    changed, containers = 0, []
+    for slot in ledger.slots():
+        run, pod = slot.run, slot.sandbox.pod
+        if not run.state.live:
+            continue
+        matches.update(name for name, miss in slot.settings.rules.items() if not miss)
+        unmet.update(ledger.plan(slot).refusals().keys() | run.problems.keys())
+        changed += bool(run.changed)
+        if run.state is State.RUNNING and run.cgroup:
+            containers.append(Measured(pod.namespace, pod.name, slot.name, run.id, run.cgroup))
+    sandboxes = ledger.sandboxes.values()
+    return NodeFigures(
+        rule_matches=matches,
+        unmet=unmet,
+        free_cpus=ledger.grants.free_count(),
+        granted_cpus=len(ledger.grants.supply.granted),
+        waiting=len(ledger.grants.waiting()),
+        changed=changed,
+        contested=contested,
+        outside_pod=sum(bool(one.placement and one.placement.misplaces(one.pod)) for one in sandboxes),
+        repaired=sum(one.repaired for one in sandboxes),
+        containers=containers,
+    )

@@ -1,0 +1,27 @@
+"""The node's own daemons, as /proc shows them."""
+
+import os
+import re
+from pathlib import Path
+
+from runtimehook.host.files import read_text
+
+
+def is_process(root: Path, pid: str, name: str) -> bool:
+    try:
+        # A pod can give its own process any name.
+        return read_text(f"{root}/proc/{pid}/comm") == name and not re.search(
+            r"pod[0-9a-f_-]{32}", read_text(f"{root}/proc/{pid}/cgroup") or ""
+        )
+    except PermissionError:
+        return False
+
+
+def find_process(root: Path, name: str) -> str:
+    pids = filter(str.isdigit, os.listdir(root / "proc")) if (root / "proc").is_dir() else ()
+    return next((pid for pid in pids if is_process(root, pid, name)), "")
+
+
+def flags_of(root: Path, pid: str) -> list[tuple[str, str]]:
+    command = read_text(f"{root}/proc/{pid}/cmdline") if pid else ""
+    return re.findall(r"\0--?([\w-]+)(?:=|\0(?!-))([^\0]*)", command or "")

@@ -1,0 +1,80 @@
+"""What the daemon counts, and the picture of the node that a scrape takes."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from runtimehook.model.node import Cgroup
+
+LATENCY_BUCKETS = (0.0001, 0.0005, 0.001, 0.005, 0.025, 0.1, 0.5, 1.0, 5.0, 30.0)
+
+
+@dataclass(slots=True)
+class Latency:
+    # One count for each bucket, and one for all that is slower.
+    counts: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BUCKETS) + 1))
+    seconds: float = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect_left(LATENCY_BUCKETS, seconds)] += 1
+        self.seconds += seconds
+
+
+@dataclass(slots=True)
+class Counts:
+    calls: Counter[tuple[str, str]] = field(default_factory=Counter)  # by call and result
+    latency: defaultdict[str, Latency] = field(default_factory=lambda: defaultdict(Latency))
+    settings: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # by setting, outcome and cause
+    drift: Counter[str] = field(default_factory=Counter)  # by kind of cgroup
+    late: int = 0
+    preemptions: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Measured:
+    namespace: str
+    pod: str
+    container: str
+    id: str
+    cgroup: Cgroup
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """A container's figures from the kernel. One that it does not keep is None."""
+
+    cpu_seconds: float | None = None
+    periods: int | None = None
+    throttled_periods: int | None = None
+    throttled_seconds: float | None = None
+    memory: int | None = None
+    working_set: int | None = None
+    memory_min: int | None = None
+    # The least memory.min from the container up to the root.
+    protected: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class NodeFigures:
+    rule_matches: Mapping[str, int]
+    unmet: Mapping[str, int]  # containers, by setting
+    free_cpus: int
+    granted_cpus: int
+    waiting: int
+    changed: int
+    contested: int
+    outside_pod: int
+    repaired: int
+    containers: Sequence[Measured]
+
+
+@dataclass(frozen=True, slots=True)
+class Figures:
+    frontend: str
+    mode: str
+    config_digest: str
+    config_valid: bool
+    ready: bool
+    counts: Counts
+    node: NodeFigures | None  # None until there is a usable config

@@ -1,0 +1,47 @@
+"""What is wrong with a node: `facts` gathers the evidence, and the checks are pure functions of it."""
+
+from msgspec import Struct
+
+from runtimehook.report.doctor import cgroups, deployment
+from runtimehook.report.doctor.facts import Facts
+from runtimehook.report.doctor.findings import Finding, Unknown
+
+_CHECKS = (
+    deployment.runtime,
+    deployment.config,
+    cgroups.drivers,
+    cgroups.kubelet_driver,
+    cgroups.outside_pod,
+    cgroups.controllers,
+    cgroups.chain,
+    cgroups.kubelet_managers,
+    deployment.daemon,
+    deployment.nri,
+    deployment.proxy,
+    deployment.require,
+)
+
+
+class Diagnosis(Struct, rename="camel"):
+    node: dict[str, str]
+    findings: list[Finding]
+    unknown: list[Unknown]
+
+
+def diagnose(facts: Facts) -> Diagnosis:
+    results = [result for check in _CHECKS for result in check(facts)]
+    handlers = facts.runtime.handlers if facts.runtime else {}
+    node = {
+        "cgroups": "v2" if facts.node.cgroup_v2 else "cgroup v1, which has no memoryMin, memoryLow or memoryHigh",
+        "runtime": facts.runtime_version or "unknown",
+        "handlers": ", ".join(f"{name} ({driver or 'driver unknown'})" for name, driver in handlers.items())
+        or "unknown",
+        "kubelet": f"{facts.kubelet.driver or 'unknown'} driver",
+        "nri": deployment.nri_state(facts),
+        "daemon": f"{facts.frontend}, {'running' if facts.running else 'not running'}"
+        if facts.frontend
+        else "not installed",
+    }
+    return Diagnosis(
+        node, [one for one in results if isinstance(one, Finding)], [one for one in results if isinstance(one, Unknown)]
+    )

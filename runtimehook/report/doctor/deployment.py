@@ -1,0 +1,144 @@
+"""Checks that the daemon is where kubelet and containerd will call it, with a config that it can use."""
+
+import re
+
+from runtimehook.clients.endpoint import PROXY_ENDPOINT
+from runtimehook.host.containerd import table_name
+from runtimehook.report.doctor.facts import Facts
+from runtimehook.report.doctor.findings import Edit, Finding, Results, Unknown, containerd_fix
+
+_UNADJUSTED = "Containers start with kubelet's values alone."
+
+
+def _release(facts: Facts) -> tuple[int, int] | None:
+    match = re.search(r"(\d+)\.(\d+)", facts.runtime_version)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def runtime(facts: Facts) -> Results:
+    if facts.seen.error:
+        yield Unknown("outside-pod", "where containers are: the runtime does not answer")
+        yield Finding(
+            "runtime-down",
+            "error",
+            "the runtime does not answer",
+            [f"{facts.runtime_socket}: {facts.seen.error}"],
+            "No pod can start, unless this is the wrong socket.",
+            [
+                'Remove "cri" from disabled_plugins in ' + facts.containerd.editable + ", and restart containerd."
+                if "cri" in str(facts.containerd.get("disabled_plugins"))
+                else "Run as root, check `systemctl status containerd`, or set --runtime-endpoint."
+            ],
+        )
+
+
+def config(facts: Facts) -> Results:
+    if error := facts.config_error or (facts.daemon.config_error if facts.daemon and facts.running else ""):
+        yield Finding(
+            "bad-config",
+            "error",
+            "the config file is not usable",
+            [error],
+            "A running daemon keeps its last good config. After a restart it changes nothing and is not ready.",
+            ["Mend the file, and try it with `runtimehook check-config FILE`."],
+        )
+
+
+def daemon(facts: Facts) -> Results:
+    if facts.frontend and not facts.running:
+        unit = f"runtimehook-{facts.frontend}"
+        yield Finding(
+            "daemon-down",
+            "error",
+            "the daemon is not running",
+            ["nothing holds the lock on the state folder"],
+            "kubelet has no runtime, so nothing starts or stops." if facts.frontend == "proxy" else _UNADJUSTED,
+            [f"Read `journalctl -u {unit}`, or the log of the DaemonSet's pod.", f"Run `systemctl start {unit}`."],
+        )
+
+
+def nri_state(facts: Facts) -> str:
+    release, file = _release(facts), facts.containerd
+    if release and release < (1, 7):
+        return "absent"
+    disabled = file.get(*file.nri_table, "disable")
+    if file.error or (disabled is None and release is None):
+        return "on" if facts.nri_socket else "unknown"
+    if disabled or (disabled is None and release and release < (2, 0) and not facts.nri_socket):
+        return "off"
+    if file.get(*file.nri_table, "disable_connections"):
+        return "closed to connections"
+    return "on" if facts.nri_socket else "on, with no socket"
+
+
+def nri(facts: Facts) -> Results:
+    state, file = nri_state(facts), facts.containerd
+    needed = facts.frontend == "nri" or (not facts.frontend and state == "closed to connections")
+    if not needed or state == "on":
+        return
+    if state == "unknown":
+        yield Unknown("nri", f"whether NRI is on: {file.path} does not say, and there is no socket")
+        return
+    header = table_name(file.nri_table)
+    evidence = {
+        "absent": f"this is {facts.runtime_version}, and NRI came with containerd 1.7",
+        "off": f"{file.path} does not have disable = false under {header}",
+        "closed to connections": f"{file.path} has disable_connections = true under {header}",
+    }.get(state, f"{file.path} turns NRI on, and its socket does not exist")
+    fix = containerd_fix(file, (file.nri_table, "disable", "false"), (file.nri_table, "disable_connections", "false"))
+    if state == "absent":
+        fix = ["Run `runtimehook install --mode proxy`, or upgrade containerd."]
+    yield Finding("nri", "error", f"NRI is {state}", [evidence], f"The plugin cannot connect. {_UNADJUSTED}", fix)
+
+
+def proxy(facts: Facts) -> Results:
+    if facts.frontend != "proxy":
+        return
+    kubelet, ours = facts.kubelet, (facts.daemon and facts.daemon.endpoint) or PROXY_ENDPOINT
+
+    def path(endpoint: str) -> str:
+        return re.sub("^(unix:)?/*(var/(?=run/))?", "/", endpoint)
+
+    if not kubelet.running and kubelet.endpoint is None:
+        yield Unknown("kubelet-endpoint", "whether kubelet uses the proxy: no kubelet process was found")
+    elif path(kubelet.endpoint or "") != path(ours):
+        yield Finding(
+            "kubelet-endpoint",
+            "error",
+            "kubelet is not pointed at the proxy",
+            [f"kubelet uses {kubelet.endpoint or 'its default endpoint'}", f"the proxy listens on {ours}"],
+            "Containers get their settings only after they have started, and `require` does not hold.",
+            [
+                f"Set kubelet's --container-runtime-endpoint=unix://{path(ours)}, as `runtimehook install` does.",
+                "Run `systemctl restart kubelet`.",
+            ],
+        )
+
+
+def require(facts: Facts) -> Results:
+    rules = facts.config.rules if facts.config else ()
+    askers = [f"rule {rule.name}" for rule in rules if rule.require]
+    askers += [
+        f"the pod {pod}" for pod in facts.seen.pods if any(re.search(r"(^|/)require\b", key) for key in pod.annotations)
+    ]
+    file, release = facts.containerd, _release(facts)
+    table = (*file.nri_table, "default_validator")
+    enforced = file.get(*table, "enable") and "runtimehook" in str(file.get(*table, "required_plugins"))
+    if not askers or facts.frontend in ("", "proxy") or (facts.frontend == "nri" and enforced):
+        return
+    fix: list[str | Edit] = ["Run `runtimehook install --mode proxy`: only the proxy can enforce it here."]
+    if facts.frontend == "nri" and release and release >= (2, 2):
+        fix = containerd_fix(
+            file,
+            (table, "enable", "true"),
+            (table, "required_plugins", '["runtimehook"]'),
+            (table, "tolerate_missing_plugins_annotation", '"tolerate-missing-plugins.noderesource.dev"'),
+        )
+    yield Finding(
+        "require",
+        "warning",
+        f"`require` does not hold in {facts.frontend} mode while the daemon is down",
+        [f"it is used by {', '.join(askers[:3])}"],
+        "A container that starts meanwhile runs without what it requires until the daemon is back.",
+        fix,
+    )

@@ -1,0 +1,163 @@
+"""The evidence that doctor judges. Whatever cannot be read is None."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
+from runtimehook.clients.endpoint import NRI_SOCKET
+from runtimehook.host.containerd import ContainerdConfig, read_containerd_config
+from runtimehook.host.locate import ProcessGone
+from runtimehook.host.machine import Host
+from runtimehook.host.units import Units
+from runtimehook.host.usage import memory_min
+from runtimehook.model.errors import OperatorError
+from runtimehook.model.node import NOT_ON_HOST, Cgroup, Node, lineage
+from runtimehook.model.records import DaemonRecord
+from runtimehook.model.workload import Driver, Pod, RuntimeInfo, State
+from runtimehook.policy.config import Config
+from runtimehook.store.config_file import ConfigFile
+from runtimehook.store.lock import is_locked
+from runtimehook.store.records import RecordStore
+
+
+@dataclass(frozen=True, slots=True)
+class KubeletFacts:
+    config_path: str
+    running: bool
+    endpoint: str | None
+    flag: str | None
+    stated: str | None
+    # By its cgroups, with the one that shows it.
+    shown: tuple[Driver, str] | None
+
+    @property
+    def driver(self) -> str | None:
+        return self.shown[0] if self.shown else self.flag or self.stated
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """A sandbox's running container or, where it has none, its pause process."""
+
+    pod: Pod
+    name: str
+    cgroup: Cgroup
+    inside_pod: bool
+
+
+@dataclass(slots=True)
+class Seen:
+    runtime: RuntimeInfo | None = None
+    version: str = ""
+    error: str = ""
+    pods: list[Pod] = field(default_factory=list)
+    members: list[Member] = field(default_factory=list)
+    unseen: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    node: Node
+    runtime_socket: Path
+    seen: Seen
+    kubelet: KubeletFacts
+    containerd: ContainerdConfig
+    nri_socket: bool
+    config: Config | None
+    config_error: str
+    frontend: str
+    running: bool
+    daemon: DaemonRecord | None
+    # For each ancestor of a protected container: what it holds, and the sum of those below it.
+    chain: dict[str, tuple[int, int]]
+
+    @property
+    def runtime(self) -> RuntimeInfo | None:
+        return self.seen.runtime
+
+    @property
+    def runtime_version(self) -> str:
+        return self.seen.version
+
+
+async def gather(host: Host, runtime: Runtime, socket: Path, config_file: ConfigFile, state_dir: Path) -> Facts:
+    seen = Seen()
+    try:
+        await _ask(host, runtime, seen)
+    except RuntimeFailure as error:
+        seen.error = str(error)
+    config, config_error = None, ""
+    try:
+        config = config_file.parse(config_file.read())
+    except OperatorError as error:
+        config_error = str(error)
+    running, daemon = is_locked(state_dir), RecordStore(state_dir).load().daemon
+    recorded = [daemon.frontend] if daemon and daemon.frontend != "uninstall" else []
+    frontends = [*recorded * running, *Units(host.root).installed(), *recorded, ""]
+    containerd = read_containerd_config(host.root)
+    nri_socket = (
+        str(containerd.get(*containerd.nri_table, "socket_path") or NRI_SOCKET).lstrip("/").removeprefix("var/")
+    )
+    return Facts(
+        node=host.node(),
+        runtime_socket=socket,
+        seen=seen,
+        kubelet=_kubelet(host, seen.pods),
+        containerd=containerd,
+        nri_socket=(host.root / nri_socket).exists(),
+        config=config,
+        config_error=config_error,
+        frontend=frontends[0],
+        running=running,
+        daemon=daemon,
+        chain=_chain(host, seen.members),
+    )
+
+
+async def _ask(host: Host, runtime: Runtime, seen: Seen) -> None:
+    listing = await runtime.list()
+    with suppress(RuntimeFailure):
+        seen.version = await runtime.version()
+        seen.runtime = await runtime.info()
+    for pod_id in [pod.id for pod in listing.pods.values() if pod.ready]:
+        with suppress(NotFound):
+            sandbox = await runtime.pod(pod_id)
+            pod = sandbox.pod
+            seen.pods.append(pod)
+            running = [one.id for one in listing.containers if one.pod_id == pod_id and one.state is State.RUNNING]
+            processes = [(one.name, one.id, one.pid) for one in [await runtime.container(each) for each in running]]
+            try:
+                hosted = host.place(sandbox) != NOT_ON_HOST
+                for name, runtime_id, pid in (processes or [("(sandbox)", pod_id, sandbox.pid)]) * hosted:
+                    if cgroup := host.locate(pid, runtime_id):
+                        inside = host.place_beside(cgroup, pod.cgroup_parent).inside_pod
+                        seen.members.append(Member(pod, name, cgroup, inside))
+            except ProcessGone:
+                seen.unseen += 1
+
+
+def _kubelet(host: Host, pods: list[Pod]) -> KubeletFacts:
+    files = host.kubelet
+    # The top cgroup of an earlier driver stays until a reboot, so it counts only where it is the only one.
+    paths = [pod.cgroup_parent for pod in pods if pod.qos] or host.kubepods_tops()
+    drivers = {Driver.SYSTEMD if ".slice" in path else Driver.CGROUPFS: path for path in paths}
+    stated = files.config().get("cgroupDriver")
+    return KubeletFacts(
+        config_path=files.config_path(),
+        running=files.running(),
+        endpoint=next(reversed(files.endpoints()), None),
+        flag=files.flags().get("cgroup-driver"),
+        stated=str(stated) if stated else None,
+        shown=drivers.popitem() if len(drivers) == 1 else None,
+    )
+
+
+def _chain(host: Host, members: list[Member]) -> dict[str, tuple[int, int]]:
+    sums: Counter[str] = Counter()
+    for member in members:
+        path = member.cgroup.of("memory") or ""
+        if own := memory_min(host.cgroups, path):
+            sums.update(dict.fromkeys(lineage(path)[:-1], own))
+    return {path: (memory_min(host.cgroups, path) or 0, need) for path, need in sorted(sums.items())}

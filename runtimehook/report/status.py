@@ -1,0 +1,151 @@
+"""What each container should have beside what the kernel holds. It reads the records, so it needs no daemon."""
+
+from msgspec import Struct
+
+from runtimehook.host.machine import Host
+from runtimehook.host.usage import read_usage
+from runtimehook.model.cpuset import CpuSet
+from runtimehook.model.errors import OperatorError, quote, suggest
+from runtimehook.model.figures import Usage
+from runtimehook.model.node import Topology
+from runtimehook.model.records import ContainerRecord, DaemonRecord, PodRecord
+from runtimehook.model.settings import NOTHING, Setting
+from runtimehook.model.workload import State
+from runtimehook.plan.compare import differences
+from runtimehook.report.rows import SettingRow, setting_rows, text_of
+from runtimehook.store.records import Saved
+
+
+class StatusRow(SettingRow, rename="camel"):
+    """`state` is ok, differs, refused, skipped, observed, or given where there is no cgroup to read."""
+
+    kernel: str | None
+
+
+class ContainerStatus(Struct, rename="camel"):
+    name: str
+    id: str
+    state: str
+    late: bool
+    ignored_by: str
+    cgroup: dict[str, str] | None
+    exclusive_cpus: str
+    settings: dict[Setting, StatusRow]
+    memory_protected: int | None
+    periods: int | None
+    throttled_periods: int | None
+    throttled_seconds: float | None
+    rules: dict[str, str]
+    warnings: tuple[str, ...]
+
+
+class PodStatus(Struct, rename="camel"):
+    namespace: str
+    name: str
+    id: str
+    qos_class: str | None
+    outside_pod_cgroup: bool
+    repaired: bool
+    containers: list[ContainerStatus]
+
+
+class NumaMap(Struct, rename="camel"):
+    node: int
+    cores: list[dict[int, str]]  # each CPU's owner
+
+
+class Status(Struct, rename="camel"):
+    daemon_running: bool
+    frontend: str
+    mode: str
+    config_hash: str
+    config_error: str
+    damaged_records: list[str]
+    pods: list[PodStatus]
+    cpus: list[NumaMap]
+
+    @property
+    def fine(self) -> bool:
+        rows = (row for pod in self.pods for one in pod.containers for row in one.settings.values())
+        sound = self.daemon_running and not self.config_error
+        return sound and not any(row.state in ("differs", "refused") for row in rows)
+
+
+def status(host: Host, saved: Saved, running: bool, wanted: str | None) -> Status:
+    daemon = saved.daemon or DaemonRecord(1, "", "")
+    records = sorted(saved.pods.values(), key=lambda record: str(record.pod))
+    chosen = [record for record in records if wanted in (None, str(record.pod), record.pod.name)]
+    if wanted and not chosen:
+        hint = suggest(wanted, [str(record.pod) for record in records]) if 0 < len(records) < 500 else ""
+        raise OperatorError(f"there is no record of a pod called {quote(wanted)}", hint)
+    return Status(
+        daemon_running=running,
+        frontend=daemon.frontend,
+        mode=daemon.mode,
+        config_hash=daemon.config_digest,
+        config_error=daemon.config_error,
+        damaged_records=list(map(str, saved.damaged)),
+        pods=[_pod(host, record, daemon.mode == "observe") for record in chosen],
+        cpus=_cpu_map(host.topology(), daemon, records),
+    )
+
+
+def _pod(host: Host, record: PodRecord, observing: bool) -> PodStatus:
+    pod, outside = record.pod, bool(record.placement and record.placement.misplaces(record.pod))
+    containers = [_container(host, one, observing) for one in record.containers]
+    return PodStatus(pod.namespace, pod.name, pod.id, pod.qos, outside, record.repaired, containers)
+
+
+def _container(host: Host, record: ContainerRecord, observing: bool) -> ContainerStatus:
+    cgroup = record.cgroup if record.state.live else None
+    usage = read_usage(host.cgroups, cgroup) if cgroup else None
+    kernel = host.cgroups.read(cgroup, Setting) if cgroup and usage else NOTHING
+    faults = differences(record.wanted, kernel) if usage else {}
+    if usage and Setting.MEMORY_MIN not in faults and (usage.protected or 0) < (record.wanted.memory_min or 0):
+        faults[Setting.MEMORY_MIN] = "not in effect: an ancestor holds less"
+    rows = {}
+    for setting, row in setting_rows(record).items():
+        state, reason = row.state, row.reason
+        if observing and state == "given":
+            state = "observed"
+        elif not observing and (fault := record.problems.get(setting) if usage is None else faults.get(setting)):
+            state, reason = "differs", record.problems.get(setting, fault)
+        elif state == "given" and usage:
+            state = "ok"
+        rows[setting] = StatusRow(
+            state, row.asked, row.wanted, row.source, reason, row.required, text_of(kernel.get(setting))
+        )
+    exited = cgroup is not None and usage is None
+    usage = usage or Usage()
+    return ContainerStatus(
+        name=record.container.name,
+        id=record.container.id,
+        state=State.EXITED if exited else record.state,
+        late=record.late,
+        ignored_by=record.ignored_by,
+        cgroup=cgroup.paths if cgroup else None,
+        exclusive_cpus=str(record.grant),
+        settings=rows,
+        memory_protected=usage.protected,
+        periods=usage.periods,
+        throttled_periods=usage.throttled_periods,
+        throttled_seconds=usage.throttled_seconds,
+        rules=record.rules,
+        warnings=record.warnings,
+    )
+
+
+def _cpu_map(topology: Topology, daemon: DaemonRecord, records: list[PodRecord]) -> list[NumaMap]:
+    owners: list[tuple[str, CpuSet]] = [
+        ("isolated", topology.isolated),
+        ("reserved", daemon.reserved),
+        *((f"pool:{name}", cpus) for name, cpus in daemon.pools.items()),
+        *((f"{pod.pod}/{one.container.name}", one.grant) for pod in records for one in pod.containers),
+    ]
+    owner = {cpu: name for name, cpus in owners for cpu in cpus}
+    return [
+        NumaMap(
+            node, [{cpu: owner.get(cpu, "shared") for cpu in core.cpus} for core in topology.cores if core.node == node]
+        )
+        for node in sorted({core.node for core in topology.cores})
+    ]

@@ -3,7 +3,7 @@
 After every `settle`:
 - grants are disjoint, and each has as many CPUs as its claim;
 - none has a CPU that is offline, reserved, in a pool or in a rule's list;
-- they leave `minSharedCPUs` to the shared pool, and one CPU to each container that is confined to a list;
+- they leave `minSharedCPUs` to the shared pool, and none took the last CPU of a container that is confined to a list;
 - no running container waits whose claim could be met.
 """
 
@@ -206,7 +206,7 @@ class Grants(Generic[K]):
         for key in sorted(seats, key=rank):
             cpus = seats[key] & self._grantable & self._claims[key].usable - self._granted
             if len(cpus - self._topology.isolated) <= self._spare(self._granted):
-                self._hold(key, EMPTY if self._emptied(self._granted, cpus) else cpus)
+                self._hold(key, cpus)
 
     def _spare(self, granted: CpuSet) -> int:
         """How many more CPUs the shared pool can lose."""

@@ -269,6 +269,14 @@ async def test_a_grant_is_made_whole_when_one_of_its_cpus_goes_offline(world, da
     assert await cpusets(world, owner, shared) == ["2,4", "0-1,5-7"]
 
 
+async def test_a_list_that_came_after_a_grant_does_not_unseat_it_at_a_restart(world):
+    await world.configure(allowAnnotations=TRUSTING)
+    await run(world, "owner", 2, EXCLUSIVE)
+    _, listed = await run(world, "listed", ask={"cpuset": "2-3"})
+    await world.restart_daemon()
+    assert (grants(world), await world.reason(listed, "cpuset")) == (["2-3"], "CPU 2-3 is granted to another container")
+
+
 async def test_isolated_cpus_are_granted_first_and_are_not_shared(make_world):
     world = await make_world(isolated="6-7")
     _, shared = await run(world, "shared")

@@ -19,8 +19,10 @@ def expect_cpus(rig, name, expected):
 # Run by the owner's first command. The pod shares the host's process table, so it sees every container's first process.
 OTHERS = """
 for process in /proc/[0-9]*; do
-    read name <$process/comm && read group <$process/cgroup || continue
-    case "$name $group" in "sleep "*besteffort*|"sh "*besteffort*)
+    read group <$process/cgroup || continue
+    case $group in *besteffort*) ;; *) continue ;; esac
+    name=$(tr -d '\\0' <$process/cmdline)
+    case "$name" in *sleep*9999*)  # not a pause process
         while read key value; do
             [ $key = Cpus_allowed_list: ] && echo other${process#/proc/}=$value
         done <$process/status

@@ -48,7 +48,7 @@ class Machine:
             if not _try_lock(lock):
                 raise NodeError(BUSY)
             console.truncate(0)
-            directory, port = Path(tempfile.mkdtemp(prefix="testnode-")), _free_port()
+            directory, port = Path(tempfile.mkdtemp(prefix="testnode-")), free_port()
             lock.truncate(0)
             json.dump({"name": recipe.name, "image": str(image), "directory": str(directory), "port": port}, lock)
             lock.flush()
@@ -122,7 +122,7 @@ def _locked() -> bool:
         return not _try_lock(lock)
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])

@@ -11,7 +11,8 @@ python=$(readlink -f /usr/bin/python3)
 library=/usr/lib/${{python##*/}}
 modules=($library/lib-dynload/_{{ssl,hashlib,ctypes}}* {VENV}/lib/*/site-packages/grpc/_cython/*.so)
 needed=$(ldd $python "${{modules[@]}}" 2>/dev/null | grep -o '=> /[^ ]*' | cut -c4- | sort -u)
-tar -c -h --hard-dereference -f layer.tar --exclude=test --exclude=sitecustomize.py --exclude='config-3*' /usr/bin/python3 $library \\
+tar -c -h --hard-dereference -f layer.tar --exclude=test --exclude=sitecustomize.py --exclude='config-3*' \\
+    /usr/bin/python3 $library \\
     $needed /lib64/ld-linux-x86-64.so.2 /lib/x86_64-linux-gnu/lib{{dl.so.2,rt.so.1,pthread.so.0}} 2>/dev/null
 tar -r -f layer.tar {VENV} 2>/dev/null
 read -r digest _ < <(sha256sum layer.tar)

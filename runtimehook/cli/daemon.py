@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from pathlib import Path
 
 import grpc
 import uvloop
@@ -17,6 +18,7 @@ from runtimehook.cli.notify import supervised
 from runtimehook.cli.options import Common
 from runtimehook.clients.cri import Runtime
 from runtimehook.clients.endpoint import dial
+from runtimehook.clients.kubernetes import Api
 from runtimehook.engine.calls import Frontend
 from runtimehook.engine.core import Engine
 from runtimehook.host.machine import Host
@@ -34,6 +36,7 @@ class DaemonOptions:
     log_format: str
     reconcile_interval: float
     metrics_address: Address | None
+    kubeconfig: Path | None
 
 
 def run(common: Common, options: DaemonOptions, frontend: Frontend, serving: Serving) -> None:
@@ -46,7 +49,7 @@ async def _serve(common: Common, options: DaemonOptions, frontend: Frontend, ser
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     async with dial(common.runtime) as channel:
         host, store = Host(common.host_root), RecordStore(common.state_dir)
-        engine = Engine(frontend, host, Runtime(channel), common.config, store)
+        engine = Engine(frontend, host, Runtime(channel), common.config, store, Api.find(options.kubeconfig))
         loop.add_signal_handler(signal.SIGHUP, engine.reload)
         for ending in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(ending, stop.set)

@@ -10,8 +10,9 @@ import click
 from runtimehook.cli import daemon
 from runtimehook.cli.daemon import DaemonOptions
 from runtimehook.cli.monitoring import parse_address
-from runtimehook.cli.options import Command, Common, common, option
-from runtimehook.clients.endpoint import NRI_SOCKET, PROXY_ENDPOINT, socket_path
+from runtimehook.cli.options import Command, Common, common, kubeconfig_option, option
+from runtimehook.clients.endpoint import HOOK_DIR, HOOK_FILE, NRI_SOCKET, PROXY_ENDPOINT, socket_path
+from runtimehook.frontends import hook_server as hooks
 from runtimehook.frontends import proxy as cri_proxy
 from runtimehook.frontends.listener import listening
 from runtimehook.frontends.nri import plugin
@@ -33,6 +34,7 @@ def daemon_options(command: Command) -> Command:
         metavar="HOST:PORT",
         help="Where to serve /metrics, /healthz and /readyz.  [default: nowhere]",
     )
+    @kubeconfig_option
     @functools.wraps(command)
     def with_options(shared: Common, **given: Any) -> Any:
         options = DaemonOptions(**{field.name: given.pop(field.name) for field in fields(DaemonOptions)})
@@ -64,3 +66,27 @@ def nri(shared: Common, options: DaemonOptions, nri_socket: Path | None) -> None
     """Run as a containerd NRI plugin."""
     path = nri_socket or shared.host_root / NRI_SOCKET
     daemon.run(shared, options, plugin.FRONTEND, lambda engine, _: connected(engine, path))
+
+
+@click.command("hook-server")
+@option("--listen", metavar="ENDPOINT", default="unix:///run/runtimehook/hook.sock", help="The socket for the proxy.")
+@option("--hook-dir", type=click.Path(path_type=Path), help=f"Where to register.  [default: /{HOOK_DIR}]")
+@option(
+    "--failure-policy",
+    type=click.Choice(["Ignore", "Fail"]),
+    default="Ignore",
+    help="What the proxy does when a hook fails or refuses. `require` needs Fail.",
+)
+@common
+@daemon_options
+def hook_server(
+    shared: Common, options: DaemonOptions, listen: str, hook_dir: Path | None, failure_policy: str
+) -> None:
+    """Run as a hook server behind koord-runtime-proxy."""
+    path, registration = socket_path(listen), (hook_dir or shared.host_root / HOOK_DIR) / HOOK_FILE
+    daemon.run(
+        shared,
+        options,
+        hooks.FRONTEND,
+        lambda engine, _: hooks.serving(engine, path, shared.runtime, registration, failure_policy),
+    )

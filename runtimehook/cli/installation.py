@@ -11,7 +11,7 @@ import click
 
 from runtimehook.cli import output
 from runtimehook.cli.inspection import with_runtime
-from runtimehook.cli.options import DEFAULT_STATE_DIR, Common, common
+from runtimehook.cli.options import DEFAULT_STATE_DIR, Common, common, kubeconfig_option
 from runtimehook.clients.cri import Runtime
 from runtimehook.clients.endpoint import NRI_SOCKET, dial, socket_path
 from runtimehook.engine.give_back import give_back
@@ -50,7 +50,7 @@ class _Installer:
         for line in still_to_do:
             output.say(f"Still to do: {line}")
 
-    async def install(self, mode: str | None) -> list[str]:
+    async def install(self, mode: str | None, kubeconfig: Path | None) -> list[str]:
         options, units = self._options, self._units
         has_nri = (options.host_root / NRI_SOCKET).exists()
         mode = mode or next(iter(units.installed()), "nri" if has_nri else "proxy")
@@ -64,7 +64,7 @@ class _Installer:
         state_dir = options.state_dir.absolute() if options.state_dir != DEFAULT_STATE_DIR else None
         if state_dir and not state_dir.is_dir() and self._change(f"create {state_dir}"):
             state_dir.mkdir(mode=0o700, parents=True)
-        text = service_text(mode, _own_command(), _environment(options, state_dir), state_dir)
+        text = service_text(mode, _own_command(), _environment(options, state_dir, kubeconfig), state_dir)
         changed = self._write(units.service(mode), text)
         if not units.enabling_link(mode).is_symlink() and self._change(f"enable {unit}"):
             units.enabling_link(mode).parent.mkdir(exist_ok=True)
@@ -74,7 +74,7 @@ class _Installer:
             await self._restart(unit, "restart" if running else "start")
         if mode == "proxy":
             return await self._point_kubelet_at_proxy()  # only now that it is known to run
-        return [] if has_nri else ["turn NRI on and restart containerd; runtimehook doctor says how."]
+        return [] if has_nri or mode != "nri" else ["turn NRI on and restart containerd; runtimehook doctor says how."]
 
     async def uninstall(self) -> list[str]:
         options, store = self._options, RecordStore(self._options.state_dir)
@@ -174,11 +174,12 @@ def _own_command() -> list[str]:
     return [script] if script else [sys.executable, "-P", "-m", "runtimehook"]
 
 
-def _environment(options: Common, state_dir: Path | None) -> dict[str, str]:
-    """The daemon gets the common flags that install was given."""
+def _environment(options: Common, state_dir: Path | None, kubeconfig: Path | None) -> dict[str, str]:
+    """The daemon gets the flags that install was given."""
     given = {
         "CONFIG": options.config_path and options.config_path.absolute(),
         "RUNTIME_ENDPOINT": options.runtime_endpoint and socket_path(options.runtime_endpoint),
+        "KUBECONFIG": kubeconfig and kubeconfig.absolute(),
         "STATE_DIR": state_dir,
     }
     return {f"RUNTIMEHOOK_{name}": str(value) for name, value in given.items() if value}
@@ -190,11 +191,12 @@ def _environment(options: Common, state_dir: Path | None) -> dict[str, str]:
     type=click.Choice(MODES),
     help="The front end.  [default: the installed one; else nri where it is on, else proxy]",
 )
+@kubeconfig_option
 @dry_run_flag
 @common
-def install(options: Common, mode: str | None, dry_run: bool) -> None:
+def install(options: Common, mode: str | None, kubeconfig: Path | None, dry_run: bool) -> None:
     """Put a systemd unit in place and start it."""
-    _Installer(options, dry_run).run(lambda installer: installer.install(mode))
+    _Installer(options, dry_run).run(lambda installer: installer.install(mode, kubeconfig))
 
 
 @click.command()

@@ -13,6 +13,7 @@ from runtimehook.model.errors import OperatorError
 _MODULES = {
     "proxy": "daemons",
     "nri": "daemons",
+    "hook-server": "daemons",
     "status": "status",
     "doctor": "inspection",
     "resolve": "inspection",

@@ -38,9 +38,10 @@ def check_config(_: Common, file: Path, as_json: bool) -> None:
 @click.command()
 @click.argument("file", metavar="POD.yaml", type=click.Path(path_type=Path, allow_dash=True))
 @click.option("-n", "--namespace", default="default", show_default=True, help="For a manifest that names none.")
+@click.option("--no-api", is_flag=True, help="As a daemon that has no access to the Kubernetes API would decide.")
 @json_flag
 @common
-def explain(options: Common, file: Path, namespace: str, as_json: bool) -> None:
+def explain(options: Common, file: Path, namespace: str, no_api: bool, as_json: bool) -> None:
     """Show what a manifest would get, and why.
 
     Takes pods, workloads with a pod template, and lists of them; - reads standard input.
@@ -53,7 +54,7 @@ def explain(options: Common, file: Path, namespace: str, as_json: bool) -> None:
     if not pods:
         raise OperatorError(f"{file} has no pod", "Give a Pod, or a workload such as a Deployment.")
     node, node_name = explaining.choose_node(options.host_root, named=options.named_root is not None)
-    report = explaining.explain(options.config.load(), node, node_name, pods)
+    report = explaining.explain(options.config.load(), node, node_name, pods, api=not no_api)
     if as_json:
         output.print_json(report)
     else:
@@ -82,6 +83,8 @@ def _print_explanation(report: explaining.Explanation) -> None:
                 output.table(("SETTING", "ASKED", "GETS", "SOURCE"), rows, indent=2)
             else:
                 output.say(f"  ignored by {container.ignored_by}" if container.ignored_by else "  nothing is asked")
+            if pod.uses_api:
+                output.say("  the memory request needs the Kubernetes API; --no-api shows the result without it")
             output.print_rules(container.rules)
             for warning in container.warnings:
                 output.say(f"  warning: {warning}")

@@ -58,3 +58,9 @@ def common(command: Command) -> Command:
 
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+kubeconfig_option = option(
+    "--kubeconfig",
+    type=click.Path(path_type=Path, dir_okay=False),
+    metavar="FILE",
+    help="For memory requests and Events; kubelet's will do.  [default: the pod's service account, if any]",
+)

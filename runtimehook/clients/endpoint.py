@@ -17,6 +17,8 @@ _PLAIN = "run/containerd/containerd.sock"
 # Not through var/run, an absolute link that would lead out of --host-root.
 NRI_SOCKET = "run/nri/nri.sock"
 PROXY_ENDPOINT = "unix:///run/runtimehook/cri.sock"
+HOOK_DIR = "etc/runtime/hookserver.d"
+HOOK_FILE = "runtimehook.json"
 
 _HUGE = 2**31 - 1
 # A limit of ours could only fail a call that kubelet and containerd both accept. Error text travels as metadata.

@@ -23,6 +23,8 @@ class Frontend:
     deadlines: Deadlines  # NRI learns its own when it connects
     # The runtime runs no update while it waits for our answer, and shows us our own updates.
     inside_runtime: bool = False
+    # It learns how each call ended, and of every removal. Without that a grant could leak.
+    sees_outcomes: bool = True
     endpoint: str = ""  # where it listens
 
 
@@ -89,4 +91,9 @@ class Unsure:
     id: str = ""
 
 
-Event = SandboxUp | SandboxDown | Created | CreateFailed | Started | Updated | Exited | Unsure
+@dataclass(frozen=True, slots=True)
+class Changed:
+    """Something has come or gone, which a list of the runtime will show."""
+
+
+Event = Changed | SandboxUp | SandboxDown | Created | CreateFailed | Started | Updated | Exited | Unsure

@@ -2,14 +2,18 @@
 
 import asyncio
 import logging
+from functools import partial
 from typing import Any
 
 from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
+from runtimehook.clients.kubernetes import Api
 from runtimehook.engine.ancestors import AncestorWriter
 from runtimehook.engine.calls import Frontend
 from runtimehook.engine.containers import ContainerWriter
 from runtimehook.engine.journal import Journal
+from runtimehook.engine.notices import Notices
 from runtimehook.engine.reconcile import Reconciler
+from runtimehook.engine.requests import RequestFetcher
 from runtimehook.engine.workers import Workers
 from runtimehook.host.locate import ProcessGone
 from runtimehook.host.machine import Host
@@ -17,6 +21,7 @@ from runtimehook.model.figures import Counts
 from runtimehook.model.records import PodRecord
 from runtimehook.model.workload import SeenPod, State
 from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.records import pod_record
 from runtimehook.plan.slots import Sandbox, Slot
 from runtimehook.store.records import Saved
 
@@ -33,6 +38,7 @@ class Context:
         journal: Journal,
         saved: Saved,
         counts: Counts,
+        api: Api | None,
     ) -> None:
         self.frontend, self.ledger, self.host, self.runtime, self.journal = frontend, ledger, host, runtime, journal
         self.counts = counts
@@ -40,11 +46,16 @@ class Context:
         self.containers = ContainerWriter(self)
         self.reconciler = Reconciler(self, saved)
         self.placements: Workers[Sandbox] = Workers("placements", self._place)
+        self.requests = RequestFetcher(self, api)
+        self.notices = Notices(ledger, api)
+        self._pod_record = partial(pod_record, ledger)
         self._workers: tuple[Workers[Any], ...] = (
             self.reconciler.workers,
             self.placements,
             self.containers.workers,
             self.ancestors.workers,
+            self.requests.workers,
+            self.notices.workers,
         )
 
     def flush(self) -> None:
@@ -56,10 +67,15 @@ class Context:
             slot = ledger.dirty_slots.pop()
             if not slot.run.state.live:
                 containers.workers.release(slot)
-            elif slot.run.state is State.RUNNING or containers.unsent(slot):
+                continue
+            self.notices.review(slot)
+            if slot.run.state is State.RUNNING or containers.unsent(slot):
                 containers.workers.mark(slot)
         while ledger.dirty_records:
-            self.journal.mark(PodRecord, ledger.dirty_records.pop(), ledger.record)
+            pod_id = ledger.dirty_records.pop()
+            self.journal.mark(PodRecord, pod_id, self._pod_record)
+            if sandbox := ledger.sandboxes.get(pod_id):
+                self.requests.consider(sandbox)
 
     def hold(self, slot: Slot, token: object) -> None:
         """Keeps our own writes off a container while somebody else's call to the runtime is under way."""
@@ -73,6 +89,7 @@ class Context:
             self.counts.late += 1
             self.ledger.dirty_records.add(slot.sandbox.pod.id)
             log.warning("container started without its settings; applying them late", slot.log_fields())
+            self.notices.post(slot.sandbox.pod, slot.name, "SettingLate", "got its settings after it had started")
 
     async def idle(self) -> None:
         """Waits until no work is under way. A retry that is only scheduled does not count."""

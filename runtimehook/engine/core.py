@@ -6,9 +6,11 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from copy import copy, deepcopy
+from dataclasses import replace
 from functools import partial
 
 from runtimehook.clients.cri import Runtime
+from runtimehook.clients.kubernetes import Api, ApiFailure
 from runtimehook.engine import repair
 from runtimehook.engine.calls import Decision, Event, Frontend, Unsure
 from runtimehook.engine.census import census
@@ -26,6 +28,8 @@ from runtimehook.model.figures import Counts, Figures
 from runtimehook.model.records import DaemonRecord
 from runtimehook.model.workload import Container, Pod, Resources
 from runtimehook.plan.ledger import Ledger
+from runtimehook.policy.config import Config
+from runtimehook.policy.resolve import needs_requests
 from runtimehook.store.config_file import ConfigFile
 from runtimehook.store.records import DAEMON, RecordStore
 
@@ -34,7 +38,13 @@ log = logging.getLogger(__name__)
 
 class Engine:
     def __init__(
-        self, frontend: Frontend, host: Host, runtime: Runtime, config: ConfigFile, store: RecordStore
+        self,
+        frontend: Frontend,
+        host: Host,
+        runtime: Runtime,
+        config: ConfigFile,
+        store: RecordStore,
+        api: Api | None = None,
     ) -> None:
         self.frontend, self._host, self._runtime, self._store = copy(frontend), host, runtime, store
         # Set by a front end that must connect to be called: why it is not connected.
@@ -43,7 +53,7 @@ class Engine:
         self.context: Context | None = None
         self._lifecycle: Lifecycle | None = None
         self._drift: Drift | None = None
-        self._counts = Counts()
+        self._counts, self._api = Counts(), api
         self._loaded = asyncio.Event()
         self._journal = Journal(store)
         self._ticks: Workers[None] = Workers("tick", self._tick, longest_retry=10)
@@ -71,10 +81,10 @@ class Engine:
         """The barrier before a container's first instruction. Raises Refused."""
         await self._decide("start", {"id": container_id}, lambda lifecycle: lifecycle.start(container_id, pid))
 
-    async def update(self, container_id: str, asked: Resources) -> Decision:
+    async def update(self, container_id: str, asked: Resources, last_reply: str = "") -> Decision:
         """Takes kubelet's new values, which stay provisional until the Updated event. Raises Refused."""
         return await self._decide(
-            "update", {"id": container_id}, lambda lifecycle: lifecycle.update(container_id, asked)
+            "update", {"id": container_id}, lambda lifecycle: lifecycle.update(container_id, asked, last_reply)
         )
 
     def observe(self, event: Event) -> None:
@@ -120,6 +130,7 @@ class Engine:
             self._loaded.set()
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._follow_runtime())
+                tasks.create_task(self._prepare_api())
                 while interval:
                     await asyncio.sleep(interval)
                     self.reload()
@@ -141,6 +152,8 @@ class Engine:
         await self._journal.flush()
         await self._journal.workers.close()
         self._host.systemd.close()
+        if self._api:
+            await self._api.close()
 
     async def _decide(
         self, call: str, about: dict[str, object], decide: Callable[[Lifecycle], Awaitable[Decision | None]]
@@ -174,6 +187,14 @@ class Engine:
         async for _ in self._runtime.reconnections():
             self.observe(Unsure())
 
+    async def _prepare_api(self) -> None:
+        try:
+            if self._api:
+                await self._api.prepare()
+                log.info("the Kubernetes API's credentials are loaded")
+        except ApiFailure as error:
+            log.warning("cannot use the Kubernetes API yet; each fetch will try again", {"error": error})
+
     def _follow_hotplug(self) -> None:
         """cgroup v1 fails a start whose cpuset names an offline CPU, so a create cannot wait for the next tick."""
         if self.context and (topology := self._host.topology()) != self.context.ledger.node.topology:
@@ -183,10 +204,17 @@ class Engine:
         node = await asyncio.to_thread(self._host.node)  # kubelet's files are on a disk, which may stall
         changed = await self.configuration.refresh()
         config = self.configuration.config
+        if not self.frontend.sees_outcomes:
+            node = replace(node, no_grants=f"exclusive CPUs are unsupported in {self.frontend.name} mode")
+            if changed and config and config.limits.repair_cgroup_parent:
+                log.warning(f"repairCgroupParent is unsupported in {self.frontend.name} mode")
         if config and self.context is None:
             saved = await asyncio.to_thread(self._store.load)
             ledger = Ledger(node, config.limits, partial(settings_for, config), guard)
-            self.context = Context(self.frontend, ledger, self._host, self._runtime, self._journal, saved, self._counts)
+            self.context = Context(
+                self.frontend, ledger, self._host, self._runtime, self._journal, saved, self._counts, self._api
+            )
+            self.context.requests.needed = lambda pod: needs_requests(self.configuration.config or Config(), pod)
             self._drift = Drift(self.context)
             self._lifecycle = Lifecycle(self.context)
             self.context.reconciler.request()

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from runtimehook.clients.cri import NotFound, RuntimeFailure
 from runtimehook.engine import barrier, neighbours, repair
 from runtimehook.engine.calls import (
+    Changed,
     Created,
     CreateFailed,
     Decision,
@@ -25,6 +26,7 @@ from runtimehook.model.errors import Refused
 from runtimehook.model.records import Stamp, encode
 from runtimehook.model.settings import NOTHING, show
 from runtimehook.model.workload import Container, Pod, Resources, State
+from runtimehook.plan.recall import without_replay
 from runtimehook.plan.slots import Run, Sandbox, Slot
 
 log = logging.getLogger(__name__)
@@ -49,17 +51,23 @@ class Lifecycle:
         # The runtime's copy of the pod comes first: a later create may carry annotations edited since.
         if not self._reconciler.synced or (pod.id not in self._ledger.sandboxes and not pid):
             await within(deadline, self._reconciler.run_once())
+        if not pod.id:  # the caller knows it by its UID alone
+            known = (one.pod for one in reversed(self._ledger.sandboxes.values()) if one.pod.uid == pod.uid)
+            if (pod := next(known, pod)).id == "":
+                return Decision()
         sandbox = self._sandbox(pod, pid)
         # Inside the runtime nothing can be done for a sandbox before its first container.
         first = self._frontend.inside_runtime and not sandbox.slots
         repaired = sandbox.repaired or (first and await repair.decide(self._context, sandbox.pod, deadline))
-        if sandbox.placement is None and (repaired or self._ledger.concerns(sandbox, container)):
+        await self._context.requests.wait(sandbox, deadline)
+        settings = self._ledger.settings_for(sandbox, container)
+        if sandbox.placement is None and (repaired or settings.asks or self._ledger.grants.supply.granted):
             await within(deadline, self._context.placements.settled([sandbox]))
         if repaired:
             self._ledger.repair(sandbox)
         finished: list[Slot] = []
         await within(deadline, self._find_finished(sandbox, container.name, finished))
-        if not finished and self._ledger.runs_short(sandbox, container):
+        if not finished and self._ledger.runs_short(sandbox, container, settings):
             await within(deadline, self._reconciler.run_once())  # a holder may have gone without an event
         return self._decide(self._sandbox(pod, pid), container, finished)
 
@@ -89,6 +97,7 @@ class Lifecycle:
             slot = ledger.admit(sandbox, container, [one for one in finished if not one.run.state.live])
         except Refused as refusal:
             context.counts.settings.update((key, "refused", cause) for key, cause in refusal.causes.items())
+            context.notices.post(sandbox.pod, container.name, "SettingRefused", str(refusal))
             log.warning("create refused", {"pod": str(sandbox.pod), "container": container.name, "reason": refusal})
             raise
         self._writes.release(slot)
@@ -98,7 +107,9 @@ class Lifecycle:
         parent = sandbox.pod.own_cgroup if sandbox.repaired else ""
         if not values:
             return Decision(ticket=ticket, parent=parent)
-        stamp = encode(Stamp(1, container.resources, values, ledger.grant(slot))).decode()
+        stamp = encode(
+            Stamp(1, container.resources, values, ledger.grant(slot), slot.run.container.memory_request)
+        ).decode()
         moves = neighbours.narrow_in_reply(context, slot) if self._frontend.inside_runtime else {}
         return Decision(context.containers.patch(values), stamp, ticket, parent, moves)
 
@@ -124,7 +135,7 @@ class Lifecycle:
         self._ledger.advance(slot, State.STARTING)
         self._reconciler.touch(run.id)
 
-    async def update(self, container_id: str, asked: Resources) -> Decision:
+    async def update(self, container_id: str, asked: Resources, last_reply: str) -> Decision:
         context, ledger = self._context, self._ledger
         deadline = after(self._frontend.deadlines.start)
         slot = await self._find(container_id)
@@ -136,9 +147,13 @@ class Lifecycle:
             target = ledger.note_changing(slot)
             run.arriving = target.cpuset
             return Decision(context.containers.patch(target))
+        asked, replayed = without_replay(asked, last_reply, run.container.resources)
+        run.changed |= replayed  # so that the reply replaces them, with kubelet's values if ours are no longer wanted
         ledger.check_resize(slot, run.container.resources.updated(asked))
         context.hold(slot, "update")
         self._reconciler.touch(run.id)
+        context.requests.refresh(slot.sandbox)
+        await context.requests.wait(slot.sandbox, after(self._frontend.deadlines.lookup))
         if not self._frontend.inside_runtime:
             await within(deadline, self._writes.paused(slot))
         if slot.run is not run or not run.state.live:
@@ -153,7 +168,11 @@ class Lifecycle:
         # An override under NRI loses kubelet's swap limit, so there is none where the spec will be right without.
         unaided = (run.sent | asked.values()).only(run.offered.settings())
         needed = run.offered and (run.stale or unaided != run.offered or not self._frontend.inside_runtime)
-        return Decision(context.containers.patch(run.offered) if needed else None)
+        if not needed:
+            return Decision()
+        return Decision(
+            context.containers.patch(run.offered), encode(Stamp(1, run.container.resources, run.offered)).decode()
+        )
 
     def _is_echo(self, run: Run, asked: Resources) -> bool:
         # Some runtimes drop `unified` on the way to us.
@@ -163,6 +182,8 @@ class Lifecycle:
     def observe(self, event: Event) -> None:
         ledger = self._ledger
         match event:
+            case Changed():
+                self._reconciler.request()
             case SandboxUp(pod, pid):
                 self._sandbox(pod, pid)
             case SandboxDown(pod_id):
@@ -268,6 +289,7 @@ class Lifecycle:
         plan, fields = self._ledger.plan(slot), slot.log_fields()
         for warning in slot.settings.warnings:
             log.warning("annotation not used", {**fields, "reason": warning})
+            self._context.notices.post(slot.sandbox.pod, slot.name, "AnnotationNotUsed", warning)
         for setting, outcome in plan.outcomes.items():
             self._context.counts.settings[setting, outcome.state, outcome.cause] += 1
             given = show(setting, plan.values.get(setting)) if outcome.state == "given" else outcome.state

@@ -17,6 +17,7 @@ from runtimehook.host.locate import ProcessGone
 from runtimehook.model.records import ContainerRecord
 from runtimehook.model.workload import ListedContainer, Listing, SeenContainer, SeenPod, State
 from runtimehook.plan.recall import Recollection
+from runtimehook.plan.records import container_record
 from runtimehook.plan.slots import Sandbox
 from runtimehook.store.records import Saved
 
@@ -186,6 +187,8 @@ class Reconciler:
                         found.append((sandbox, memory))
                         pids[seen.id] = seen.pid
         for slot, (_, memory) in zip(ledger.adopt(found), found, strict=True):
+            if memory.known and not self.synced:
+                context.notices.review(slot, quietly=True)  # an earlier daemon has said it
             if slot.run.state is State.RUNNING:
                 with guard(slot.log_fields()), suppress(ProcessGone):
                     context.containers.locate(slot, pids[slot.run.id])
@@ -194,7 +197,7 @@ class Reconciler:
 
     def _record(self, seen: SeenContainer) -> ContainerRecord | None:
         if slot := self._ledger.by_id.get(seen.id):
-            return self._ledger.container_record(slot)
+            return container_record(self._ledger, slot)
         saved = self._saved.pods.get(seen.pod_id)
         return next((one for one in saved.containers if one.container.id == seen.id), None) if saved else None
 

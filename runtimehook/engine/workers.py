@@ -8,7 +8,6 @@ from typing import Generic, TypeVar
 from runtimehook.engine.guard import guard
 
 K = TypeVar("K", bound=Hashable)
-_FIRST_RETRY = 0.1
 
 
 @dataclass(slots=True)
@@ -25,10 +24,12 @@ class _Job:
 class Workers(Generic[K]):
     """`settle` returns False to be run again, after a delay that doubles up to `longest_retry` seconds."""
 
-    def __init__(self, name: str, settle: Callable[[K], Awaitable[bool]], longest_retry: float = 300) -> None:
+    def __init__(
+        self, name: str, settle: Callable[[K], Awaitable[bool]], longest_retry: float = 300, first_retry: float = 0.1
+    ) -> None:
         self._name = name
         self._settle = settle
-        self._longest_retry = longest_retry
+        self._first_retry, self._longest_retry = first_retry, longest_retry
         self._jobs: dict[K, _Job] = {}
         self._closed = False
 
@@ -115,7 +116,7 @@ class Workers(Generic[K]):
                 job.timer.cancel()
             job.timer, job.task = None, asyncio.create_task(self._run(key, job))
         elif job.failures:
-            self.mark_later(key, min(_FIRST_RETRY * 2 ** min(job.failures - 1, 20), self._longest_retry))
+            self.mark_later(key, min(self._first_retry * 2 ** min(job.failures - 1, 20), self._longest_retry))
         elif not job.timer:
             del self._jobs[key]
 

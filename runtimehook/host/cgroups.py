@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from cgroupspy.controllers import CpuController, CpuSetController
+from cgroupspy.controllers import CpuController, CpuSetController, MemoryController
 from cgroupspy.interfaces import IntegerFile
 from cgroupspy.nodes import Node
 
@@ -77,7 +77,7 @@ class CgroupsV2(Cgroups):
         if setting.controller == "cpuset":
             name = f"{directory}/{_CPUSET_FILES[setting]}"
             return read_list(name + ".effective") or read_list(name)
-        words = (read_text(f"{directory}/{UNIFIED.get(setting, 'cpu.max')}") or "").split()
+        words = (read_text(f"{directory}/{_V2_FILES.get(setting, 'cpu.max')}") or "").split()
         if not words:
             return None
         word = words[-1] if setting is Setting.CPU_PERIOD else words[0]
@@ -92,6 +92,8 @@ class CgroupsV2(Cgroups):
 
 _CPUSET_FILES = {Setting.CPUSET: "cpuset.cpus", Setting.CPUSET_MEMS: "cpuset.mems"}
 
+_V2_FILES = UNIFIED | {Setting.CPU_SHARES: "cpu.weight", Setting.MEMORY_LIMIT: "memory.max"}
+
 
 class _Cpu(CpuController):  # type: ignore[misc]
     # cgroupspy would accept an attribute that it does not know, and write nothing.
@@ -104,7 +106,11 @@ _V1_ATTRIBUTES: dict[Setting, tuple[Any, str]] = {
     Setting.CPU_QUOTA: (_Cpu, "cfs_quota_us"),
     Setting.CPU_PERIOD: (_Cpu, "cfs_period_us"),
     Setting.CPU_BURST: (_Cpu, "cfs_burst_us"),
+    Setting.CPU_SHARES: (_Cpu, "shares"),
+    Setting.MEMORY_LIMIT: (MemoryController, "limit_in_bytes"),
 }
+# v1 has no word for no memory limit, and shows the largest that it can count.
+_V1_NO_LIMIT = 2**62
 
 
 class CgroupsV1(Cgroups):
@@ -134,7 +140,9 @@ class CgroupsV1(Cgroups):
             if error.errno in ABSENT:
                 return None
             raise
-        return CpuSet.of(value) if isinstance(value, set) else UNLIMITED if value is None else int(value)
+        if isinstance(value, set):
+            return CpuSet.of(value)
+        return UNLIMITED if value is None or int(value) >= _V1_NO_LIMIT else int(value)
 
     def _write(self, directory: str, setting: Setting, value: Value) -> None:
         if self._read(directory, setting) is None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from runtimehook.host.files import read_text
 
-MODES = ("nri", "proxy")
+MODES = ("nri", "proxy", "hook-server")
 _ADMIN = "etc/systemd/system"
 # Where `systemctl set-property --runtime` writes, for a unit with a file and for a transient one.
 _PROPERTY_FOLDERS = ("run/systemd/system.control", "run/systemd/transient")

@@ -63,6 +63,7 @@ class Node:
     page_size: int = 4096
     unsupported: Mapping[Setting, str] = field(default_factory=dict)
     kubelet: Kubelet = Kubelet()
+    no_grants: str = ""  # why the front end in use can grant no CPUs
 
 
 class Cgroup(Struct, frozen=True):

@@ -91,3 +91,8 @@ def show_bytes(size: int) -> str:
 
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
+
+
+def parse_api_quantity(text: str) -> int:
+    """A quantity that a program wrote, rounded up as Kubernetes does. Nothing is below 0."""
+    return 0 if text.startswith("-") else min(math.ceil(_quantity(text, "512Mi")), UNLIMITED)

@@ -29,6 +29,7 @@ class Stamp(_Stored, frozen=True):
     original: Resources
     values: Values
     grant: CpuSet = EMPTY
+    memory_request: int | None = None
 
 
 class ContainerRecord(_Stored, frozen=True):

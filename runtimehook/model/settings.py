@@ -24,6 +24,9 @@ class Setting(StrEnum):
     MEMORY_MIN = "memoryMin"
     MEMORY_LOW = "memoryLow"
     MEMORY_HIGH = "memoryHigh"
+    # Only Koordinator's batch resources ask for these two.
+    CPU_SHARES = "cpuShares"
+    MEMORY_LIMIT = "memoryLimit"
 
     @property
     def controller(self) -> str:
@@ -54,6 +57,8 @@ class Values(Struct, frozen=True, omit_defaults=True, rename="camel"):
     memory_min: int | None = None
     memory_low: int | None = None
     memory_high: int | None = None
+    cpu_shares: int | None = None
+    memory_limit: int | None = None
 
     @classmethod
     def of(cls, values: Mapping[Setting, Value | None]) -> "Values":
@@ -97,7 +102,7 @@ def show(setting: Setting, value: Value | None) -> str:
     """A value as people read it."""
     if value is None:
         return "-"
-    if isinstance(value, CpuSet) or value == UNLIMITED:
+    if isinstance(value, CpuSet) or value == UNLIMITED or setting is Setting.CPU_SHARES:
         return kernel_text(value)
     return show_bytes(value) if setting.controller == "memory" else f"{value}us"
 
@@ -117,8 +122,23 @@ class Pool:
     name: str
 
 
+@dataclass(frozen=True, slots=True)
+class Bound:
+    """The CPUs that a scheduler has chosen for a whole pod."""
+
+    cpus: CpuSet
+    exclusive: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Throttle:
+    """A memory.high this far along the way from the request to the limit."""
+
+    share: Percent
+
+
 # A number is millicores for the quota, microseconds for the period and bytes for memory.
-Wish = CpuSet | Keyword | Pool | Percent | int
+Wish = CpuSet | Keyword | Pool | Bound | Throttle | Percent | int
 
 
 class Cause(StrEnum):
@@ -146,6 +166,8 @@ class Ask:
     refusal: str = ""
     note: str = ""
     cause: Cause = Cause.NOT_ALLOWED  # of the refusal
+    # To the lifted quota that CPUs of the pod's own imply.
+    gives_way: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,6 +179,7 @@ class Settings:
     ignored_by: str = ""
     warnings: tuple[str, ...] = ()
     priority: int = 0
+    memory_request: int | None = None  # where it is not the one in the pod's spec
     # Each rule's first failing key; empty for a rule that matches.
     rules: Mapping[str, str] = field(default_factory=dict)
 

@@ -70,6 +70,8 @@ class Resources(Struct, frozen=True, omit_defaults=True, rename="camel"):
         return cls(
             cpu_period=values.cpu_period or 0,
             cpu_quota=-1 if values.cpu_quota == UNLIMITED else values.cpu_quota or 0,
+            cpu_shares=values.cpu_shares or 0,
+            memory_limit=-1 if values.memory_limit == UNLIMITED else values.memory_limit or 0,
             cpuset_cpus=str(values.cpuset or ""),
             cpuset_mems=str(values.cpuset_mems or ""),
             unified={UNIFIED[setting]: kernel_text(value) for setting, value in values.items() if setting in UNIFIED},
@@ -80,6 +82,8 @@ class Resources(Struct, frozen=True, omit_defaults=True, rename="camel"):
         found: dict[Setting, Value | None] = {
             Setting.CPU_PERIOD: self.cpu_period or None,
             Setting.CPU_QUOTA: UNLIMITED if self.cpu_quota < 0 else self.cpu_quota or None,
+            Setting.CPU_SHARES: self.cpu_shares or None,
+            Setting.MEMORY_LIMIT: UNLIMITED if self.memory_limit < 0 else self.memory_limit or None,
             Setting.CPUSET: _cpuset(self.cpuset_cpus),
             Setting.CPUSET_MEMS: _cpuset(self.cpuset_mems),
         }
@@ -120,9 +124,17 @@ def _cpuset(text: str) -> CpuSet | None:
         return None
 
 
+RESOURCE_STATUS = "scheduling.koordinator.sh/resource-status"
+BATCH_SPEC = "node.koordinator.sh/extended-resource-spec"
+MEMORY_QOS = "koordinator.sh/memoryQOS"
+CPU_BURST = "koordinator.sh/cpuBurst"
+KOORDINATOR_KEYS = (RESOURCE_STATUS, BATCH_SPEC, MEMORY_QOS, CPU_BURST)
+
+
 def own_annotations(annotations: Mapping[str, str]) -> dict[str, str]:
     """Only the annotations meant for us. The others can be large and can hold secrets, so they are never kept."""
-    return {key: annotations[key] for key in annotations if "runtimehook" in key.lower().replace("-", "")}
+    keys = (key for key in annotations if key in KOORDINATOR_KEYS or "runtimehook" in key.lower().replace("-", ""))
+    return {key: annotations[key] for key in keys}
 
 
 class Pod(Struct, frozen=True, omit_defaults=True, rename="camel"):
@@ -161,6 +173,7 @@ class Container(Struct, frozen=True, omit_defaults=True, rename="camel"):
     resources: Resources = Resources()
     id: str = ""
     pinned: bool = False
+    memory_request: int | None = None  # from the Kubernetes API
 
     @classmethod
     def requested(cls, name: str, resources: Resources, container_id: str = "") -> "Container":
@@ -168,10 +181,26 @@ class Container(Struct, frozen=True, omit_defaults=True, rename="camel"):
 
 
 def memory_request(pod: Pod, container: Container) -> int | None:
-    """CRI carries no memory request: it is known only where the QoS class implies it."""
+    """CRI carries no memory request: without the API, it is known only where the QoS class implies it."""
     if pod.qos is Qos.GUARANTEED:
         return max(container.resources.memory_limit, 0)
-    return 0 if pod.qos is Qos.BEST_EFFORT else None
+    return 0 if pod.qos is Qos.BEST_EFFORT else container.memory_request
+
+
+class Requests(Struct, frozen=True):
+    """A pod's memory requests by container, and whether a resize waits for kubelet to admit it."""
+
+    memory: dict[str, int]
+    pending: bool = False
+
+
+class Notice(Struct, frozen=True):
+    """A Kubernetes Event on a pod."""
+
+    pod: Pod
+    reason: str
+    message: str
+    warning: bool
 
 
 class SeenPod(Struct, frozen=True):

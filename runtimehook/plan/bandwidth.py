@@ -1,4 +1,4 @@
-"""A container's CFS quota, period and burst."""
+"""A container's CFS shares, quota, period and burst."""
 
 from runtimehook.model.quantity import UNLIMITED, Percent
 from runtimehook.model.settings import Cause, Setting
@@ -8,15 +8,17 @@ from runtimehook.plan.draft import Draft
 
 def give_bandwidth(draft: Draft) -> None:
     original = draft.container.resources
+    if isinstance(shares := draft.wish(Setting.CPU_SHARES), int):
+        draft.give(Setting.CPU_SHARES, shares, "cgroup v2 shows it as a cpu.weight" * draft.node.cgroup_v2)
     millicores = draft.wish(Setting.CPU_QUOTA)
     quota = original.quota
-    if isinstance(millicores, int):
+    if isinstance(millicores, int) and not (draft.placed and draft.settings.asks[Setting.CPU_QUOTA].gives_way):
         quota = UNLIMITED if millicores == UNLIMITED else quota_for(millicores, original.period)
         draft.give(Setting.CPU_QUOTA, quota)
-    elif draft.grant and not draft.obstacle(Setting.CPU_QUOTA):
+    elif draft.placed and not draft.obstacle(Setting.CPU_QUOTA):
         # Its CPUs are its limit. A quota of the same size would still throttle it now and then.
         quota = UNLIMITED
-        draft.imply(Setting.CPU_QUOTA, quota, "exclusive CPUs")
+        draft.imply(Setting.CPU_QUOTA, quota, "exclusive CPUs" if draft.grant else "the scheduler's cpuset")
 
     period = draft.wish(Setting.CPU_PERIOD)
     if isinstance(period, int):

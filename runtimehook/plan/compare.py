@@ -1,5 +1,7 @@
 """Whether the kernel shows what it should."""
 
+import math
+
 from runtimehook.model.quantity import UNLIMITED, ceil_div
 from runtimehook.model.settings import Setting, Values, show
 from runtimehook.model.workload import DEFAULT_PERIOD
@@ -11,8 +13,16 @@ def differences(target: Values, kernel: Values) -> dict[Setting, str]:
         if kernel.get(setting) is not None
         else "not applied: the cgroup has no file for it, so its controller is off there"
         for setting, value in target.items()
-        if kernel.get(setting) != value and not (setting is Setting.CPU_QUOTA and _rounded(target, kernel))
+        if kernel.get(setting) != value
+        and not (setting is Setting.CPU_QUOTA and _rounded(target, kernel))
+        and not (setting is Setting.CPU_SHARES and kernel.cpu_shares in _weights(target.amount(setting)))
     }
+
+
+def _weights(shares: int) -> tuple[int, int]:
+    """What cgroup v2 shows for shares, by runc's formula before 1.3.2 and by the one since."""
+    power = math.log2(shares)
+    return 1 + (shares - 2) * 9999 // 262142, math.ceil(10 ** ((power**2 + 125 * power) / 612 - 7 / 34))
 
 
 def _rounded(target: Values, kernel: Values) -> bool:

@@ -4,7 +4,7 @@ from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import no_such_pool
 from runtimehook.model.node import Node, Placement
 from runtimehook.model.quantity import show_bytes
-from runtimehook.model.settings import Cause, Keyword, Pool, Setting
+from runtimehook.model.settings import Bound, Cause, Keyword, Pool, Setting, Settings
 from runtimehook.plan.draft import Draft
 from runtimehook.plan.grants import Claim
 
@@ -19,11 +19,21 @@ def usable_mems(node: Node, placement: Placement | None) -> CpuSet:
     return placement.mems if placement and placement.mems else node.topology.mems
 
 
+def is_pod_wide(settings: Settings) -> bool:
+    """Whether the grant that is asked for is one that all the pod's containers share."""
+    ask = settings.asks.get(Setting.CPUSET)
+    return ask is not None and isinstance(ask.wish, Bound) and ask.wish.exclusive
+
+
 def claim_of(draft: Draft, live: bool = True) -> Claim | None:
-    if draft.wish(Setting.CPUSET) is not Keyword.EXCLUSIVE:
+    wish, settings = draft.wish(Setting.CPUSET), draft.settings
+    if draft.node.no_grants or not (wish is Keyword.EXCLUSIVE or (wish and is_pod_wide(settings))):
         return None
-    count, settings = draft.container.resources.cpu_request // 1000, draft.settings
     usable = usable_cpus(draft.node, draft.placement)
+    if isinstance(wish, Bound):
+        # With no CPU usable but its own, it gets exactly those or nothing. The scheduler's word is not preempted.
+        return Claim(len(wish.cpus), wish.cpus & usable, settings.priority, required=True)
+    count = draft.container.resources.cpu_request // 1000
     return Claim(count, usable, settings.priority, Setting.CPUSET in settings.require, live)
 
 
@@ -33,6 +43,8 @@ def confinement(draft: Draft) -> CpuSet:
         return EMPTY
     wish, topology = draft.wish(Setting.CPUSET), draft.node.topology
     usable = usable_cpus(draft.node, draft.placement)
+    if isinstance(wish, Bound) and not wish.exclusive:
+        wish = wish.cpus
     if isinstance(wish, CpuSet) and wish & usable:
         return wish & usable
     return EMPTY if usable == topology.online else usable - topology.isolated or usable
@@ -47,7 +59,12 @@ def give_cpus(draft: Draft) -> None:
         _give_list(draft, wish, usable)
     elif isinstance(wish, Pool):
         _give_pool(draft, wish.name, usable)
-    elif wish is Keyword.EXCLUSIVE:
+    elif isinstance(wish, Bound) and (draft.node.no_grants or not wish.exclusive or not wish.cpus <= usable):
+        _give_list(draft, wish.cpus, usable, draft.node.no_grants * wish.exclusive)
+        draft.placed = Setting.CPUSET in draft.values
+    elif wish is Keyword.EXCLUSIVE and draft.node.no_grants:
+        draft.refuse(Setting.CPUSET, draft.node.no_grants, Cause.UNSUPPORTED)
+    elif wish is Keyword.EXCLUSIVE or isinstance(wish, Bound):
         _give_grant(draft)
     elif wish is Keyword.SHARED:
         draft.give(Setting.CPUSET, shared)
@@ -58,6 +75,7 @@ def give_cpus(draft: Draft) -> None:
 def _give_grant(draft: Draft) -> None:
     grant = draft.grant
     if grant:
+        draft.placed = True
         rest = CpuSet.union(core.cpus for core in draft.node.topology.cores if core.cpus.bits & grant.bits) - grant
         draft.give(Setting.CPUSET, grant, f"not whole cores: the sibling CPU {rest} is shared" if rest else "")
     elif draft.shortage:
@@ -76,7 +94,7 @@ def _give_pool(draft: Draft, name: str, usable: CpuSet) -> None:
         draft.refuse(Setting.CPUSET, f"the pool has CPU {pool}, and the parent cgroup allows only CPU {usable}")
 
 
-def _give_list(draft: Draft, listed: CpuSet, usable: CpuSet) -> None:
+def _give_list(draft: Draft, listed: CpuSet, usable: CpuSet, remark: str = "") -> None:
     topology, granted = draft.node.topology, draft.supply.granted
     online = listed & topology.online
     lost = ((listed - online, "offline"), (listed & granted, "granted to another container"))
@@ -88,7 +106,7 @@ def _give_list(draft: Draft, listed: CpuSet, usable: CpuSet) -> None:
     elif not online <= usable:
         draft.refuse(Setting.CPUSET, f"the parent cgroup allows only CPU {usable}")
     else:
-        draft.give(Setting.CPUSET, online - granted, note)
+        draft.give(Setting.CPUSET, online - granted, note or remark)
 
 
 def give_mems(draft: Draft) -> None:
@@ -107,7 +125,7 @@ def _give_local(draft: Draft, usable: CpuSet) -> None:
     cpus = given if isinstance(given, CpuSet) else usable_cpus(draft.node, draft.placement)
     near = [node for node in draft.node.topology.nodes if node.cpus & cpus and node.id in usable]
     mems, size = CpuSet.of(node.id for node in near), sum(node.memory or 0 for node in near)
-    limit = draft.container.resources.memory_limit
+    limit = draft.memory_limit
     # A container that outgrows its nodes is OOM-killed although the machine has memory free.
     if mems == usable or 0 < limit <= size:
         draft.give(Setting.CPUSET_MEMS, mems)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.node import Node, Placement
+from runtimehook.model.quantity import UNLIMITED
 from runtimehook.model.settings import NOTHING, Cause, Outcome, Setting, Settings, Value, Values, Wish
 from runtimehook.model.workload import Container, Pod
 from runtimehook.plan.grants import Supply
@@ -32,8 +33,16 @@ class Draft:
     # The container's exclusive CPUs, or why it has none. With neither, it needs them no more.
     grant: CpuSet = EMPTY
     shortage: str = ""
+    # It runs on CPUs chosen for it or its pod, which are its limit.
+    placed: bool = False
     values: dict[Setting, Value] = field(default_factory=dict)
     outcomes: dict[Setting, Outcome] = field(default_factory=dict)
+
+    @property
+    def memory_limit(self) -> int:
+        """0 for none."""
+        limit = self.values.get(Setting.MEMORY_LIMIT, self.container.resources.memory_limit)
+        return limit if isinstance(limit, int) and 0 < limit < UNLIMITED else 0
 
     def obstacle(self, setting: Setting) -> tuple[str, Cause] | None:
         """Why no value at all can be given for a setting here."""

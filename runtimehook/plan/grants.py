@@ -167,6 +167,8 @@ class Grants(Generic[K]):
         if not self._open:
             return "no CPU is granted until the runtime has been listed"
         online, own = self._topology.online, self.held.get(key, EMPTY)
+        if len(claim.usable) == claim.count and (taken := claim.usable - own - self._free(claim, self._granted)):
+            return f"CPU {taken} is granted, reserved, in a pool or in a list"
         numbers = (
             f"{claim.count} exclusive CPU{'s' * (claim.count > 1)} needed, "
             f"{self._available(claim, self._granted) + len(own)} free: of {len(online)} online, "

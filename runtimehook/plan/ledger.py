@@ -13,13 +13,12 @@ from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import INTERNAL_ERROR, Refused
 from runtimehook.model.node import V2, Cgroup, Node, Placement, Topology
 from runtimehook.model.quantity import UNLIMITED, amount_of
-from runtimehook.model.records import ContainerRecord, PodRecord
 from runtimehook.model.settings import NOTHING, Cause, Limits, Setting, Settings, Values
 from runtimehook.model.workload import PLAIN_PATH, Container, Pod, Resources, State
 from runtimehook.plan.ancestors import Ancestors
 from runtimehook.plan.bandwidth import give_bandwidth
 from runtimehook.plan.budget import Budget, Share
-from runtimehook.plan.cpuset import claim_of, confinement, give_cpus, give_mems, usable_cpus, usable_mems
+from runtimehook.plan.cpuset import claim_of, confinement, give_cpus, give_mems, is_pod_wide, usable_cpus, usable_mems
 from runtimehook.plan.draft import Draft, Plan
 from runtimehook.plan.grants import Grants, Supply
 from runtimehook.plan.memory import give_memory
@@ -39,7 +38,7 @@ class Ledger:
         self.dirty_slots: set[Slot] = set()
         self.dirty_records: set[str] = set()
         self._budget: Budget[Slot] = Budget()
-        self.grants: Grants[Slot] = Grants()
+        self.grants: Grants[Slot | Sandbox] = Grants()
         self._supply = Supply()
         self.configure(node, limits, policy)
 
@@ -55,7 +54,7 @@ class Ledger:
     def open(self) -> None:
         """Every container on the node is known, so the CPUs that none of them holds are free."""
         self.grants.open()
-        self._review(self.grants.waiting())
+        self._review(_members(self.grants.waiting()))
 
     def slots(self) -> Iterator[Slot]:
         return (slot for sandbox in self.sandboxes.values() for slot in sandbox.slots.values())
@@ -89,23 +88,23 @@ class Ledger:
         self.dirty_records.add(sandbox.pod.id)
         self._drop(list(sandbox.slots.values()))
 
-    def concerns(self, sandbox: Sandbox, container: Container) -> bool:
-        """Whether a new container would be given anything at all."""
-        return bool(self._supply.granted or self._policy(sandbox.pod, container).asks)
+    def settings_for(self, sandbox: Sandbox, container: Container) -> Settings:
+        return self._policy(sandbox.pod, self._with_request(sandbox, container))
 
-    def runs_short(self, sandbox: Sandbox, container: Container) -> bool:
+    def runs_short(self, sandbox: Sandbox, container: Container, settings: Settings) -> bool:
         """Whether a new container would wait for exclusive CPUs, or take them from another."""
         slot = sandbox.slots.get(container.name) or Slot(sandbox, Run(container, State.REFUSED))
-        claim = claim_of(self._draft(slot, self._policy(sandbox.pod, container), container))
-        return claim is not None and not self.grants.fits(slot, claim)
+        claim = claim_of(self._draft(slot, settings, container))
+        return claim is not None and not self.grants.fits(_holder(slot, settings), claim)
 
     def admit(self, sandbox: Sandbox, container: Container, finished: Sequence[Slot] = ()) -> Slot:
         """Begins a new run of a slot. `finished` are the pod's init containers. A refusal costs nobody anything."""
         slot = sandbox.slots.get(container.name) or Slot(sandbox, Run(container, State.REFUSED))
+        container = self._with_request(sandbox, container)
         settings = self._policy(sandbox.pod, container)
         for done in finished:
             done.finished = True
-            sandbox.inherited |= self.grant(done)
+            sandbox.inherited |= self.grants.held.get(done, EMPTY)
             self.grants.claim(done, None)
         inherited = sandbox.inherited if slot.run.state in (State.REFUSED, State.CREATING) else EMPTY
         if settings.require and self.limits.enforce:
@@ -121,8 +120,8 @@ class Ledger:
             slot.previous = slot.run
         self._begin(slot, Run(container, State.CREATING))
         affected = self._claim(slot, settings)
-        if self.grants.claims(slot):
-            self.grants.serve(slot, inherited)
+        if self.grants.claims(holder := _holder(slot, settings)):
+            self.grants.serve(holder, inherited)
         self._review(finished, affected)
         self.note_sent(slot, self.target(slot))
         return slot
@@ -165,21 +164,30 @@ class Ledger:
         slot.run.container = replace(slot.run.container, resources=resources)
         self._review([slot])
 
+    def learn_requests(self, sandbox: Sandbox, requests: Mapping[str, int]) -> None:
+        sandbox.requests = requests
+        for slot in sandbox.slots.values():
+            slot.run.container = self._with_request(sandbox, slot.run.container)
+        self._review(sandbox.slots.values())
+
     def adopt(self, found: list[tuple[Sandbox, Recollection]]) -> list[Slot]:
         """Takes in containers whose making or latest update we did not see."""
         memories = {}
         for sandbox, memory in found:
             slot = sandbox.slots.get(memory.run.container.name) or Slot(sandbox, memory.run)
             slot.previous = None
+            memory.run.container = self._with_request(sandbox, memory.run.container)
             self._begin(slot, memory.run)
             memories[slot] = memory
         # We know better than the spec what a container holds that has claimed before.
-        grants = {slot: memory.grant() for slot, memory in memories.items() if not self.grants.claims(slot)}
+        claimed = {holder for slot in memories for holder in (slot, slot.sandbox) if self.grants.claims(holder)}
         affected: set[Slot] = set()
         # Those who hold a share of the budget claim first, so that a restart moves nothing.
         for slot in sorted(memories, key=lambda slot: not memories[slot].spec.memory_min):
             affected |= self._claim(slot)
-        self.grants.restore({slot: grants[slot][0] for slot in sorted(grants, key=lambda slot: not grants[slot][1])})
+        grants = {_holder(slot, slot.settings): memory.grant() for slot, memory in memories.items()}
+        certain_first = sorted(grants.items(), key=lambda item: not item[1][1])
+        self.grants.restore({holder: cpus for holder, (cpus, _) in certain_first if holder not in claimed})
         self._review((), affected)
         for slot, memory in memories.items():
             memory.attribute(self.kubelet_values(slot), self.wanted(slot))
@@ -192,12 +200,12 @@ class Ledger:
             draft = self._draft(slot, slot.settings, slot.run.container)
             draft.grant = self.grant(slot)
             if not draft.grant and not slot.finished and (claim := claim_of(draft)):
-                draft.shortage = self.grants.shortage(slot, claim)
+                draft.shortage = self.grants.shortage(_holder(slot, slot.settings), claim)
             slot.plan = self._plan(slot, draft)
         return slot.plan
 
     def grant(self, slot: Slot) -> CpuSet:
-        return self.grants.held.get(slot, EMPTY)
+        return self.grants.held.get(_holder(slot, slot.settings), EMPTY)
 
     def wanted(self, slot: Slot) -> Values:
         return self.plan(slot).values if self.limits.enforce else NOTHING
@@ -220,6 +228,8 @@ class Ledger:
             memory_min=0,
             memory_low=0,
             memory_high=UNLIMITED,
+            cpu_shares=1024,
+            memory_limit=UNLIMITED,
         )
         return unset | original.values()
 
@@ -253,31 +263,11 @@ class Ledger:
         restored = self.kubelet_values(slot).only(run.changed)
         return bool(run.changed) and (run.state is State.RUNNING or run.sent.only(run.changed) != restored)
 
-    def record(self, pod_id: str) -> PodRecord | None:
-        sandbox = self.sandboxes.get(pod_id)
-        if sandbox is None:
-            return None
-        containers = tuple(map(self.container_record, sandbox.slots.values()))
-        return PodRecord(1, sandbox.pod, sandbox.placement, containers, sandbox.repaired)
-
-    def container_record(self, slot: Slot) -> ContainerRecord:
-        run, plan, settings = slot.run, self.plan(slot), slot.settings
-        return ContainerRecord(
-            container=run.container,
-            state=run.state,
-            wanted=plan.values,
-            sent=run.sent,
-            changed=run.changed,
-            outcomes=dict(plan.outcomes),
-            problems=dict(run.problems),
-            required=settings.require,
-            ignored_by=settings.ignored_by,
-            warnings=settings.warnings,
-            cgroup=run.cgroup,
-            grant=self.grant(slot),
-            late=run.late,
-            rules=dict(settings.rules),
-        )
+    def _with_request(self, sandbox: Sandbox, container: Container) -> Container:
+        if sandbox.requests is not None:
+            return replace(container, memory_request=sandbox.requests.get(container.name, 0))
+        earlier = sandbox.slots.get(container.name)
+        return replace(container, memory_request=earlier.run.container.memory_request) if earlier else container
 
     def _begin(self, slot: Slot, run: Run) -> None:
         self.by_id.pop(slot.run.id, None)
@@ -300,18 +290,18 @@ class Ledger:
     def _try(self, slot: Slot, settings: Settings, container: Container, inherited: CpuSet = EMPTY) -> Plan:
         draft = self._draft(slot, settings, container)
         if claim := claim_of(draft):
-            draft.grant = self.grants.offer(slot, claim, inherited).cpus
-            draft.shortage = "" if draft.grant else self.grants.shortage(slot, claim)
+            draft.grant = self.grants.offer(_holder(slot, settings), claim, inherited).cpus
+            draft.shortage = "" if draft.grant else self.grants.shortage(_holder(slot, settings), claim)
         return self._plan(slot, draft)
 
     def _plan(self, slot: Slot, draft: Draft) -> Plan:
         if draft.settings.ignored_by:
             return Plan()
         with self._guard(slot.log_fields()):
+            give_memory(draft)
             give_cpus(draft)
             give_mems(draft)
             give_bandwidth(draft)
-            give_memory(draft)
             if (share := _share(draft)) and (refusal := self._budget.refusal(slot, share)):
                 draft.refuse(Setting.MEMORY_MIN, refusal, Cause.BUDGET)
             return draft.plan()
@@ -325,17 +315,22 @@ class Ledger:
             return set()
         slot.settings = settings or self._policy(slot.sandbox.pod, slot.run.container)
         draft, live = self._draft(slot, slot.settings, slot.run.container), slot.run.state.live
-        if slot.finished or not self.holds(slot):
-            self.grants.claim(slot, None)
-        else:
+        present, pod_wide = self.holds(slot), is_pod_wide(slot.settings)
+        if present and not slot.finished and not pod_wide:
             self.grants.claim(slot, claim_of(draft, live), confinement(draft))
+        else:
+            self.grants.claim(slot, None)
+        if present and pod_wide:
+            self.grants.claim(slot.sandbox, claim_of(draft))
+        elif not any(is_pod_wide(other.settings) for other in slot.sandbox.slots.values()):
+            self.grants.claim(slot.sandbox, None)
         with self._guard(slot.log_fields()):
             give_memory(draft)
         return {slot} | self._budget.claim(slot, _share(draft) if live else None)
 
     def _review(self, slots: Iterable[Slot], already: Iterable[Slot] = ()) -> None:
         """Renews these slots' claims, and marks everybody whom that affects."""
-        affected = set(already).union(*map(self._claim, slots)) | self.grants.settle()
+        affected = set(already).union(*map(self._claim, slots)).union(_members(self.grants.settle()))
         summed = {slot.sandbox for slot in affected}
         if self.grants.supply != self._supply:
             # Only cpusets follow the shared pool, and no ancestor depends on those.
@@ -351,6 +346,14 @@ class Ledger:
     def _sum_up(self, sandbox: Sandbox) -> None:
         live = [slot for slot in sandbox.slots.values() if slot.run.state.live]
         self.ancestors.update(sandbox, [(slot.run, self.wanted(slot)) for slot in live])
+
+
+def _holder(slot: Slot, settings: Settings) -> Slot | Sandbox:
+    return slot.sandbox if is_pod_wide(settings) else slot
+
+
+def _members(holders: Iterable[Slot | Sandbox]) -> list[Slot]:
+    return [slot for holder in holders for slot in ([holder] if isinstance(holder, Slot) else holder.slots.values())]
 
 
 def _share(draft: Draft) -> Share | None:

@@ -25,12 +25,13 @@ class Recollection:
         self._record = record
         self._edited = bool(stamp) or (records_lost and not record)
         self._ours = [*([stamp.values] if stamp else []), *([record.sent, record.wanted] if record else [])]
-        original = _resized(record.container.resources if record else created, seen.spec)
+        original = _resized(record.container.resources if record else created, seen.spec, self._ours)
         # Before NRI 0.10 a plugin is not shown kubelet's `unified` keys. The proxy's request has ours among them.
         ours = Resources.carrying(stamp.values).unified if stamp else {}
         unseen = {key: value for key, value in seen.requested.unified.items() if ours.get(key) != value}
         original = replace(original, unified=unseen | original.unified)
-        self.run = Run(Container(seen.name, original, seen.id, pinned=bool(created.cpuset_cpus)), seen.state)
+        request = record.container.memory_request if record else stamp.memory_request if stamp else None
+        self.run = Run(Container(seen.name, original, seen.id, bool(created.cpuset_cpus), request), seen.state)
         self._granted = record.grant if record else stamp.grant if stamp else EMPTY
         # Of a container that has exited. With no record, one that succeeded is taken for an init container.
         self.keeps_grant = bool(self._granted and (record or seen.exit_code))
@@ -81,9 +82,27 @@ def _stamp(pod: Pod, seen: SeenContainer) -> Stamp | None:
         return None
 
 
-def _resized(original: Resources, spec: Resources) -> Resources:
-    """We never set shares or the memory limit, so the spec has kubelet's latest."""
-    resized = original.updated(Resources(cpu_shares=spec.cpu_shares, memory_limit=spec.memory_limit))
+def without_replay(asked: Resources, last_reply: str, original: Resources) -> tuple[Resources, frozenset[Setting]]:
+    """koord-runtime-proxy lays an update over our last reply. Returns what is new in it, and what is only ours."""
+    try:
+        ours, stated = decode(last_reply, Stamp).values, asked.values()
+    except InvalidValue:
+        return asked, frozenset()
+    replayed = {setting for setting, value in ours.items() if stated.get(setting) == value}
+    if asked.cpu_shares not in (original.cpu_shares, ours.cpu_shares) and asked.cpu_quota > 0:
+        replayed -= {Setting.CPU_QUOTA, Setting.CPU_PERIOD}  # a resize of the CPU request states them afresh
+    return Resources.carrying(stated.only(stated.settings() - replayed)), frozenset(replayed)
+
+
+def _resized(original: Resources, spec: Resources, ours: list[Values]) -> Resources:
+    """Shares and a memory limit that we did not set are kubelet's latest."""
+    stated = spec.values()
+    keys = [
+        key
+        for key in (Setting.CPU_SHARES, Setting.MEMORY_LIMIT)
+        if all(one.get(key) != stated.get(key) for one in ours)
+    ]
+    resized = original.updated(Resources.carrying(stated.only(keys)))
     if resized.cpu_shares != original.cpu_shares and original.cpu_shares == shares_for(original.cpu_limit):
         # Our quota may hide kubelet's new one. The limit was the request, so it most likely still is.
         return replace(resized, cpu_quota=quota_for(resized.cpu_request, resized.period))

@@ -1,5 +1,6 @@
 """The ledger's entries."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from runtimehook.model.cpuset import EMPTY, CpuSet
@@ -48,6 +49,9 @@ class Sandbox:
     placement: Placement | None = None
     slots: dict[str, "Slot"] = field(default_factory=dict)
     repaired: bool = False
+    # Memory requests from the API, and until when a create may wait for them. None until they are asked for.
+    requests: Mapping[str, int] | None = None
+    requests_due: float | None = None
     # What its finished init containers held, on which its later containers have first call.
     inherited: CpuSet = EMPTY
 
@@ -64,6 +68,9 @@ class Slot:
     plan: Plan | None = None  # None: to be worked out when it is next needed
     # An init container that has done its work, and so will not run again.
     finished: bool = False
+    # What the pod's owner was last told.
+    told_grant: CpuSet = EMPTY
+    told_refusals: frozenset[Setting] = frozenset()
 
     @property
     def name(self) -> str:

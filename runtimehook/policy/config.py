@@ -11,7 +11,7 @@ from typing import TypeVar
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.errors import InvalidValue, no_such_pool, quote, suggest
 from runtimehook.model.quantity import Amount, Percent, parse_memory, parse_percent
-from runtimehook.model.settings import Ask, Limits, Pool, Setting
+from runtimehook.model.settings import PROTECTIONS, Ask, Limits, Pool, Setting
 from runtimehook.model.workload import Pod, Qos
 from runtimehook.policy import document, vocabulary
 from runtimehook.policy.document import DocumentError, Entry
@@ -25,6 +25,7 @@ _TOP_KEYS = (
     "memoryMinBudget",
     "allowAnnotations",
     "repairCgroupParent",
+    "koordinator",
     "pools",
     "rules",
 )
@@ -58,8 +59,8 @@ class Match:
     containers: Globs = ANY
     qos_classes: tuple[Qos, ...] = ()
 
-    def miss(self, pod: Pod, container: str) -> str:
-        """The first key that does not match, and why; empty when all do."""
+    def miss(self, pod: Pod, container: str | None) -> str:
+        """The first key that does not match, and why; empty when all do. None stands for any container."""
         if pod.namespace not in self.namespaces:
             return f"namespaces: {quote(pod.namespace)} is not in [{self.namespaces}]"
         for key, wanted in self.labels.items():
@@ -67,7 +68,7 @@ class Match:
                 return f"labels: the pod has no label {key}"
             if pod.labels[key] not in wanted:
                 return f"labels: {key} is {quote(pod.labels[key])}, not {wanted}"
-        if container not in self.containers:
+        if container is not None and container not in self.containers:
             return f"containers: {quote(container)} is not in [{self.containers}]"
         if self.qos_classes and pod.qos not in self.qos_classes:
             return f"qosClasses: {pod.qos or 'an unknown class'} is not in [{', '.join(self.qos_classes)}]"
@@ -84,6 +85,9 @@ class Rule:
     ignore: bool | None
     priority: int | None
 
+    def needs_request(self, setting: Setting) -> bool:
+        return setting in self.asks and isinstance(self.asks[setting].wish, Percent)
+
 
 @dataclass(frozen=True, slots=True)
 class Allowance:
@@ -97,6 +101,7 @@ class Config:
     limits: Limits = _DEFAULT_LIMITS
     allowances: tuple[Allowance, ...] = (Allowance(),)
     rules: tuple[Rule, ...] = ()
+    koordinator: bool = False
 
     @property
     def mode(self) -> str:
@@ -127,11 +132,12 @@ def parse(data: bytes) -> Config:
         pools=pools,
         repair_cgroup_parent=_get(top, "repairCgroupParent", _flag, False),
     )
+    config = Config(limits, rules=rules, koordinator=_get(top, "koordinator", _flag, False))
     if "allowAnnotations" not in top:
-        return Config(limits, rules=rules)
+        return config
     if top["allowAnnotations"].value is None:
         raise top["allowAnnotations"].error("has no value; write [] to turn annotations off, or remove the key")
-    return Config(limits, tuple(map(_allowance, top["allowAnnotations"].items())), rules)
+    return replace(config, allowances=tuple(map(_allowance, top["allowAnnotations"].items())))
 
 
 def warnings(config: Config) -> list[DocumentError]:
@@ -145,6 +151,13 @@ def warnings(config: Config) -> list[DocumentError]:
             problem = (
                 f"{generous_keys} can give more than a pod requests, in any namespace, and tenants choose their own "
                 "labels and container names; add match.namespaces"
+            )
+            found.append(DocumentError(rule.line, f"rule {rule.name}", problem))
+        dependent = [key for key in PROTECTIONS if key in (rule.require or ()) and rule.needs_request(key)]
+        if dependent and Qos.BURSTABLE in (rule.match.qos_classes or Qos):
+            problem = (
+                f"{dependent[0]} is required and is a share of the memory request, so a Burstable pod cannot start "
+                "without the API server; write a quantity, drop it from require, or match qosClasses: [Guaranteed]"
             )
             found.append(DocumentError(rule.line, f"rule {rule.name}", problem))
     return found
@@ -253,7 +266,7 @@ def _rule(entry: Entry, default_name: str, pools: Mapping[str, Amount]) -> Rule:
     fields = entry.fields(_RULE_KEYS)
     name = _get(fields, "name", str, default_name)
     asks = {}
-    for setting in Setting:
+    for setting in vocabulary.TERMS:
         if value := fields.get(setting):
             if setting.controller == "cpuset":
                 value = _joined(value)

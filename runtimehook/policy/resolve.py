@@ -1,16 +1,17 @@
 """From rules and annotations to one container's settings.
 
 For each key the strongest source wins: the first matching rule that sets it, then the container's annotation, then
-the pod's. A source that wins and is then refused does not hand over to a weaker one.
+the pod's, then Koordinator's. A source that wins and is then refused does not hand over to a weaker one.
 """
 
 from dataclasses import dataclass, replace
 
 from runtimehook.model.errors import InvalidValue, quote, suggest
-from runtimehook.model.settings import Ask, Cause, Setting, Settings
-from runtimehook.model.workload import Container, Pod
+from runtimehook.model.settings import PROTECTIONS, Ask, Cause, Setting, Settings, annotation_name
+from runtimehook.model.workload import KOORDINATOR_KEYS, MEMORY_QOS, Container, Pod, Qos
 from runtimehook.policy import vocabulary
 from runtimehook.policy.config import ANY, Allowance, Config, Rule
+from runtimehook.policy.koordinator import Koordinator
 from runtimehook.policy.vocabulary import BY_ANNOTATION_NAME, REQUIRE
 
 DOMAIN = "runtimehook.io"
@@ -33,7 +34,7 @@ class _Sources:
         self.ignored_by = next((f"rule {r.name}" if r.ignore else "" for r in self.rules if r.ignore is not None), "")
         self.warnings: list[str] = []
         self.annotations: dict[str, _Annotation] = {}
-        for name in sorted(pod.annotations):
+        for name in sorted(pod.annotations.keys() - KOORDINATOR_KEYS):
             self._read(name, pod.annotations[name], container)
 
     def _read(self, name: str, text: str, container: str) -> None:
@@ -95,10 +96,29 @@ def settings_for(config: Config, pod: Pod, container: Container) -> Settings:
     sources = _Sources(config, pod, container.name)
     if sources.ignored_by:
         return Settings(ignored_by=sources.ignored_by, rules=sources.misses)
-    asks = {setting: ask for setting in Setting if (ask := sources.ask(setting, pod, container))}
+    asks = {setting: ask for setting in vocabulary.TERMS if (ask := sources.ask(setting, pod, container))}
     require = sources.required()
     priority = next((rule.priority for rule in sources.rules if rule.priority is not None), 0)
-    return Settings(asks, require, warnings=tuple(sources.warnings), priority=priority, rules=sources.misses)
+    request = None
+    if config.koordinator:
+        theirs = Koordinator(pod, container.name)
+        asks, request = theirs.asks | asks, theirs.memory_request
+        sources.warnings += theirs.warnings
+    return Settings(
+        asks, require, warnings=tuple(sources.warnings), priority=priority, memory_request=request, rules=sources.misses
+    )
+
+
+def needs_requests(config: Config, pod: Pod) -> bool:
+    """Whether some container of the pod may be asked a value that depends on a memory request that CRI lacks."""
+    if pod.qos in (Qos.GUARANTEED, Qos.BEST_EFFORT):
+        return False
+    names = [annotation_name(setting) for setting in PROTECTIONS]
+    return (
+        any(name in key for key in pod.annotations for name in names)
+        or (config.koordinator and MEMORY_QOS in pod.annotations)
+        or any(any(map(rule.needs_request, PROTECTIONS)) and not rule.match.miss(pod, None) for rule in config.rules)
+    )
 
 
 def required_for(config: Config, pod: Pod, container: str) -> frozenset[Setting]:

@@ -135,7 +135,7 @@ TERMS = {
     Setting.MEMORY_LOW: Term(parse_memory, fit=_fit_memory),
     Setting.MEMORY_HIGH: Term(_memory_high, beyond=(int, Percent)),
 }
-KEYS = (*map(str, Setting), REQUIRE)
+KEYS = (*map(str, TERMS), REQUIRE)
 BY_ANNOTATION_NAME = {annotation_name(key): key for key in KEYS}
 
 

@@ -14,9 +14,10 @@ from runtimehook.model.node import NOT_ON_HOST, V2, Cgroup, Core, Node, NumaNode
 from runtimehook.model.settings import Setting
 from runtimehook.model.workload import State
 from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.records import container_record
 from runtimehook.policy.config import Config
 from runtimehook.policy.manifest import PodSpec
-from runtimehook.policy.resolve import settings_for
+from runtimehook.policy.resolve import needs_requests, settings_for
 from runtimehook.report.rows import SettingRow, setting_rows
 
 _GIB = 2**30
@@ -47,6 +48,7 @@ class ExplainedPod(Struct, rename="camel"):
     namespace: str
     name: str
     qos_class: str
+    uses_api: bool
     containers: list[ExplainedContainer]
 
 
@@ -71,18 +73,24 @@ def choose_node(host_root: Path, named: bool) -> tuple[Node, str]:
     return node, f"the node at {host_root}"
 
 
-def explain(config: Config, node: Node, node_name: str, specs: list[PodSpec]) -> Explanation:
+def explain(config: Config, node: Node, node_name: str, specs: list[PodSpec], api: bool = True) -> Explanation:
     ledger = Ledger(node, config.limits, partial(settings_for, config))
     ledger.open()
     shape = f"CPUs {node.topology.online}, NUMA nodes {node.topology.mems}, cgroup v{2 if node.cgroup_v2 else 1}"
-    return Explanation(f"{node_name} ({shape})", config.mode, [_pod(ledger, spec) for spec in specs])
+    return Explanation(
+        f"{node_name} ({shape})",
+        config.mode,
+        [_pod(ledger, spec, api and needs_requests(config, spec.pod)) for spec in specs],
+    )
 
 
-def _pod(ledger: Ledger, spec: PodSpec) -> ExplainedPod:
+def _pod(ledger: Ledger, spec: PodSpec, uses_api: bool) -> ExplainedPod:
     pod, containers = spec.pod, []
     sandbox = ledger.add_sandbox(pod)
     placement = Placement(Cgroup({V2: pod.cgroup_parent}), inside_pod=True, has_burst=True)
     ledger.place(sandbox, NOT_ON_HOST if is_sandboxed(pod.handler) else placement)
+    if uses_api:
+        ledger.learn_requests(sandbox, {one.name: one.memory_request for one in spec.containers})
     for one in spec.containers:
         refusal = ""
         try:
@@ -91,7 +99,7 @@ def _pod(ledger: Ledger, spec: PodSpec) -> ExplainedPod:
         except Refused as error:
             refusal = str(error)
         slot = sandbox.slots[one.name]
-        record = ledger.container_record(slot)
+        record = container_record(ledger, slot)
         containers.append(
             ExplainedContainer(
                 one.name, not refusal, refusal, record.ignored_by, setting_rows(record), record.rules, record.warnings
@@ -99,4 +107,4 @@ def _pod(ledger: Ledger, spec: PodSpec) -> ExplainedPod:
         )
         if one.finishes and not refusal:
             ledger.advance(slot, State.EXITED)
-    return ExplainedPod(pod.namespace, pod.name, str(pod.qos), containers)
+    return ExplainedPod(pod.namespace, pod.name, str(pod.qos), uses_api, containers)

@@ -16,6 +16,11 @@ REQUIRED = EXCLUSIVE | {"require": "cpuset"}
 URGENT = {"match": {"namespaces": ["urgent"]}, "priority": 10, **EXCLUSIVE}
 
 
+@pytest.fixture(params=["proxy", "nri"])
+def frontend(request):
+    return request.param
+
+
 async def run(world, name, cpus=0, ask=None, namespace="default"):
     pod = await world.kubelet.pod(name, namespace, cpu=cpus * 1000, ask=ask)
     return pod, await world.kubelet.run(pod, cpu=cpus * 1000, memory=64)

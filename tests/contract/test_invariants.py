@@ -15,7 +15,7 @@ from runtimehook.engine import calls
 from runtimehook.model.cpuset import CpuSet
 from tests.support.containerd import CREATED, RUNNING, Failure
 from tests.support.kubelet import resources
-from tests.support.world import TRUSTING, Gate, World, eventually
+from tests.support.world import TRUSTING, Gate, World, eventually, needs_outcomes
 
 RULES = [
     {"match": {"namespaces": ["high"]}, "cpuset": "exclusive", "priority": 1},
@@ -225,6 +225,7 @@ class Node(RuleBasedStateMachine):
             self.runner.close()
 
 
+@needs_outcomes
 def test_exclusive_cpus_neither_overlap_nor_leak(frontend, request):
     examples = 400 if request.config.getoption("--thorough") else 15
     # Shrinking a run of real servers takes many minutes.

@@ -6,6 +6,9 @@ import shutil
 import pytest
 
 from runtimehook.host.systemd import SystemdError
+from tests.support.world import needs_outcomes
+
+pytestmark = needs_outcomes
 
 
 @pytest.fixture

@@ -148,6 +148,10 @@ class FakeContainerd(grpc.GenericRpcHandler):
                 raise Failure("write cpu.max: invalid argument")
         files = {"cpu.max": f"{quota if quota > 0 else 'max'} {period}"}
         files |= {"cpuset.cpus": spec.cpuset_cpus, "cpuset.mems": spec.cpuset_mems, **spec.unified}
+        if spec.cpu_shares:
+            files["cpu.weight"] = 1 + (spec.cpu_shares - 2) * 9999 // 262142 if tree.v2 else spec.cpu_shares
+        if spec.memory_limit_in_bytes and "memory" in tree.controllers:
+            files["memory.max"] = "max" if spec.memory_limit_in_bytes < 0 else spec.memory_limit_in_bytes
         for name, value in files.items():
             if value and tree.read(cgroup, name) is None:
                 raise Failure(f"open {name}: no such file or directory")

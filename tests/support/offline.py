@@ -10,11 +10,13 @@ BURSTABLE = {"requests": {"cpu": "500m", "memory": "256Mi"}, "limits": {"cpu": "
 TRUSTING = {"allowAnnotations": [{"beyondRequest": True}]}
 
 
-def explained(annotations=None, resources=GUARANTEED, node=EXAMPLE_NODE, namespace="default", labels=None, **top):
+def explained(
+    annotations=None, resources=GUARANTEED, node=EXAMPLE_NODE, namespace="default", labels=None, api=True, **top
+):
     metadata = {"name": "app", "annotations": annotations, "labels": labels}
     pod = {"kind": "Pod", "metadata": metadata, "spec": {"containers": [{"name": "main", "resources": resources}]}}
     pods = manifest.read_pods(yaml.safe_dump(pod).encode(), namespace)
-    return explain(config.parse(yaml.safe_dump(top).encode()), node, "", pods).pods[0].containers[0]
+    return explain(config.parse(yaml.safe_dump(top).encode()), node, "", pods, api).pods[0].containers[0]
 
 
 def gets(*arguments, **options):

@@ -19,7 +19,10 @@ def _environment(world, **more):
         "LISTEN": f"unix://{world.socket}",
         "NRI_SOCKET": world.folder / "nri.sock",
     }
-    return os.environ | {f"RUNTIMEHOOK_{name}": str(path) for name, path in paths.items()} | more
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.startswith(("KUBERNETES_", "RUNTIMEHOOK_"))
+    }
+    return inherited | {f"RUNTIMEHOOK_{name}": str(path) for name, path in paths.items()} | more
 
 
 @asynccontextmanager

@@ -8,6 +8,8 @@ from runtimehook.model.quantity import UNLIMITED
 MI = 2**20
 GI = 2**30
 V1_MOUNTS = {"cpu": "cpu,cpuacct", "cpuset": "cpuset", "memory": "memory"}
+_V1_NAMES = {"cpu.max.burst": "cpu.cfs_burst_us", "cpu.weight": "cpu.shares", "memory.max": "memory.limit_in_bytes"}
+_V1_NO_LIMIT = str(2**63 - 4096)
 
 
 def write_tree(root, files):
@@ -53,8 +55,12 @@ class Tree:
         if controller == "cpuset":
             return {"cpuset.cpus": self.cpus, "cpuset.mems": self.mems}
         if controller == "memory":
-            return {"memory.min": 0, "memory.low": 0, "memory.high": "max", "memory.max": "max"} if self.v2 else {}
-        return {"cpu.max": "max 100000", **({"cpu.max.burst": 0} if self.burst else {})}
+            return (
+                {"memory.min": 0, "memory.low": 0, "memory.high": "max", "memory.max": "max"}
+                if self.v2
+                else {"memory.max": "max"}
+            )
+        return {"cpu.max": "max 100000", "cpu.weight": 100, **({"cpu.max.burst": 0} if self.burst else {})}
 
     def folder(self, path, controller):
         path = path[controller] if isinstance(path, dict) else path
@@ -78,10 +84,10 @@ class Tree:
     def read(self, path, name):
         folder = self.folder(path, name.partition(".")[0])
         try:
+            if not self.v2 and name in _V1_NAMES:
+                return (folder / _V1_NAMES[name]).read_text().strip().replace(_V1_NO_LIMIT, "max")
             if self.v2 or not name.startswith("cpu."):
                 return (folder / name).read_text().strip()
-            if name == "cpu.max.burst":
-                return (folder / "cpu.cfs_burst_us").read_text().strip()
             quota, period = ((folder / f"cpu.cfs_{part}_us").read_text().strip() for part in ("quota", "period"))
             return f"{quota.replace('-1', 'max')} {period}"
         except FileNotFoundError:
@@ -92,8 +98,8 @@ class Tree:
         if not self.v2 and name == "cpu.max":
             quota, period = value.split()
             files = {"cpu.cfs_quota_us": quota.replace("max", "-1"), "cpu.cfs_period_us": period}
-        elif not self.v2 and name == "cpu.max.burst":
-            files = {"cpu.cfs_burst_us": value}
+        elif not self.v2 and name in _V1_NAMES:
+            files = {_V1_NAMES[name]: str(value).replace("max", _V1_NO_LIMIT)}
         for file, text in files.items():
             (folder / file).write_text(f"{text}\n")
 

@@ -12,26 +12,32 @@ import pytest
 import yaml
 
 from runtimehook.clients.cri import Runtime
-from runtimehook.clients.endpoint import dial
+from runtimehook.clients.endpoint import HOOK_DIR, HOOK_FILE, dial
+from runtimehook.clients.kubernetes import Api
+from runtimehook.engine.calls import Unsure
 from runtimehook.engine.core import Engine
-from runtimehook.frontends import proxy
+from runtimehook.frontends import hook_server, proxy
 from runtimehook.frontends.listener import listening
 from runtimehook.frontends.nri import link, plugin
 from runtimehook.host.machine import Host
 from runtimehook.store.config_file import ConfigFile
 from runtimehook.store.records import RecordStore
+from tests.support.api import FakeApi
 from tests.support.containerd import FakeContainerd
+from tests.support.koord import KoordKubelet
 from tests.support.kubelet import Kubelet
 from tests.support.nri import NriContainerd
 from tests.support.tree import FakeSystemd, Tree
 
 TRUSTING = [{"namespaces": ["*"], "beyondRequest": True}]
-FRONTENDS = ("proxy", "nri")
+FRONTENDS = ("proxy", "nri", "hook-server")
+# For what the hook server reports as unsupported, or cannot see.
+needs_outcomes = pytest.mark.parametrize("frontend", FRONTENDS[:2])
 _FILES = ("cpuset.cpus", "cpuset.mems", "cpu.max", "cpu.max.burst", "memory.min", "memory.low", "memory.high")
 
 
 class World:
-    def __init__(self, frontend="proxy", driver="systemd", mismatched=False, **tree):
+    def __init__(self, frontend="proxy", driver="systemd", mismatched=False, api=False, **tree):
         # Not pytest's folder: its paths can be too long for a socket.
         self.folder = Path(tempfile.mkdtemp(prefix="rh-"))
         self.frontend, self.driver = frontend, driver
@@ -41,6 +47,8 @@ class World:
         self.runtime = kind(self.tree, self.folder / "containerd.sock", mismatched)
         self.config_path, self.socket = self.folder / "config.yaml", self.folder / "cri.sock"
         self.store = RecordStore(self.folder / "state")
+        self.api = FakeApi(self.folder / "kubeconfig") if api else None
+        self.hook_dir = self.tree.root / HOOK_DIR
         self.first_seen = {}
         self.runtime.on_start = lambda box: self.first_seen.update({box.id: self.snapshot(box.id)})
         self.engine = self._daemon = None
@@ -50,20 +58,25 @@ class World:
         await self.runtime.start()
         self.direct = Kubelet(self.runtime.socket, self.make_pod_cgroup, self.driver)
         self.proxied = Kubelet(self.socket, self.make_pod_cgroup, self.driver)
+        self.hooked = KoordKubelet(self.runtime.socket, self.make_pod_cgroup, self.driver, self.hook_dir)
+        if self.api:
+            await self.api.start()
         if daemon:
             await self.start_daemon()
         return self
 
     async def close(self):
         await self.stop_daemon()
-        for client in (self.direct, self.proxied):
+        for client in (self.direct, self.proxied, self.hooked):
             await client.channel.close()
+        if self.api:
+            self.api.stop()
         await self.runtime.stop()
         shutil.rmtree(self.folder)
 
     @property
     def kubelet(self):
-        return self.proxied if self.frontend == "proxy" else self.direct
+        return {"proxy": self.proxied, "nri": self.direct, "hook-server": self.hooked}[self.frontend]
 
     def make_pod_cgroup(self, path, millicores):
         self.tree.make(path)
@@ -85,11 +98,17 @@ class World:
     async def start_daemon(self, settle=True):
         self._daemon = stack = AsyncExitStack()
         channel = await stack.enter_async_context(dial(self.runtime.socket))
-        frontend = plugin.FRONTEND if self.frontend == "nri" else proxy.FRONTEND
-        self.engine = Engine(frontend, self.host(), Runtime(channel), ConfigFile(self.config_path), self.store)
+        frontend = {"proxy": proxy, "nri": plugin, "hook-server": hook_server}[self.frontend].FRONTEND
+        api = self.api and Api(self.api.kubeconfig)
+        self.engine = Engine(frontend, self.host(), Runtime(channel), ConfigFile(self.config_path), self.store, api)
         await stack.enter_async_context(_running(self.engine.run(interval=0)))
         if self.frontend == "nri":
             await stack.enter_async_context(link.connected(self.engine, self.runtime.nri_socket))
+        elif self.frontend == "hook-server":
+            registration = self.hook_dir / HOOK_FILE
+            await stack.enter_async_context(
+                hook_server.serving(self.engine, self.socket, self.runtime.socket, registration, "Fail")
+            )
         else:
             handler = proxy.Proxy(self.engine, channel)
             await stack.enter_async_context(listening(self.socket, self.runtime.socket, handler))
@@ -114,6 +133,10 @@ class World:
         await self.start_daemon()
 
     async def settle(self):
+        if self.frontend == "hook-server" and self.engine.context:
+            for slot in self.engine.context.ledger.slots():
+                if slot.run.before_update:  # stands for the seconds after which it asks how an update ended
+                    self.engine.observe(Unsure(slot.run.id))
         async with asyncio.timeout(20):
             await self.engine.idle()
 

@@ -7,7 +7,7 @@ import pytest
 
 from runtimehook.model.errors import InvalidValue
 from runtimehook.model.records import AncestorRecord, DaemonRecord, PodRecord, Stamp, decode, encode
-from runtimehook.model.settings import Setting
+from runtimehook.policy.vocabulary import TERMS
 from runtimehook.store.config_file import ConfigFile
 from runtimehook.store.records import RecordStore
 
@@ -30,7 +30,7 @@ def test_a_state_folder_opens_whole():
 
 def test_a_config_opens_whole():
     config = ConfigFile(V1 / "config.yaml").load()
-    assert (set(config.rules[0].asks), config.rules[1].ignore) == (set(Setting), True)
+    assert (set(config.rules[0].asks), config.rules[1].ignore) == (set(TERMS), True)
     assert (str(config.limits.reserved_cpus), config.limits.min_shared_cpus, len(config.allowances)) == ("0-1", 2, 2)
 
 

@@ -57,6 +57,10 @@ def _fill(message: nri.Resources, patch: Resources) -> None:
     message.unified.update(patch.unified)
     if patch.cpu_quota:
         message.cpu.quota.value = patch.cpu_quota
+    if patch.cpu_shares:
+        message.cpu.shares.value = patch.cpu_shares
+    if patch.memory_limit:
+        message.memory.limit.value = patch.memory_limit
     if patch.cpu_period:
         message.cpu.period.value = patch.cpu_period
 

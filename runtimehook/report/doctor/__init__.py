@@ -18,6 +18,7 @@ _CHECKS = (
     deployment.daemon,
     deployment.nri,
     deployment.proxy,
+    deployment.hook_server,
     deployment.require,
 )
 

@@ -2,8 +2,9 @@
 
 import re
 
-from runtimehook.clients.endpoint import PROXY_ENDPOINT
+from runtimehook.clients.endpoint import HOOK_DIR, HOOK_FILE, PROXY_ENDPOINT
 from runtimehook.host.containerd import table_name
+from runtimehook.model.settings import Keyword
 from runtimehook.report.doctor.facts import Facts
 from runtimehook.report.doctor.findings import Edit, Finding, Results, Unknown, containerd_fix
 
@@ -115,6 +116,41 @@ def proxy(facts: Facts) -> Results:
         )
 
 
+def hook_server(facts: Facts) -> Results:
+    if facts.frontend != "hook-server":
+        return
+    ours = facts.hook_servers.get(HOOK_FILE)
+    for name, other in facts.hook_servers.items() if ours else ():
+        if (
+            ours
+            and name != HOOK_FILE
+            and (both := [stage for stage in other.runtime_hooks if stage in ours.runtime_hooks])
+        ):
+            yield Finding(
+                "second-hook-server",
+                "error",
+                "another hook server is registered for the same stages",
+                [f"/{HOOK_DIR}/{name} has {', '.join(both)}"],
+                "koord-runtime-proxy calls only one server for a stage, at random.",
+                [f"Stop the other server, and remove /{HOOK_DIR}/{name}."],
+            )
+    rules = facts.config.rules if facts.config else ()
+    asked = [
+        f"rule {r.name} asks for exclusive" for r in rules if any(a.wish is Keyword.EXCLUSIVE for a in r.asks.values())
+    ]
+    if facts.config and facts.config.limits.repair_cgroup_parent:
+        asked.append("repairCgroupParent is true")
+    if asked:
+        yield Finding(
+            "unsupported-in-mode",
+            "warning",
+            "the config asks for what hook-server mode cannot do",
+            asked,
+            "No exclusive CPUs are granted, and no cgroup parent is repaired.",
+            ["Run `runtimehook install --mode nri`, or `--mode proxy`."],
+        )
+
+
 def require(facts: Facts) -> Results:
     rules = facts.config.rules if facts.config else ()
     askers = [f"rule {rule.name}" for rule in rules if rule.require]
@@ -127,6 +163,10 @@ def require(facts: Facts) -> Results:
     if not askers or facts.frontend in ("", "proxy") or (facts.frontend == "nri" and enforced):
         return
     fix: list[str | Edit] = ["Run `runtimehook install --mode proxy`: only the proxy can enforce it here."]
+    if facts.frontend == "hook-server":
+        if HOOK_FILE in facts.hook_servers and facts.hook_servers[HOOK_FILE].failure_policy == "Fail":
+            return
+        fix = ["Add RUNTIMEHOOK_FAILURE_POLICY=Fail to /etc/default/runtimehook, and restart the daemon."]
     if facts.frontend == "nri" and release and release >= (2, 2):
         fix = containerd_fix(
             file,
@@ -137,8 +177,8 @@ def require(facts: Facts) -> Results:
     yield Finding(
         "require",
         "warning",
-        f"`require` does not hold in {facts.frontend} mode while the daemon is down",
+        f"`require` does not hold in {facts.frontend} mode" + " while the daemon is down" * (facts.frontend == "nri"),
         [f"it is used by {', '.join(askers[:3])}"],
-        "A container that starts meanwhile runs without what it requires until the daemon is back.",
+        "A container can start without what it requires.",
         fix,
     )

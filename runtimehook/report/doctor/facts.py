@@ -5,8 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
+
 from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
-from runtimehook.clients.endpoint import NRI_SOCKET
+from runtimehook.clients.endpoint import HOOK_DIR, NRI_SOCKET
 from runtimehook.host.containerd import ContainerdConfig, read_containerd_config
 from runtimehook.host.locate import ProcessGone
 from runtimehook.host.machine import Host
@@ -47,6 +49,11 @@ class Member:
     inside_pod: bool
 
 
+class HookServer(msgspec.Struct, rename="kebab"):
+    failure_policy: str = ""
+    runtime_hooks: list[str] = []
+
+
 @dataclass(slots=True)
 class Seen:
     runtime: RuntimeInfo | None = None
@@ -70,6 +77,7 @@ class Facts:
     frontend: str
     running: bool
     daemon: DaemonRecord | None
+    hook_servers: dict[str, HookServer]  # by file
     # For each ancestor of a protected container: what it holds, and the sum of those below it.
     chain: dict[str, tuple[int, int]]
 
@@ -112,6 +120,7 @@ async def gather(host: Host, runtime: Runtime, socket: Path, config_file: Config
         frontend=frontends[0],
         running=running,
         daemon=daemon,
+        hook_servers=_hook_servers(host.root),
         chain=_chain(host, seen.members),
     )
 
@@ -161,3 +170,11 @@ def _chain(host: Host, members: list[Member]) -> dict[str, tuple[int, int]]:
         if own := memory_min(host.cgroups, path):
             sums.update(dict.fromkeys(lineage(path)[:-1], own))
     return {path: (memory_min(host.cgroups, path) or 0, need) for path, need in sorted(sums.items())}
+
+
+def _hook_servers(root: Path) -> dict[str, HookServer]:
+    found = {}
+    for path in sorted((root / HOOK_DIR).glob("*json")):
+        with suppress(OSError, msgspec.DecodeError):
+            found[path.name] = msgspec.json.decode(path.read_bytes(), type=HookServer)
+    return found

@@ -1,0 +1,88 @@
+"""Tells a pod's owner, through Kubernetes Events, what has become of its settings."""
+
+import logging
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+
+from runtimehook.clients.kubernetes import Api, ApiFailure
+from runtimehook.engine.workers import Workers, after
+from runtimehook.model.settings import annotation_name
+from runtimehook.model.workload import Notice, Pod
+from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.slots import Slot
+
+log = logging.getLogger(__name__)
+_QUEUE = 100
+_REMEMBERED = 2000
+_REPEAT_AFTER = 1800
+
+
+@dataclass(frozen=True, slots=True)
+class _Rate:
+    """A token bucket, kept as the time at which it will be full again."""
+
+    burst: int
+    seconds_each: float
+
+    def take(self, full_at: float, now: float) -> float | None:
+        then = max(full_at, now) + self.seconds_each
+        return then if then - now <= self.burst * self.seconds_each else None
+
+
+_PER_POD, _PER_NODE = _Rate(10, 60), _Rate(100, 2)
+
+
+class Notices:
+    def __init__(self, ledger: Ledger, api: Api | None) -> None:
+        self._ledger, self._api = ledger, api
+        self._queue: deque[Notice] = deque(maxlen=_QUEUE)
+        # For a pod's UID, its bucket; for a message, when it may be said again.
+        self._times: OrderedDict[object, float] = OrderedDict()
+        self._node_bucket = 0.0
+        self.workers: Workers[None] = Workers("events", self._send)
+
+    def review(self, slot: Slot, quietly: bool = False) -> None:
+        """Announces what has changed for a container since it was last reviewed."""
+        if not (slot.settings.asks or slot.settings.warnings or slot.told_grant):
+            return
+        grant, refusals = self._ledger.grant(slot), self._ledger.plan(slot).refusals()
+        before, slot.told_grant = slot.told_grant, grant
+        new, slot.told_refusals = refusals.keys() - slot.told_refusals, frozenset(refusals)
+        if quietly:
+            return
+        if grant != before:
+            log.info("exclusive CPUs changed", {**slot.log_fields(), "from": before or "-", "to": grant or "-"})
+            if grant:
+                self.post(slot.sandbox.pod, slot.name, "ExclusiveCPUsGranted", f"runs alone on CPU {grant}", False)
+            else:
+                self.post(slot.sandbox.pod, slot.name, "ExclusiveCPUsTaken", f"has lost CPU {before}, and runs shared")
+        for setting in sorted(new):
+            self.post(slot.sandbox.pod, slot.name, "SettingRefused", f"{annotation_name(setting)}: {refusals[setting]}")
+
+    def post(self, pod: Pod, container: str, reason: str, text: str, warning: bool = True) -> None:
+        if self._api is None or not self._ledger.limits.enforce:
+            return
+        now, message = after(0), f"Container {container}: {text}"
+        # CPUs that come and go are news each time.
+        if self._times.get((pod.uid, message), 0) > now and not reason.startswith("Exclusive"):
+            return
+        own, node = _PER_POD.take(self._times.get(pod.uid, 0), now), _PER_NODE.take(self._node_bucket, now)
+        if own is None or node is None:
+            return
+        self._node_bucket = node
+        for key, time in ((pod.uid, own), ((pod.uid, message), now + _REPEAT_AFTER)):
+            self._times[key] = time
+            self._times.move_to_end(key)
+        while len(self._times) > _REMEMBERED:
+            self._times.popitem(last=False)
+        self._queue.append(Notice(pod, reason, message, warning))
+        self.workers.mark(None)
+
+    async def _send(self, _: None) -> bool:
+        while self._api and self._queue:
+            notice = self._queue.popleft()
+            try:
+                await self._api.post(notice)
+            except ApiFailure as error:  # an Event is not worth a retry: the log and `status` have the same facts
+                log.info("an Event was not delivered", {"pod": str(notice.pod), "error": error})
+        return True

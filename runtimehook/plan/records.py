@@ -1,0 +1,33 @@
+"""The ledger's entries as they are stored."""
+
+from runtimehook.model.records import ContainerRecord, PodRecord
+from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.slots import Slot
+
+
+def pod_record(ledger: Ledger, pod_id: str) -> PodRecord | None:
+    sandbox = ledger.sandboxes.get(pod_id)
+    if sandbox is None:
+        return None
+    containers = tuple(container_record(ledger, slot) for slot in sandbox.slots.values())
+    return PodRecord(1, sandbox.pod, sandbox.placement, containers, sandbox.repaired)
+
+
+def container_record(ledger: Ledger, slot: Slot) -> ContainerRecord:
+    run, plan, settings = slot.run, ledger.plan(slot), slot.settings
+    return ContainerRecord(
+        container=run.container,
+        state=run.state,
+        wanted=plan.values,
+        sent=run.sent,
+        changed=run.changed,
+        outcomes=dict(plan.outcomes),
+        problems=dict(run.problems),
+        required=settings.require,
+        ignored_by=settings.ignored_by,
+        warnings=settings.warnings,
+        cgroup=run.cgroup,
+        grant=ledger.grant(slot),
+        late=run.late,
+        rules=dict(settings.rules),
+    )

@@ -1,0 +1,83 @@
+"""The real node, joined to a real API server."""
+
+import json
+import posixpath
+
+import pytest
+from testnode import probe
+from testnode.cluster import KUBELET_CONF, Cluster
+
+from tests.node.rig import PROJECT, on, pod, rule
+from tests.support.tree import MI
+
+BURSTABLE = {"requests": {"cpu": "200m", "memory": "100Mi"}, "limits": {"cpu": "1", "memory": "256Mi"}}
+
+
+def use(rig, kubeconfig):
+    ready = rig.log().count("credentials are loaded")
+    rig.node.run(f"runtimehook install --kubeconfig {kubeconfig}")
+    rig.node.wait(lambda: rig.log().count("credentials are loaded") > ready, "the daemon's API client")
+    rig.wait_until_served(rig.log().count("serving frontend"))
+
+
+@pytest.mark.spoils
+@on(node="stable", mismatched=False, gate="proxy")
+def test_requests_resizes_events_and_rbac_with_a_real_api_server(rig):
+    def apply(manifest):
+        manifest["spec"] |= {"nodeName": "node", "automountServiceAccountToken": False, "dnsPolicy": "Default"}
+        cluster.kubectl("apply", "-f", "-", input=json.dumps(manifest))
+        return probe.report(rig.node, manifest["metadata"]["name"], "main")
+
+    def resize(name, **resources):
+        patch = {"spec": {"containers": [{"name": "main", "resources": resources}]}}
+        cluster.kubectl("patch", "pod", name, "--subresource", "resize", "--patch", json.dumps(patch))
+
+    def expect(name, values):
+        folder = rig.folder(name)
+        for file, value in values.items():
+            for path in (folder, posixpath.dirname(folder))[: 1 if file == "cpuset.cpus" else 2]:
+                rig.expect(path, file, str(value))
+
+    def described(name, *words):
+        rig.node.wait(
+            lambda: all(word in cluster.kubectl("describe", "pod", name) for word in words), f"Events on {name}"
+        )
+
+    with Cluster(rig.node) as cluster:
+        cluster.join()
+        use(rig, KUBELET_CONF)
+        rig.configure({"memoryMin": "80%"}, rule("pinned", cpuset="2-3", cpuBurst="50%"))
+
+        assert apply(pod("pinned", ask={"cpu-period": "1ms"}, **BURSTABLE))["memory.min"] == str(80 * MI)
+        described("pinned", "SettingRefused", "cpu-period: it goes beyond the pod's request")
+        assert "ready=yes" in cluster.kubectl("logs", "pinned")
+        assert cluster.kubectl("exec", "pinned", "--", "cat", "/sys/fs/cgroup/cpuset.cpus") == "2-3\n"
+        container = rig.container_id("pinned")
+        resize("pinned", requests={"memory": "150Mi"}, limits={"cpu": "2"})
+        expect("pinned", {"cpu.max": "200000 100000", "memory.min": 120 * MI, "cpuset.cpus": "2-3"})
+        resize("pinned", requests={"memory": "50Mi"})
+        expect("pinned", {"memory.min": 40 * MI})
+        assert rig.container_id("pinned") == container
+
+        assert apply(pod("db", ask={"cpuset": "exclusive"}, limits={"cpu": "2", "memory": "64Mi"}))["cpus"] == "4-5"
+        for count, cpus in (("4", "4-7"), ("2", "4-5")):
+            resize("db", requests={"cpu": count}, limits={"cpu": count})
+            expect("db", {"cpuset.cpus": cpus})
+            path = "jsonpath={.status.containerStatuses[0].resources.requests.cpu}"
+            rig.node.wait(lambda: cluster.kubectl("get", "pod", "db", "-o", path) == count, "the resize")  # noqa: B023
+            expect("db", {"cpu.max": "max 100000"})
+        described("db", "ExclusiveCPUsGranted")
+
+        cluster.kubectl("apply", "-k", str(PROJECT / "deploy"))
+        cluster.kubectl("apply", "--dry-run=server", "-k", str(PROJECT / "deploy/k3s"))
+        token = cluster.kubectl("create", "token", "runtimehook", "--namespace", "kube-system").strip()
+        rig.node.write("/etc/runtimehook/account.conf", cluster.kubeconfig(token))
+        use(rig, "/etc/runtimehook/account.conf")
+        apply(pod("account", ask={"cpu-quota": "lots"}, **BURSTABLE))
+        expect("account", {"memory.min": 80 * MI})
+        described("account", "'lots' is not a quantity")
+        rig.run(pod("mirrored", **BURSTABLE))
+        expect("mirrored", {"memory.min": 80 * MI})
+
+        cluster.stop_api_server()
+        assert rig.run(pod("static", **BURSTABLE))[0]["memory.min"] == "0"

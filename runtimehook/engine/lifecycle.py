@@ -162,6 +162,8 @@ class Lifecycle:
         ledger.resize(slot, run.container.resources.updated(asked))
         context.flush()
         await within(deadline, context.ancestors.workers.settled(context.ancestors.above(slot.sandbox, NOTHING)))
+        if not self._frontend.sees_outcomes:
+            self._recheck_pod(slot)
         run.offered = ledger.note_changing(slot)
         run.arriving = run.offered.cpuset or run.sent.cpuset or ledger.kubelet_values(slot).cpuset
         context.containers.clear_burst(slot, run.offered.cpu_quota or asked.values().cpu_quota)
@@ -263,10 +265,13 @@ class Lifecycle:
                 self._ledger.resize(slot, run.before_update)
             run.before_update, run.offered = None, NOTHING
             self._ledger.dirty_slots.add(slot)
-            for path in self._context.ancestors.above(slot.sandbox, NOTHING):
-                if self._ledger.ancestors.holds(path):
-                    self._context.ancestors.workers.mark_later(path, _AFTER_RESIZE)
+            self._recheck_pod(slot)
         self._writes.release(slot, "update")
+
+    def _recheck_pod(self, slot: Slot) -> None:
+        for path in self._context.ancestors.above(slot.sandbox, NOTHING):
+            if self._ledger.ancestors.holds(path):
+                self._context.ancestors.workers.mark_later(path, _AFTER_RESIZE)
 
     def _sandbox(self, pod: Pod, pid: int) -> Sandbox:
         self._reconciler.touch(pod.id)

@@ -14,11 +14,12 @@ from runtimehook.clients.cri import NotFound, RuntimeFailure
 from runtimehook.engine.guard import guard
 from runtimehook.engine.workers import Workers
 from runtimehook.host.locate import ProcessGone
+from runtimehook.model.node import NOT_ON_HOST
 from runtimehook.model.records import ContainerRecord
 from runtimehook.model.workload import ListedContainer, Listing, SeenContainer, SeenPod, State
 from runtimehook.plan.recall import Recollection
 from runtimehook.plan.records import container_record
-from runtimehook.plan.slots import Sandbox
+from runtimehook.plan.slots import Sandbox, Slot
 from runtimehook.store.records import Saved
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class Reconciler:
         self._doubted: set[str] = set()
         self._touched: set[object] | None = None
         self._excused: list[str] = []
+        self._recalled: list[Slot] = []
         self._complete = True
         self._partial_passes = 0
         self.synced = False
@@ -94,6 +96,10 @@ class Reconciler:
             self._partial_passes += not self._complete
             if not self.synced and (self._complete or self._partial_passes >= _PARTIAL_PASSES):
                 self._finish_start()
+            for slot in self._recalled:  # an earlier daemon has said it, and grants are not final before the start ends
+                self._context.notices.review(slot, quietly=True)
+            if self.synced:
+                self._recalled.clear()
             self._doubted &= ledger.by_id.keys()
             self.error = ""
             return self._complete
@@ -188,8 +194,8 @@ class Reconciler:
                         pids[seen.id] = seen.pid
         for slot, (_, memory) in zip(ledger.adopt(found), found, strict=True):
             if memory.known and not self.synced:
-                context.notices.review(slot, quietly=True)  # an earlier daemon has said it
-            if slot.run.state is State.RUNNING:
+                self._recalled.append(slot)
+            if slot.run.state is State.RUNNING and slot.sandbox.placement != NOT_ON_HOST:
                 with guard(slot.log_fields()), suppress(ProcessGone):
                     context.containers.locate(slot, pids[slot.run.id])
                 if not memory.known and context.containers.unsent(slot):

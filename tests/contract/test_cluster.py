@@ -116,6 +116,7 @@ async def test_cpus_that_are_granted_and_taken_are_events(world):
     await world.configure({"cpuset": "exclusive"}, {"match": {"namespaces": ["urgent"]}, "priority": 1})
     await world.kubelet.run(await world.kubelet.pod("victim"), cpu=4000)
     await world.kubelet.run(await world.kubelet.pod("db", "urgent"), cpu=4000)
+    await world.settle()
     await world.restart_daemon()
     assert [reason for name, reason in world.api.said() if name == "victim"] == [
         "ExclusiveCPUsGranted",

@@ -10,7 +10,7 @@ from tests.support.containerd import Failure
 from tests.support.kubelet import resources
 from tests.support.protos import cri
 from tests.support.tree import MI, write_tree
-from tests.support.world import TRUSTING, Gate, refusal
+from tests.support.world import TRUSTING, Gate, needs_outcomes, refusal
 
 ALL_THREE = {"cpuset": "2-3", "cpuQuota": "1500m", "memoryMin": "128Mi"}
 LAYOUTS = {
@@ -235,6 +235,7 @@ async def test_a_sandboxed_runtime_is_not_enforceable_on_the_host(world, handler
     pod = await world.kubelet.pod(handler=handler, ask={"cpuset": "2", "memory-min": "64Mi"})
     container = await world.kubelet.run(pod, memory=256)
     await world.tick()
+    await world.restart_daemon()
     assert "not enforceable on the host" in await world.reason(container, "cpuset")
     assert (world.updates(), world.systemd.calls) == (0, [])
 
@@ -251,6 +252,7 @@ async def test_an_unknown_runtime_without_container_cgroups_is_found_out_and_lef
     assert (world.updates(), world.tree.read("/kubepods.slice", "memory.min")) == (updates, "0")
 
 
+@needs_outcomes
 async def test_a_short_id_names_the_same_container(world):
     await world.configure({"cpuQuota": "500m", "memoryMin": "64Mi"})
     pod = await world.kubelet.pod()

@@ -109,7 +109,7 @@ async def test_a_failed_create_leaves_nothing_behind(world):
 
     world.runtime.before["store"] = reject
     assert await refusal(protected(world, "a", "128Mi")) == "no such image"
-    await world.settle()
+    await world.failure_known()
     assert minimum(world, TOP) == 0
 
 

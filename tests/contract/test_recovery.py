@@ -13,7 +13,7 @@ from runtimehook.store.config_file import ConfigFile
 from tests.support.kubelet import resources
 from tests.support.protos import cri
 from tests.support.tree import MI
-from tests.support.world import Gate, eventually, refusal
+from tests.support.world import Gate, eventually, needs_outcomes, refusal
 
 RULE = {"cpuset": "2-3", "cpuQuota": "2", "memoryMin": "50%"}
 
@@ -115,6 +115,7 @@ async def test_a_failed_list_releases_nothing(world):
     assert world.tree.read("/kubepods.slice", "memory.min") == str(128 * MI)
 
 
+@needs_outcomes
 async def test_a_list_that_is_older_than_a_pod_does_not_release_it(world):
     await world.configure(RULE)
     world.runtime.after["ListPodSandbox"] = gate = Gate()
@@ -147,6 +148,7 @@ async def test_a_repeated_create_does_not_cost_the_running_container_its_values(
     container = await world.kubelet.run(pod, memory=256)
     pod.attempts.clear()
     assert "reserve container name" in await refusal(world.kubelet.create(pod, memory=256))
+    await world.failure_known()
     assert (await world.record(container)).state == "running"
     assert world.tree.read(pod.cgroup, "memory.min") == str(128 * MI)
 

@@ -149,6 +149,13 @@ class World:
         await eventually(lambda: not any(map(context.containers.workers.held, context.ledger.slots())))
         await self.settle()
 
+    async def failure_known(self):
+        """The hook server is not told of a failed create: it asks after some seconds."""
+        if self.frontend == "hook-server":
+            self.engine.observe(Unsure())
+            await self.outcomes_known()
+        await self.settle()
+
     async def tick(self):
         self.engine.reload()
         await self.settle()

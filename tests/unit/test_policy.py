@@ -79,9 +79,9 @@ def test_a_pod_wide_quantity_is_clamped_to_the_request_and_a_containers_own_is_r
 
 
 def test_an_unknown_request_stops_all_but_a_trusted_quantity():
-    assert gets(ask(memory_min="1Mi"), BURSTABLE)["memoryMin"].startswith("request unknown")
-    assert gets(None, BURSTABLE, rules=[{"memoryMin": "50%"}])["memoryMin"].startswith("request unknown")
-    assert gets(None, BURSTABLE, rules=[{"memoryMin": "1Mi"}]) == {"memoryMin": str(MI)}
+    assert gets(ask(memory_min="1Mi"), BURSTABLE, api=False)["memoryMin"].startswith("request unknown")
+    assert gets(None, BURSTABLE, api=False, rules=[{"memoryMin": "50%"}])["memoryMin"].startswith("request unknown")
+    assert gets(None, BURSTABLE, api=False, rules=[{"memoryMin": "1Mi"}]) == {"memoryMin": str(MI)}
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,14 @@ class Lifecycle:
         await within(deadline, self._find_finished(sandbox, container.name, finished))
         if not finished and self._ledger.runs_short(sandbox, container, settings):
             await within(deadline, self._reconciler.run_once())  # a holder may have gone without an event
-        return self._decide(self._sandbox(pod, pid), container, finished)
+        sandbox = self._sandbox(pod, pid)
+        decision = self._decide(sandbox, container, finished)
+        if self._frontend.inside_runtime and not self._ledger.node.cgroup_v2 and decision.patch:
+            # cgroup v1 refuses a quota above the pod's, and runc writes it before NRI tells of the start.
+            self._context.flush()
+            ancestors = self._context.ancestors
+            await within(deadline, ancestors.workers.settled(ancestors.above(sandbox, NOTHING)))
+        return decision
 
     async def _find_finished(self, sandbox: Sandbox, name: str, finished: list[Slot]) -> None:
         """CRI does not say which are init containers: they are those that have succeeded when a new name comes."""

@@ -1,5 +1,7 @@
 """Quota, period and burst, on the container and on its pod."""
 
+import asyncio
+
 import pytest
 
 from tests.support.kubelet import resources
@@ -15,6 +17,7 @@ async def test_the_pod_is_raised_before_its_container_and_lowered_after_it(make_
     await world.configure({"match": {"containers": ["main"]}, "cpuQuota": "4096m"})
     pod = await world.kubelet.pod(cpu=1200)
     await world.kubelet.run(pod, "sidecar", cpu=200)
+    world.systemd.fault = lambda: asyncio.sleep(0.05)
     container = await world.kubelet.run(pod, cpu=1000)
     assert world.tree.read(pod.cgroup, "cpu.max") == "430000 100000"
 

@@ -198,12 +198,15 @@ class FakeContainerd(grpc.GenericRpcHandler):
         self.containers = {key: box for key, box in self.containers.items() if box.request.pod_sandbox_id != pod.id}
         del self.pods[pod.id]
 
-    async def CreateContainer(self, request):
-        self._get(self.pods, request.pod_sandbox_id)
+    def reserve_name(self, request):
         for other in self.containers.values():
             same_pod = other.request.pod_sandbox_id == request.pod_sandbox_id
             if same_pod and other.request.config.metadata == request.config.metadata:
                 raise Failure("failed to reserve container name")
+
+    async def CreateContainer(self, request):
+        self._get(self.pods, request.pod_sandbox_id)
+        self.reserve_name(request)
         box = self._new(request, request.sandbox_config.linux.cgroup_parent)
         box.spec = cri.Resources()
         box.spec.CopyFrom(request.config.linux.resources)
@@ -255,8 +258,9 @@ class FakeContainerd(grpc.GenericRpcHandler):
     async def ListPodSandbox(self, request):
         return cri.Pods(
             items=[
-                {"id": pod.id, "metadata": pod.request.config.metadata, "state": int(pod.state != RUNNING)}
+                {"id": pod.id, "metadata": config.metadata, "state": int(pod.state != RUNNING), "labels": config.labels}
                 for pod in self.pods.values()
+                for config in [pod.request.config]
             ]
         )
 
@@ -266,6 +270,7 @@ class FakeContainerd(grpc.GenericRpcHandler):
             config = box.request.config
             item = reply.containers.add(id=box.id, pod_sandbox_id=box.request.pod_sandbox_id, metadata=config.metadata)
             item.state, item.created_at = box.state, box.serial
+            item.image.image = item.image_ref = config.image.image
             item.labels.update(config.labels)
             item.annotations.update(config.annotations)
         return reply

@@ -9,9 +9,16 @@ from subprocess import PIPE
 from types import SimpleNamespace
 
 
-def _environment(world, **more):
+def environment(paths):
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.startswith(("KUBERNETES_", "RUNTIMEHOOK_"))
+    }
+    return inherited | {f"RUNTIMEHOOK_{name}": str(path) for name, path in paths.items()}
+
+
+def _paths(world):
     """Every path is the world's, so that no default can reach the machine that runs the tests."""
-    paths = {
+    return {
         "CONFIG": world.config_path,
         "RUNTIME_ENDPOINT": world.runtime.socket,
         "STATE_DIR": world.store.folder,
@@ -19,17 +26,13 @@ def _environment(world, **more):
         "LISTEN": f"unix://{world.socket}",
         "NRI_SOCKET": world.folder / "nri.sock",
     }
-    inherited = {
-        name: value for name, value in os.environ.items() if not name.startswith(("KUBERNETES_", "RUNTIMEHOOK_"))
-    }
-    return inherited | {f"RUNTIMEHOOK_{name}": str(path) for name, path in paths.items()} | more
 
 
 @asynccontextmanager
-async def started(world, *arguments, **environment):
+async def started(world, *arguments, **variables):
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "runtimehook", *map(str, arguments)),
-        env=_environment(world, **environment),
+        env=environment(_paths(world)) | variables,
         stdout=PIPE,
         stderr=PIPE,
     )
@@ -41,8 +44,8 @@ async def started(world, *arguments, **environment):
         await process.communicate()
 
 
-async def run(world, *arguments, **environment):
-    async with started(world, *arguments, **environment) as process:
+async def run(world, *arguments, **variables):
+    async with started(world, *arguments, **variables) as process:
         out, err = await asyncio.wait_for(process.communicate(), 60)
         assert b"Traceback" not in err, err.decode()
         return SimpleNamespace(code=process.returncode, out=out.decode(), err=err.decode())

@@ -1,0 +1,88 @@
+"""The stand-in runtime as a process of its own, with as little time of its own in each call as it can have."""
+
+import asyncio
+import gc
+import json
+import sys
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import uvloop
+
+from tests.support.nri import NriContainerd
+from tests.support.protos import cri
+from tests.support.tree import Tree
+
+
+class Canned:
+    def __init__(self, message):
+        data = message.SerializeToString()
+        self.SerializeToString = lambda: data
+
+
+class BenchRuntime(NriContainerd):
+    def __init__(self, tree, socket):
+        super().__init__(tree, socket)
+        self._lists, self._seconds, self._updates = {}, defaultdict(list), Counter()
+
+    async def _call(self, name, request):
+        self.received.clear()
+        self.replies.clear()
+        if name.startswith(("Run", "Create", "Start", "Stop", "Remove")):
+            self._lists.clear()
+        return await super()._call(name, request)
+
+    async def shake_hands(self, connection):
+        plain = connection.call
+
+        async def timed(method, *arguments):
+            began = time.perf_counter()
+            reply = await plain(method, *arguments)
+            self._seconds[method].append(time.perf_counter() - began)
+            return reply
+
+        connection.call = timed
+        await super().shake_hands(connection)
+
+    def apply_update(self, box, resources):
+        self._updates[box.id] += 1
+        super().apply_update(box, resources)
+
+    def reserve_name(self, request):
+        """The benchmark repeats no name."""
+
+    async def RemoveContainer(self, request):
+        box = self.containers.pop(request.id)
+        await self._event("RemoveContainer", box)
+
+    async def ListPodSandbox(self, request):
+        if "pods" not in self._lists:
+            self._lists["pods"] = Canned(await super().ListPodSandbox(request))
+        return self._lists["pods"]
+
+    async def ListContainers(self, request):
+        if "containers" not in self._lists:
+            self._lists["containers"] = Canned(await super().ListContainers(request))
+        return self._lists["containers"]
+
+    async def ExecSync(self, request):
+        pass
+
+    async def Measured(self, request):
+        """Not CRI: NRI's round trips and the updates to each container, since the last time of asking."""
+        report = {"seconds": self._seconds, "updates": list(self._updates.values()), "plugins": len(self.plugins)}
+        reply = cri.Id(id=json.dumps(report))
+        self._seconds.clear()
+        self._updates.clear()
+        return reply
+
+
+async def main(root, socket):
+    gc.disable()  # its pauses would be booked to whichever proxy was being timed
+    await BenchRuntime(Tree(Path(root), cores=16), Path(socket)).start()
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    uvloop.run(main(*sys.argv[1:]))

@@ -1,0 +1,156 @@
+"""A stand-in node with its containers, and the processes that are measured on it."""
+
+import asyncio
+import json
+import socket
+import struct
+import sys
+import tempfile
+import time
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from subprocess import DEVNULL
+
+import grpc
+import yaml
+
+from tests.support.containerd import UNLIMITED_MESSAGES
+from tests.support.kubelet import Kubelet
+from tests.support.process import environment
+from tests.support.protos import cri
+from tests.support.tree import Tree
+from tests.support.world import eventually
+
+_RULES = [
+    {"match": {"labels": {"bench": "set"}}, "cpuset": "2-61", "cpuQuota": "1500m", "memoryMin": "1Mi"},
+    {"match": {"labels": {"bench": "exclusive"}}, "cpuset": "exclusive"},
+]
+_PER_POD = 2
+_IMAGE = "sha256:" + "5a" * 32
+
+
+class Target:
+    """A CRI socket. Its calls block, which keeps the client's own share of each timing small and even."""
+
+    def __init__(self, name, path):
+        self.name, self.path = name, path
+        options = (*UNLIMITED_MESSAGES, ("grpc.default_authority", "localhost"))
+        self.channel = grpc.insecure_channel(f"unix:{path}", options)
+
+    def timed(self, method, data=b""):
+        call = self.channel.unary_unary(f"/runtime.v1.RuntimeService/{method}")
+        began = time.perf_counter()
+        reply = call(data, timeout=120, wait_for_ready=True)
+        return time.perf_counter() - began, reply
+
+
+def listener(path):
+    """The pid of whoever listens there, or 0."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        if probe.connect_ex(str(path)):
+            return 0
+        return struct.unpack("3i", probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+
+
+def cpu_seconds(pid):
+    return time.clock_gettime(~pid << 3 | 2)  # clock_getcpuclockid(3)
+
+
+def container_config(pod, name):
+    """With the labels and annotations that kubelet gives every container, which are most of a list's bytes."""
+    meta = pod.config.metadata
+    labels = {"container.name": name, "pod.name": meta.name, "pod.namespace": meta.namespace, "pod.uid": meta.uid}
+    annotations = {
+        "container.hash": "9c4f21ab",
+        "container.restartCount": "0",
+        "container.terminationMessagePath": "/dev/termination-log",
+        "container.terminationMessagePolicy": "File",
+        "pod.terminationGracePeriod": "30",
+    }
+    return cri.ContainerConfig(
+        image={"image": _IMAGE},
+        envs=[{"key": f"SERVICE_{number}_PORT", "value": b"tcp://10.96.0.1:443"} for number in range(20)],
+        labels={f"io.kubernetes.{key}": value for key, value in labels.items()},
+        annotations={f"io.kubernetes.{key}": value for key, value in annotations.items()},
+    )
+
+
+class Stage:
+    def __init__(self, stack, frontend, runtime_socket):
+        self._stack, self.frontend = stack, frontend
+        # In memory, as sysfs, the cgroups and /run are.
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rh-", dir="/dev/shm")))
+        self.tree = Tree(self.folder / "host", cores=16)
+        self.runtime_socket = runtime_socket or self.folder / "containerd.sock"
+        self.direct = Target("direct", self.runtime_socket)
+        self.ours = Target("runtimehook", self.folder / "cri.sock") if frontend == "proxy" else self.direct
+        self.daemon = None
+
+    async def spawn(self, *arguments, **options):
+        process = await asyncio.create_subprocess_exec(sys.executable, "-m", *map(str, arguments), **options)
+        self._stack.push_async_callback(_end, process)
+        return process
+
+    async def start_daemon(self):
+        """Returns the seconds until it answers a call, and until it knows every container."""
+        paths = {"CONFIG": "config.yaml", "STATE_DIR": "state", "HOST_ROOT": "host", "LISTEN": "cri.sock"}
+        paths = {key: self.folder / name for key, name in paths.items()}
+        paths |= {"RUNTIME_ENDPOINT": self.runtime_socket, "NRI_SOCKET": self.runtime_socket.with_name("nri.sock")}
+        if self.daemon:
+            await _end(self.daemon)
+        log, began = self.folder / "log", time.perf_counter()
+        with log.open("w") as out:
+            command = ("runtimehook", self.frontend, "--metrics-address", f"127.0.0.1:{_free_port()}")
+            self.daemon = await self.spawn(*command, env=environment(paths), stdout=DEVNULL, stderr=out)
+        if self.frontend == "proxy":
+            await eventually(lambda: listener(self.ours.path))
+            Target("first", self.ours.path).timed("Version")
+        else:
+            await eventually(lambda: "registered with NRI" in log.read_text())
+        serving = time.perf_counter() - began
+        await eventually(lambda: "in step with the runtime" in log.read_text(), 120)
+        return serving, time.perf_counter() - began
+
+    async def relay(self):
+        target = Target("bare relay", self.folder / "relay.sock")
+        await self.spawn("tests.bench.relay", target.path, self.runtime_socket)
+        return target
+
+    def kubelet(self, target):
+        kubelet = Kubelet(target.path, lambda path, _: self.tree.make(path), "cgroupfs")
+        self._stack.push_async_callback(kubelet.channel.close)
+        return kubelet
+
+    async def populate(self, count, label):
+        kubelet = self.kubelet(self.ours)
+        for number in range(count // _PER_POD):
+            pod = await kubelet.pod(f"app-{number}", labels={"bench": label})
+            for name in map("c{}".format, range(_PER_POD)):
+                await kubelet.run(pod, name, config=container_config(pod, name), cpu=2000, memory=64)
+
+    def measured(self):
+        return json.loads(cri.Id.FromString(self.direct.timed("Measured")[1]).id)
+
+
+@asynccontextmanager
+async def staged(frontend, containers, label="set", runtime_socket=None):
+    """With the label `set`, every container has a cpuset, a quota and memory.min."""
+    async with AsyncExitStack() as stack:
+        stage = Stage(stack, frontend, runtime_socket)
+        (stage.folder / "config.yaml").write_text(yaml.safe_dump({"rules": _RULES}))
+        await stage.spawn("tests.bench.runtime", stage.tree.root, stage.runtime_socket)
+        await eventually(lambda: listener(stage.runtime_socket))
+        await stage.start_daemon()
+        await stage.populate(containers, label)
+        yield stage
+
+
+async def _end(process):
+    if process.returncode is None:
+        process.kill()
+    await process.wait()
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

@@ -162,7 +162,7 @@ class _Config(Struct):
 def _verbose(info: Mapping[str, bytes], key: str, kind: type[S]) -> S:
     try:
         return msgspec.json.decode(info.get(key, b"{}"), type=kind)
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise RuntimeFailure(f"the runtime's verbose status is unreadable: {error}") from error
 
 

@@ -20,13 +20,17 @@ PROXY_ENDPOINT = "unix:///run/runtimehook/cri.sock"
 HOOK_DIR = "etc/runtime/hookserver.d"
 HOOK_FILE = "runtimehook.json"
 
-_HUGE = 2**31 - 1
+FOREVER_MS = 2**31 - 1
 # A limit of ours could only fail a call that kubelet and containerd both accept. Error text travels as metadata.
 NO_LIMITS = (
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_metadata_size", 2**24),
     ("grpc.absolute_max_metadata_size", 2**24 + 1),
+    # A peer that is frozen or starved for a minute has not gone: a unix socket says so when it has.
+    ("grpc.keepalive_time_ms", FOREVER_MS),
+    ("grpc.http2.ping_timeout_ms", FOREVER_MS),
+    ("grpc.http2.settings_timeout", FOREVER_MS),
 )
 
 
@@ -53,7 +57,7 @@ def dial(path: Path) -> grpc.aio.Channel:
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 500),
         ("grpc.use_local_subchannel_pool", 1),
-        ("grpc.client_idle_timeout_ms", _HUGE),
+        ("grpc.client_idle_timeout_ms", FOREVER_MS),
         ("grpc.enable_retries", 0),
         ("grpc.enable_http_proxy", 0),
     )

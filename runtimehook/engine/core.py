@@ -118,9 +118,8 @@ class Engine:
             node = census(self.context.ledger, (rule.name for rule in state.config.rules), self._drift.contested)
             self._counts.preemptions = self.context.ledger.grants.preemptions
         mode = state.config.mode if state.config else ""
-        return Figures(
-            self.frontend.name, mode, state.digest, not state.error, not self.unready, deepcopy(self._counts), node
-        )
+        ready, tasks, counts = not self.unready, len(asyncio.all_tasks()), deepcopy(self._counts)
+        return Figures(self.frontend.name, mode, state.digest, not state.error, ready, tasks, counts, node)
 
     async def run(self, interval: float) -> None:
         """Owns every task until it is cancelled. With an interval of 0 there is no timer."""

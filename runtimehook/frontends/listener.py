@@ -21,6 +21,7 @@ _OPTIONS = (
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.server.max_pending_requests", 2**20),
     ("grpc.server.max_pending_requests_hard_limit", 2**20),
+    ("grpc.server_max_unrequested_time_in_server", 86400),  # seconds; the caller has a deadline of its own
 )
 
 

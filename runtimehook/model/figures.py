@@ -76,5 +76,6 @@ class Figures:
     config_digest: str
     config_valid: bool
     ready: bool
+    tasks: int
     counts: Counts
     node: NodeFigures | None  # None until there is a usable config

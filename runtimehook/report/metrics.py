@@ -93,6 +93,7 @@ class _Scrape(Collector):
         yield _family(Gauge, "info", "What is running.", ("version", "frontend", "mode", "config_hash"), [(about, 1)])
         yield _one(Gauge, "config_valid", "Whether the config file, as last read, is usable.", figures.config_valid)
         yield _one(Gauge, "ready", "Whether settings are being enforced.", figures.ready)
+        yield _one(Gauge, "tasks", "Calls in flight and background jobs.", figures.tasks)
         yield from _counted(figures.counts)
         if figures.node:
             yield from _node(figures.node)

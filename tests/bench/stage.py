@@ -16,7 +16,7 @@ import yaml
 
 from tests.support.containerd import UNLIMITED_MESSAGES
 from tests.support.kubelet import Kubelet
-from tests.support.process import environment
+from tests.support.process import environment, free_port
 from tests.support.protos import cri
 from tests.support.tree import Tree
 from tests.support.world import eventually
@@ -100,7 +100,7 @@ class Stage:
             await _end(self.daemon)
         log, began = self.folder / "log", time.perf_counter()
         with log.open("w") as out:
-            command = ("runtimehook", self.frontend, "--metrics-address", f"127.0.0.1:{_free_port()}")
+            command = ("runtimehook", self.frontend, "--metrics-address", f"127.0.0.1:{free_port()}")
             self.daemon = await self.spawn(*command, env=environment(paths), stdout=DEVNULL, stderr=out)
         if self.frontend == "proxy":
             await eventually(lambda: listener(self.ours.path))
@@ -149,8 +149,3 @@ async def _end(process):
     if process.returncode is None:
         process.kill()
     await process.wait()
-
-
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]

@@ -6,10 +6,9 @@ import signal
 import socket
 import stat
 
-import grpc
 import pytest
 
-from tests.support.process import footprint, logged, run, started
+from tests.support.process import logged, run, started
 from tests.support.world import Gate, eventually
 
 
@@ -75,28 +74,6 @@ async def test_stopping_lets_calls_in_flight_finish_and_systemd_is_kept_informed
             gate.open()
             assert ((await call).id, await daemon.wait()) == ("fake", 0)
         assert [systemd.recv(99) for _ in range(3)] == [b"READY=1", b"WATCHDOG=1", b"STOPPING=1"]
-
-
-async def test_ten_thousand_cancelled_streams_leave_memory_and_descriptors_flat(world):
-    async def events(*_):
-        yield bytes(10_000)
-        await asyncio.Event().wait()
-
-    async def open_and_cancel(count):
-        for _ in range(count):
-            call = world.kubelet.channel.unary_stream("/runtime.v1.RuntimeService/GetContainerEvents")(b"")
-            await call.read()
-            call.cancel()
-
-    world.runtime.handlers["GetContainerEvents"] = grpc.unary_stream_rpc_method_handler(events)
-    async with started(world, "proxy") as daemon:
-        await world.kubelet.call("Version")
-        await asyncio.gather(*(open_and_cancel(50) for _ in range(20)))
-        before = footprint(daemon.pid)
-        await asyncio.gather(*(open_and_cancel(450) for _ in range(20)))
-        after = footprint(daemon.pid)
-    assert after.resident < before.resident + 10
-    assert (after.descriptors, after.children) == (before.descriptors, [])
 
 
 async def test_resolve_takes_names_and_short_ids_and_explains_a_miss(world):

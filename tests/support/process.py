@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -65,3 +66,8 @@ def footprint(pid):
     resident = int((proc / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
     children = [pid for task in proc.glob("task/*/children") for pid in task.read_text().split()]
     return SimpleNamespace(resident=resident, descriptors=len(list(proc.glob("fd/*"))), children=children)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

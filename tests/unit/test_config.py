@@ -51,6 +51,14 @@ def test_a_file_as_people_save_it_means_the_same(variant):
     assert meaning(variant) == meaning(CLEAN)
 
 
+@pytest.mark.parametrize(
+    ("written", "clean"),
+    [("cpuset: 2", "cpuset: '2'"), ("cpuset: Exclusive", "cpuset: exclusive"), ("memoryMin: 1e9", "memoryMin: 1G")],
+)
+def test_a_value_as_people_write_it_means_the_same(written, clean):
+    assert meaning(f"rules: [{{{written}}}]") == meaning(f"rules: [{{{clean}}}]")
+
+
 BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 30))
 
 
@@ -72,6 +80,13 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n 
         ("rules:\n- require: [cpus]", "2: rules[0].require[0]: 'cpus' is not a setting; did you mean 'cpuset'?"),
         ("rules:\n- name: a\n- name: a", "3: rules[1].name: a rule on line 2 has this name already"),
         ("rules:\n  name: a", "1: rules: expected a list"),
+        (
+            "rules:\n- cpuset: exclusiv",
+            "2: rules[0].cpuset: 'exclusiv' is neither a list such as 2-5,8 nor a keyword; did",
+        ),
+        ("rules:\n- cpuset: pool:bach\npools: {batch: {size: 2}}", "2: rules[0].cpuset: there is no pool"),
+        ("rules:\n- priority: high", "2: rules[0].priority: 'high' is not a whole number"),
+        ("pools: {a: {size: 0}}", "1: pools.a.size: '0' is not a whole number of CPUs"),
         ("mode: observ", "1: mode: 'observ' is not allowed here; did you mean 'observe'?"),
         ("version: 2", "1: version: '2' is not allowed here"),
         ("allowAnnotations:", "1: allowAnnotations: has no value; write []"),

@@ -19,7 +19,7 @@ class AncestorWriter:
     def __init__(self, ledger: Ledger, host: Host, journal: Journal) -> None:
         self._ledger, self._host, self._journal = ledger, host, journal
         self._untold: dict[str, frozenset[Setting]] = {}
-        self.workers: Workers[str] = Workers("ancestors", self._settle, longest_retry=60)
+        self.workers: Workers[str] = Workers("ancestors", self._settle, longest_retry=60, lazy=True)
 
     def above(self, sandbox: Sandbox, values: Values) -> list[str]:
         """The ancestors on which these values of a container depend."""

@@ -7,6 +7,7 @@ from runtimehook.engine.guard import guard
 from runtimehook.model.errors import INTERNAL_ERROR, OperatorError
 from runtimehook.model.settings import Ask, Cause, Setting, Settings
 from runtimehook.model.workload import Container, Pod
+from runtimehook.plan.ledger import Policy
 from runtimehook.policy import resolve
 from runtimehook.policy.config import Config
 from runtimehook.store.config_file import ConfigFile, digest
@@ -48,7 +49,21 @@ class Configuration:
         return True
 
 
-def settings_for(config: Config, pod: Pod, container: Container) -> Settings:
+def policy_of(config: Config) -> Policy:
+    """Remembers its last answer: a create asks before it waits for facts, and again after."""
+    question: tuple[Pod, Container] | None = None
+    answer = Settings()
+
+    def policy(pod: Pod, container: Container) -> Settings:
+        nonlocal question, answer
+        if question != (pod, container):
+            question, answer = (pod, container), _settings_for(config, pod, container)
+        return answer
+
+    return policy
+
+
+def _settings_for(config: Config, pod: Pod, container: Container) -> Settings:
     """Total: if the policy fails, a container gets nothing, and is refused only if it required something."""
     about = {"pod": str(pod), "container": container.name}
     with guard(about):

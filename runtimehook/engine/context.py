@@ -47,7 +47,7 @@ class Context:
         self.reconciler = Reconciler(self, saved)
         self.placements: Workers[Sandbox] = Workers("placements", self._place)
         self.requests = RequestFetcher(self, api)
-        self.notices = Notices(ledger, api)
+        self.notices = Notices(ledger, counts, api)
         self._pod_record = partial(pod_record, ledger)
         self._workers: tuple[Workers[Any], ...] = (
             self.reconciler.workers,
@@ -55,6 +55,7 @@ class Context:
             self.containers.workers,
             self.ancestors.workers,
             self.requests.workers,
+            self.notices.reporting,
             self.notices.workers,
         )
 

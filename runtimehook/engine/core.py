@@ -7,14 +7,13 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from copy import copy, deepcopy
 from dataclasses import replace
-from functools import partial
 
 from runtimehook.clients.cri import Runtime
 from runtimehook.clients.kubernetes import Api, ApiFailure
 from runtimehook.engine import repair
 from runtimehook.engine.calls import Decision, Event, Frontend, Unsure
 from runtimehook.engine.census import census
-from runtimehook.engine.configuration import Configuration, settings_for
+from runtimehook.engine.configuration import Configuration, policy_of
 from runtimehook.engine.context import Context
 from runtimehook.engine.drift import Drift
 from runtimehook.engine.guard import guard
@@ -209,7 +208,7 @@ class Engine:
                 log.warning(f"repairCgroupParent is unsupported in {self.frontend.name} mode")
         if config and self.context is None:
             saved = await asyncio.to_thread(self._store.load)
-            ledger = Ledger(node, config.limits, partial(settings_for, config), guard)
+            ledger = Ledger(node, config.limits, policy_of(config), guard)
             self.context = Context(
                 self.frontend, ledger, self._host, self._runtime, self._journal, saved, self._counts, self._api
             )
@@ -218,7 +217,7 @@ class Engine:
             self._lifecycle = Lifecycle(self.context)
             self.context.reconciler.request()
         elif config and self.context and (changed or node != self.context.ledger.node):
-            self.context.ledger.configure(node, config.limits, partial(settings_for, config))
+            self.context.ledger.configure(node, config.limits, policy_of(config))
             self.context.flush()
         self._journal.mark(DaemonRecord, DAEMON, self._record)
 

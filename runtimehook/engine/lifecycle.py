@@ -24,7 +24,7 @@ from runtimehook.engine.context import Context
 from runtimehook.engine.workers import after, within
 from runtimehook.model.errors import Refused
 from runtimehook.model.records import Stamp, encode
-from runtimehook.model.settings import NOTHING, show
+from runtimehook.model.settings import NOTHING
 from runtimehook.model.workload import Container, Pod, Resources, State
 from runtimehook.plan.recall import without_replay
 from runtimehook.plan.slots import Run, Sandbox, Slot
@@ -109,7 +109,7 @@ class Lifecycle:
             raise
         self._writes.release(slot)
         context.hold(slot, "create")
-        self._log_decision(slot)
+        context.notices.decided(slot)
         ticket, values = _Ticket(slot, slot.run), slot.run.sent
         parent = sandbox.pod.own_cgroup if sandbox.repaired else ""
         if not values:
@@ -296,19 +296,6 @@ class Lifecycle:
         if live() is None:
             await within(after(self._frontend.deadlines.lookup), self._reconciler.run_once())
         return live()
-
-    def _log_decision(self, slot: Slot) -> None:
-        plan, fields = self._ledger.plan(slot), slot.log_fields()
-        for warning in slot.settings.warnings:
-            log.warning("annotation not used", {**fields, "reason": warning})
-            self._context.notices.post(slot.sandbox.pod, slot.name, "AnnotationNotUsed", warning)
-        for setting, outcome in plan.outcomes.items():
-            self._context.counts.settings[setting, outcome.state, outcome.cause] += 1
-            given = show(setting, plan.values.get(setting)) if outcome.state == "given" else outcome.state
-            fields[setting] = f"{given} ({'; '.join(filter(None, (outcome.source, outcome.reason)))})"
-        if plan.outcomes:
-            level = logging.WARNING if plan.refusals() else logging.INFO
-            log.log(level, "decided" if self._ledger.limits.enforce else "would decide", fields)
 
 
 def _expand(prefix: str, known: dict[str, Sandbox] | dict[str, Slot]) -> str:

@@ -1,4 +1,4 @@
-"""Tells a pod's owner, through Kubernetes Events, what has become of its settings."""
+"""Says what has become of a container's settings: to the log, and to the pod's owner through Kubernetes Events."""
 
 import logging
 from collections import OrderedDict, deque
@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from runtimehook.clients.kubernetes import Api, ApiFailure
 from runtimehook.engine.workers import Workers, after
-from runtimehook.model.settings import annotation_name
+from runtimehook.model.figures import Counts
+from runtimehook.model.settings import Settings, annotation_name, show
 from runtimehook.model.workload import Notice, Pod
+from runtimehook.plan.draft import Plan
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
 
@@ -33,13 +35,19 @@ _PER_POD, _PER_NODE = _Rate(10, 60), _Rate(100, 2)
 
 
 class Notices:
-    def __init__(self, ledger: Ledger, api: Api | None) -> None:
-        self._ledger, self._api = ledger, api
+    def __init__(self, ledger: Ledger, counts: Counts, api: Api | None) -> None:
+        self._ledger, self._counts, self._api = ledger, counts, api
+        self._decisions: deque[tuple[Slot, Settings, Plan]] = deque()
         self._queue: deque[Notice] = deque(maxlen=_QUEUE)
         # For a pod's UID, its bucket; for a message, when it may be said again.
         self._times: OrderedDict[object, float] = OrderedDict()
         self._node_bucket = 0.0
         self.workers: Workers[None] = Workers("events", self._send)
+        self.reporting: Workers[None] = Workers("decisions", self._report, lazy=True)
+
+    def decided(self, slot: Slot) -> None:
+        self._decisions.append((slot, slot.settings, self._ledger.plan(slot)))
+        self.reporting.mark(None)
 
     def review(self, slot: Slot, quietly: bool = False) -> None:
         """Announces what has changed for a container since it was last reviewed."""
@@ -77,6 +85,22 @@ class Notices:
             self._times.popitem(last=False)
         self._queue.append(Notice(pod, reason, message, warning))
         self.workers.mark(None)
+
+    async def _report(self, _: None) -> bool:
+        while self._decisions:
+            slot, settings, plan = self._decisions.popleft()
+            fields = slot.log_fields()
+            for warning in settings.warnings:
+                log.warning("annotation not used", {**fields, "reason": warning})
+                self.post(slot.sandbox.pod, slot.name, "AnnotationNotUsed", warning)
+            for setting, outcome in plan.outcomes.items():
+                self._counts.settings[setting, outcome.state, outcome.cause] += 1
+                given = show(setting, plan.values.get(setting)) if outcome.state == "given" else outcome.state
+                fields[setting] = f"{given} ({'; '.join(filter(None, (outcome.source, outcome.reason)))})"
+            if plan.outcomes:
+                level = logging.WARNING if plan.refusals() else logging.INFO
+                log.log(level, "decided" if self._ledger.limits.enforce else "would decide", fields)
+        return True
 
     async def _send(self, _: None) -> bool:
         while self._api and self._queue:

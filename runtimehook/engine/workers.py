@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from runtimehook.engine.guard import guard
 
 K = TypeVar("K", bound=Hashable)
+_MOMENT = 0.005
 
 
 @dataclass(slots=True)
@@ -22,12 +23,20 @@ class _Job:
 
 
 class Workers(Generic[K]):
-    """`settle` returns False to be run again, after a delay that doubles up to `longest_retry` seconds."""
+    """`settle` returns False to be run again, after a delay that doubles up to `longest_retry` seconds.
+
+    A `lazy` run begins a moment after its mark, or when somebody waits for it: the call that made it is answered first.
+    """
 
     def __init__(
-        self, name: str, settle: Callable[[K], Awaitable[bool]], longest_retry: float = 300, first_retry: float = 0.1
+        self,
+        name: str,
+        settle: Callable[[K], Awaitable[bool]],
+        longest_retry: float = 300,
+        first_retry: float = 0.1,
+        lazy: bool = False,
     ) -> None:
-        self._name = name
+        self._name, self._lazy = name, lazy
         self._settle = settle
         self._first_retry, self._longest_retry = first_retry, longest_retry
         self._jobs: dict[K, _Job] = {}
@@ -36,7 +45,12 @@ class Workers(Generic[K]):
     def mark(self, key: K) -> None:
         job = self._job(key)
         job.marked += 1
-        self._advance(key, job)
+        if not self._lazy or job.task:
+            self._advance(key, job)
+        elif job.marked == job.done + 1:
+            if job.timer:
+                job.timer.cancel()
+            job.timer = asyncio.get_running_loop().call_later(_MOMENT, self._advance, key, job)
 
     def mark_later(self, key: K, delay: float) -> None:
         job = self._job(key)
@@ -76,6 +90,9 @@ class Workers(Generic[K]):
         return not (self.busy(key) or self.held(key) or self.failing(key))
 
     def running(self) -> list[asyncio.Task[None]]:
+        """Lazy runs that are due begin now."""
+        for key in list(filter(self.busy, self._jobs)):
+            self._advance(key, self._jobs[key])
         return [job.task for job in self._jobs.values() if job.task]
 
     async def settled(self, keys: Iterable[K]) -> None:
@@ -84,8 +101,10 @@ class Workers(Generic[K]):
         for key in keys:
             if self.failing(key) and not self.busy(key):
                 self.mark(key)
-            if job := self._jobs.get(key):
+            if self.busy(key):
+                job = self._jobs[key]
                 goals.append((job, job.marked))
+                self._advance(key, job)
         for job, goal in goals:
             while job.done < goal and not self._closed:
                 await job.progress.wait()

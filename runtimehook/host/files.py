@@ -2,6 +2,7 @@
 
 import errno
 import os
+from functools import partial
 
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.errors import InvalidValue
@@ -12,8 +13,12 @@ ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENODEV, errno.ESRCH, errno.EINVAL)
 
 def read_text(path: str | os.PathLike[str]) -> str | None:
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall().decode(errors="replace").strip()
+        # Half the system calls of open(), and each drift check reads some thousand files.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(partial(os.read, descriptor, 16384), b"")).decode(errors="replace").strip()
+        finally:
+            os.close(descriptor)
     except OSError as error:
         if error.errno in ABSENT:
             return None

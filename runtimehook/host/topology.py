@@ -23,10 +23,10 @@ def read_memory_total(meminfo: Path) -> int | None:
 
 
 def read_online(root: Path) -> CpuSet:
+    if online := read_list(f"{root}/sys/devices/system/cpu/online"):
+        return online
     folder = root / "sys/devices/system/cpu"
-    online = read_list(folder / "online") or CpuSet.of(
-        cpu for cpu in _numbered(folder, "cpu") if read_text(folder / f"cpu{cpu}/online") != "0"
-    )
+    online = CpuSet.of(cpu for cpu in _numbered(folder, "cpu") if read_text(folder / f"cpu{cpu}/online") != "0")
     if not online:
         raise OperatorError(f"found no CPUs in {folder}", "--host-root must be a folder with the node's sys and proc.")
     return online

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -92,7 +93,8 @@ class Placement(Struct, frozen=True, omit_defaults=True, rename="camel"):
 NOT_ON_HOST = Placement(parent=None)
 
 
-def lineage(path: str) -> list[str]:
+@lru_cache(maxsize=64)
+def lineage(path: str) -> tuple[str, ...]:
     """A cgroup and its ancestors, topmost first, without the root."""
     parts = [part for part in path.split("/") if part]
-    return ["/" + "/".join(parts[: depth + 1]) for depth in range(len(parts))]
+    return tuple("/" + "/".join(parts[: depth + 1]) for depth in range(len(parts)))

@@ -1,9 +1,10 @@
 """The settings: their names, what can be asked of them, and their values in the kernel's units."""
 
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -28,7 +29,7 @@ class Setting(StrEnum):
     CPU_SHARES = "cpuShares"
     MEMORY_LIMIT = "memoryLimit"
 
-    @property
+    @cached_property
     def controller(self) -> str:
         return self.name.partition("_")[0].lower()
 
@@ -74,17 +75,17 @@ class Values(Struct, frozen=True, omit_defaults=True, rename="camel"):
         value = self.get(setting)
         return value if isinstance(value, int) else 0
 
-    def items(self) -> Iterator[tuple[Setting, Value]]:
-        return ((setting, value) for setting, value in zip(SETTINGS, astuple(self), strict=True) if value is not None)
+    def items(self) -> list[tuple[Setting, Value]]:
+        return [pair for pair in zip(SETTINGS, astuple(self), strict=True) if pair[1] is not None]
 
     def settings(self) -> frozenset[Setting]:
-        return frozenset(setting for setting, _ in self.items())
+        return frozenset(dict(self.items()))
 
     def only(self, settings: Container[Setting]) -> "Values":
-        return Values.of({setting: value for setting, value in self.items() if setting in settings})
+        return Values(*[value if key in settings else None for key, value in zip(SETTINGS, astuple(self), strict=True)])
 
     def __or__(self, other: "Values") -> "Values":
-        return Values.of(dict(self.items()) | dict(other.items()))
+        return Values(*[old if new is None else new for old, new in zip(astuple(self), astuple(other), strict=True)])
 
     def __bool__(self) -> bool:
         return self != NOTHING

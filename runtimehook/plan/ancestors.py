@@ -62,7 +62,7 @@ def _bandwidth(sandbox: Sandbox, runs: list[tuple[Run, Values]]) -> _Bandwidth:
 def chain(sandbox: Sandbox) -> list[str]:
     """The ancestors through which memory protection reaches the pod's containers."""
     parent = sandbox.placement.parent if sandbox.placement else None
-    return lineage(parent.of("memory") or "") if parent else []
+    return list(lineage(parent.of("memory") or "")) if parent else []
 
 
 def pod_cgroup(sandbox: Sandbox) -> str | None:

@@ -1,6 +1,7 @@
 """The ways in which the daemon is put on a node, kept there and taken away."""
 
 import posixpath
+from contextlib import nullcontext
 
 import pytest
 import yaml
@@ -94,3 +95,12 @@ def test_the_daemonsets_pod_injects_all_three_settings_and_observe_gives_them_ba
     expect(rig, "app", "0-7", 100000, 0)
     rig.expect(TOP, "memory.min", "0")
     assert "internal error" not in node.run(log)
+
+
+@pytest.mark.thorough
+@pytest.mark.spoils
+@on(node="stable", frontend="nri", mismatched=False)
+def test_the_test_nodes_example_prints_its_pods_quota(rig, monkeypatch, capsys):
+    monkeypatch.setattr("testnode.Node.boot", lambda _: nullcontext(rig.node))
+    exec((PROJECT / "docs/test-node.md").read_text().split("```python")[1].split("```")[0])
+    assert "max 100000" in capsys.readouterr().out

@@ -64,7 +64,7 @@ def test_a_spoiled_config_or_manifest_is_explained_or_refused_with_its_line(bad_
         assert error.line >= 1 and str(error).isprintable()
 
 
-@pytest.mark.parametrize(("path", "kind"), [(SAMPLES / "stamp.json", Stamp), (next(SAMPLES.glob("pods/*")), PodRecord)])
+@pytest.mark.parametrize(("path", "kind"), [(SAMPLES / "stamp.json", Stamp), (max(SAMPLES.glob("pods/*")), PodRecord)])
 @given(data=st.data())
 def test_a_spoiled_record_is_read_or_refused(path, kind, data):
     with suppress(InvalidValue):

@@ -3,6 +3,10 @@ mode: enforce
 reservedCPUs: 0-1
 minSharedCPUs: 2
 memoryMinBudget: 50%
+repairCgroupParent: true
+koordinator: true
+pools:
+  batch: {size: 25%}
 allowAnnotations:
   - {namespaces: ["*"], beyondRequest: false}
   - {namespaces: [db], beyondRequest: true, settings: [cpuset, memory-min]}
@@ -21,3 +25,5 @@ rules:
   - name: agents
     match: {namespaces: [kube-system]}
     ignore: true
+  - {name: databases, match: {namespaces: [db]}, cpuset: exclusive, priority: 100}
+  - {name: batch, match: {namespaces: ["batch-*"]}, cpuset: "pool:batch"}

@@ -27,6 +27,9 @@ NO_LIMITS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_metadata_size", 2**24),
     ("grpc.absolute_max_metadata_size", 2**24 + 1),
+    # grpcio sizes its window by pinging, and a Go server hangs up on too many pings. A local socket needs no probing.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 2**22),
     # A peer that is frozen or starved for a minute has not gone: a unix socket says so when it has.
     ("grpc.keepalive_time_ms", FOREVER_MS),
     ("grpc.http2.ping_timeout_ms", FOREVER_MS),

@@ -62,7 +62,7 @@ class AncestorWriter:
     def look(self, path: str) -> tuple[Values, Values]:
         """What the kernel holds, and what is still to be written."""
         ancestors, before = self._ledger.ancestors, self._ledger.ancestors.record(path)
-        kernel = self._host.read_ancestor(path)
+        kernel = self._host.read_ancestor(path, ancestors.needs_bandwidth(path) or path in self._untold)
         if kernel is None:
             ancestors.forget(path)  # a slice that has gone is already released
         writes = NOTHING if kernel is None else ancestors.step(path, kernel, self._ledger.node.kubelet.memory_qos)

@@ -10,7 +10,7 @@ from cgroupspy.controllers import CpuController, CpuSetController, MemoryControl
 from cgroupspy.interfaces import IntegerFile
 from cgroupspy.nodes import Node
 
-from runtimehook.host.files import ABSENT, read_list, read_text, write_text
+from runtimehook.host.files import ABSENT, read_list, read_text, read_value, write_text
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.node import V2, Cgroup
 from runtimehook.model.quantity import UNLIMITED
@@ -29,7 +29,11 @@ class Cgroups(ABC):
     def unsupported(self) -> dict[Setting, str]: ...
 
     @abstractmethod
-    def _read(self, directory: str, setting: Setting) -> Value | None: ...
+    def exists(self, cgroup: Cgroup) -> bool: ...
+
+    @abstractmethod
+    def read(self, cgroup: Cgroup, settings: Iterable[Setting]) -> Values:
+        """The values in force. One whose file is missing is None."""
 
     @abstractmethod
     def _write(self, directory: str, setting: Setting, value: Value) -> None: ...
@@ -37,17 +41,6 @@ class Cgroups(ABC):
     def directory(self, cgroup: Cgroup, controller: str) -> str | None:
         path = cgroup.of(controller)
         return None if path is None else self.mount(controller) + path
-
-    def exists(self, cgroup: Cgroup) -> bool:
-        return any(os.path.isdir(self.directory(cgroup, name) or "") for name in ("cpu", "memory", "cpuset"))
-
-    def read(self, cgroup: Cgroup, settings: Iterable[Setting]) -> Values:
-        """The values in force. One whose file is missing is None."""
-        found = {}
-        for setting in settings:
-            directory = self.directory(cgroup, setting.controller)
-            found[setting] = None if directory is None else self._read(directory, setting)
-        return Values.of(found)
 
     def write(self, cgroup: Cgroup, setting: Setting, value: Value) -> None:
         directory = self.directory(cgroup, setting.controller)
@@ -73,19 +66,29 @@ class CgroupsV2(Cgroups):
         enabled = (read_text(f"{self._root}/cgroup.controllers") or "").split()
         return {setting: _missing(setting.controller) for setting in Setting if setting.controller not in enabled}
 
-    def _read(self, directory: str, setting: Setting) -> Value | None:
-        if setting.controller == "cpuset":
-            name = f"{directory}/{_CPUSET_FILES[setting]}"
-            return read_list(name + ".effective") or read_list(name)
-        words = (read_text(f"{directory}/{_V2_FILES.get(setting, 'cpu.max')}") or "").split()
-        if not words:
-            return None
-        word = words[-1] if setting is Setting.CPU_PERIOD else words[0]
-        return UNLIMITED if word == "max" else int(word)
+    def exists(self, cgroup: Cgroup) -> bool:
+        return os.path.isdir(self.directory(cgroup, V2) or "")
+
+    def read(self, cgroup: Cgroup, settings: Iterable[Setting]) -> Values:
+        directory = self.directory(cgroup, V2)
+        found: dict[Setting, Value | None] = {}
+        files: dict[str, list[bytes]] = {}  # quota and period share one
+        for setting in settings if directory else ():
+            if name := _CPUSET_FILES.get(setting):
+                found[setting] = read_list(f"{directory}/{name}.effective") or read_list(f"{directory}/{name}")
+                continue
+            name = _V2_FILES.get(setting, "cpu.max")
+            if name not in files:
+                files[name] = read_value(f"{directory}/{name}").split()
+            if words := files[name]:
+                word = words[-1] if setting is Setting.CPU_PERIOD else words[0]
+                found[setting] = UNLIMITED if word == b"max" else int(word)
+        return Values.of(found)
 
     def _write(self, directory: str, setting: Setting, value: Value) -> None:
         if setting is Setting.CPU_QUOTA:
-            write_text(f"{directory}/cpu.max", f"{kernel_text(value)} {self._read(directory, Setting.CPU_PERIOD)}")
+            period = read_value(f"{directory}/cpu.max").decode().partition(" ")[2].strip()
+            write_text(f"{directory}/cpu.max", f"{kernel_text(value)} {period}")
         else:
             write_text(f"{directory}/{_CPUSET_FILES.get(setting) or UNIFIED[setting]}", kernel_text(value))
 
@@ -129,6 +132,16 @@ class CgroupsV1(Cgroups):
             for setting in Setting
             if setting not in _V1_ATTRIBUTES or not os.path.isdir(self.mount(setting.controller))
         }
+
+    def exists(self, cgroup: Cgroup) -> bool:
+        return any(os.path.isdir(self.directory(cgroup, name) or "") for name in ("cpu", "memory", "cpuset"))
+
+    def read(self, cgroup: Cgroup, settings: Iterable[Setting]) -> Values:
+        found = {}
+        for setting in settings:
+            directory = self.directory(cgroup, setting.controller)
+            found[setting] = None if directory is None else self._read(directory, setting)
+        return Values.of(found)
 
     def _read(self, directory: str, setting: Setting) -> Value | None:
         if setting not in _V1_ATTRIBUTES:

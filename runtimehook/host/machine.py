@@ -71,9 +71,10 @@ class Host:
         """
         await self.systemd.start_slice(pod_slice.removesuffix(".slice") + "-hold.slice", self.topology().present)
 
-    def read_ancestor(self, path: str) -> Values | None:
+    def read_ancestor(self, path: str, bandwidth: bool = True) -> Values | None:
         """None: it is gone."""
-        return self.cgroups.read(at(path), _ANCESTOR_SETTINGS) if self.cgroups.exists(at(path)) else None
+        values = self.cgroups.read(at(path), _ANCESTOR_SETTINGS if bandwidth else PROTECTIONS)
+        return values if values or self.cgroups.exists(at(path)) else None
 
     async def write_ancestor(self, path: str, values: Values, before: Values) -> None:
         """Through systemd for a slice, and then through the files for whatever that has not made exact.

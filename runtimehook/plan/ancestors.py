@@ -136,6 +136,11 @@ class Ancestors:
         pods = (path for path, (_, bandwidth) in self._pods.items() if bandwidth.raised or bandwidth.burst)
         return {*(path for path, _ in self._sums), *pods, *self._holdings, *self._suspects}
 
+    def needs_bandwidth(self, path: str) -> bool:
+        """Whether its quota or burst is any concern of ours."""
+        bandwidth = self._bandwidth(path)
+        return bandwidth.raised or bool(bandwidth.burst or self._holdings.get(path, {}).keys() - PROTECTIONS)
+
     def holds(self, path: str) -> bool:
         return path in self._holdings
 

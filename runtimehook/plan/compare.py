@@ -8,6 +8,8 @@ from runtimehook.model.workload import DEFAULT_PERIOD
 
 
 def differences(target: Values, kernel: Values) -> dict[Setting, str]:
+    if kernel | target == kernel:
+        return {}
     return {
         setting: f"not applied: the kernel holds {show(setting, kernel.get(setting))}, not {show(setting, value)}"
         if kernel.get(setting) is not None

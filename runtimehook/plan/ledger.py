@@ -122,8 +122,11 @@ class Ledger:
         affected = self._claim(slot, settings)
         if self.grants.claims(holder := _holder(slot, settings)):
             self.grants.serve(holder, inherited)
-        self._review(finished, affected)
-        self.note_sent(slot, self.target(slot))
+        touched = self._renew(finished, affected)
+        slot.run.sent = self.wanted(slot)
+        slot.run.changed = slot.run.sent.settings()
+        for one in touched:
+            self._sum_up(one)
         return slot
 
     def created(self, slot: Slot, container_id: str) -> None:
@@ -329,7 +332,11 @@ class Ledger:
         return {slot} | self._budget.claim(slot, _share(draft) if live else None)
 
     def _review(self, slots: Iterable[Slot], already: Iterable[Slot] = ()) -> None:
-        """Renews these slots' claims, and marks everybody whom that affects."""
+        for sandbox in self._renew(slots, already):
+            self._sum_up(sandbox)
+
+    def _renew(self, slots: Iterable[Slot], already: Iterable[Slot]) -> set[Sandbox]:
+        """Renews these slots' claims, and marks everybody whom that affects. Returns whose sums may have changed."""
         affected = set(already).union(*map(self._claim, slots)).union(_members(self.grants.settle()))
         summed = {slot.sandbox for slot in affected}
         if self.grants.supply != self._supply:
@@ -340,8 +347,7 @@ class Ledger:
             slot.plan = None
             self.dirty_records.add(slot.sandbox.pod.id)
         self.dirty_slots |= affected
-        for sandbox in summed:
-            self._sum_up(sandbox)
+        return summed
 
     def _sum_up(self, sandbox: Sandbox) -> None:
         live = [slot for slot in sandbox.slots.values() if slot.run.state.live]

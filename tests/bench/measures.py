@@ -113,8 +113,10 @@ async def scaling(small, large, rounds):
         few, many = (_spread(seconds[size], _spread(seconds[size, "direct"])) for size in stages)
         rows = []
     else:
-        few, many = (_spread(stage.measured()["seconds"]["CreateContainer"]) for stage in stages.values())
+        trips = [stage.measured()["seconds"] for stage in stages.values()]
+        few, many = (_spread(one["CreateContainer"]) for one in trips)
         rows = [Row("NRI CreateContainer round trip", _ms(few), "0.5 ms (p99 5)", few[0] <= 0.5 and few[1] <= 5)]
+        rows += [Row("NRI round trip of an event that needs no decision", _ms(_spread(trips[0]["StateChange"])))]
     ratio = many[0] / few[0]
     figure = f"{ratio:.2f} ({many[0]:.2f} ms / {few[0]:.2f} ms)"
     return [*rows, Row(f"Create with ten times the containers, {small.frontend}", figure, "at most 1.3", ratio <= 1.3)]
@@ -122,11 +124,11 @@ async def scaling(small, large, rounds):
 
 async def synchronize(stage):
     stage.measured()
-    serving, in_step = await stage.start_daemon()
+    serving = await stage.start_daemon()
     answered = sum(stage.measured()["seconds"]["Synchronize"])
     return [
         Row("Synchronize with ten times the containers", f"{answered * 1e3:.0f} ms", "under 1 s", answered < 1),
-        Row("From there until every container is known", f"{in_step - serving:.1f} s"),
+        Row("Start to serving with ten times the containers, nri", f"{serving:.2f} s"),
     ]
 
 
@@ -154,7 +156,7 @@ async def idle(stage, seconds):
 
 
 async def start(stage, rounds):
-    serving = statistics.median([(await stage.start_daemon())[0] for _ in range(max(rounds // 200, 1))])
+    serving = statistics.median([await stage.start_daemon() for _ in range(max(rounds // 200, 1))])
     return [Row(f"Start to serving, {stage.frontend}", f"{serving:.2f} s", "under 1 s", serving < 1)]
 
 

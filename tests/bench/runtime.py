@@ -25,6 +25,7 @@ class BenchRuntime(NriContainerd):
     def __init__(self, tree, socket):
         super().__init__(tree, socket)
         self._lists, self._seconds, self._updates = {}, defaultdict(list), Counter()
+        self._registered = asyncio.Event()
 
     async def _call(self, name, request):
         self.received.clear()
@@ -44,6 +45,7 @@ class BenchRuntime(NriContainerd):
 
         connection.call = timed
         await super().shake_hands(connection)
+        self._registered.set()
 
     def apply_update(self, box, resources):
         self._updates[box.id] += 1
@@ -69,9 +71,14 @@ class BenchRuntime(NriContainerd):
     async def ExecSync(self, request):
         pass
 
+    async def Registered(self, request):
+        """Not CRI: answers when a plugin has registered."""
+        await self._registered.wait()
+        self._registered.clear()
+
     async def Measured(self, request):
         """Not CRI: NRI's round trips and the updates to each container, since the last time of asking."""
-        report = {"seconds": self._seconds, "updates": list(self._updates.values()), "plugins": len(self.plugins)}
+        report = {"seconds": self._seconds, "updates": list(self._updates.values())}
         reply = cri.Id(id=json.dumps(report))
         self._seconds.clear()
         self._updates.clear()

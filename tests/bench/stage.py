@@ -92,7 +92,7 @@ class Stage:
         return process
 
     async def start_daemon(self):
-        """Returns the seconds until it answers a call, and until it knows every container."""
+        """Returns the seconds until it answers a call, or under NRI has listed the runtime and registered."""
         paths = {"CONFIG": "config.yaml", "STATE_DIR": "state", "HOST_ROOT": "host", "LISTEN": "cri.sock"}
         paths = {key: self.folder / name for key, name in paths.items()}
         paths |= {"RUNTIME_ENDPOINT": self.runtime_socket, "NRI_SOCKET": self.runtime_socket.with_name("nri.sock")}
@@ -106,10 +106,10 @@ class Stage:
             await eventually(lambda: listener(self.ours.path))
             Target("first", self.ours.path).timed("Version")
         else:
-            await eventually(lambda: "registered with NRI" in log.read_text())
+            self.direct.timed("Registered")
         serving = time.perf_counter() - began
         await eventually(lambda: "in step with the runtime" in log.read_text(), 120)
-        return serving, time.perf_counter() - began
+        return serving
 
     async def relay(self):
         target = Target("bare relay", self.folder / "relay.sock")

@@ -137,6 +137,7 @@ async def test_a_create_that_was_cancelled_but_happened_is_picked_up(world):
     creating.cancel()
     gate.open()
     (container,) = world.runtime.containers
+    await world.failure_known()
     await eventually(lambda: container in world.engine.context.ledger.by_id)
     await world.kubelet.start(container)
     assert set(world.first_seen[container]["chain"].values()) == {128 * MI}

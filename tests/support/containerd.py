@@ -18,6 +18,9 @@ UNLIMITED_MESSAGES = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_metadata_size", 2**22),
     ("grpc.absolute_max_metadata_size", 2**23),
+    # Frames of 16 KiB, as Go's gRPC sends. With probing on, two grpcio peers agree on much larger ones.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 2**22),
 )
 
 

@@ -152,8 +152,9 @@ class World:
     async def failure_known(self):
         """The hook server is not told of a failed create: it asks after some seconds."""
         if self.frontend == "hook-server":
+            for slot in self.engine.context.ledger.slots():
+                self.engine.context.containers.workers.release(slot)
             self.engine.observe(Unsure())
-            await self.outcomes_known()
         await self.settle()
 
     async def tick(self):

@@ -3,6 +3,7 @@
 Scalars stay text: `cpuset: 010` and `app: no` mean what they look like, not what YAML 1.1 makes of them.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -16,6 +17,11 @@ MAX_DEPTH = 64
 MAX_VALUES = 500_000  # counted with every alias expanded
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
+_PASTED = {
+    rb" *\t": "the line is indented with a tab; use spaces",
+    rb"```": "remove the Markdown fence",
+    rb"[^#]*\xc2\xa0": "the line has a no-break space; type a plain one",
+}
 T = TypeVar("T")
 
 
@@ -87,12 +93,22 @@ def load(data: bytes) -> list[Entry]:
         ]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = "; indent with spaces, and quote values that start with * or %" if "token" in str(error) else ""
-        raise DocumentError(line, "", f"not valid YAML: {error.problem}{hint}") from error
+        hint = "; quote values that start with * or %" if "token" in str(error) else ""
+        raise _unseen(data, line) or DocumentError(line, "", f"not valid YAML: {error.problem}{hint}") from error
     except yaml.reader.ReaderError as error:
         line = data[: error.position].count(b"\n") + 1
         raise DocumentError(line, "", f"not text ({error.reason}); save the file as UTF-8") from error
     return [document for document in documents if document.value is not None]
+
+
+def _unseen(data: bytes, failed: int) -> DocumentError | None:
+    """What comes along with pasted text. The parser may notice it only on the next line."""
+    lines = data.split(b"\n", failed)
+    for number in range(max(failed - 1, 1), min(failed, len(lines)) + 1):
+        for pattern, problem in _PASTED.items():
+            if re.match(pattern, lines[number - 1]):
+                return DocumentError(number, "", f"not valid YAML: {problem}")
+    return None
 
 
 def _line(event: yaml.Event) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from runtimehook.model.errors import quote
 from runtimehook.model.quantity import parse_bytes, parse_millicores
 from runtimehook.model.workload import (
     DEFAULT_PERIOD,
@@ -55,11 +56,14 @@ def read_pods(data: bytes, namespace: str) -> list[PodSpec]:
 
 
 def _objects(entry: Entry) -> Iterator[Entry]:
-    if entry.at("kind").text().endswith("List"):
+    if (kind := entry.at("kind")).text().endswith("List"):
         for item in entry.at("items").items():
             yield from _objects(item)
-    else:
-        yield entry
+        return
+    for known in _TEMPLATES:
+        if kind.text() != known and kind.text().lower().rstrip(".") == known.lower():
+            raise kind.error(f"{quote(kind.text())} is no kind; did you mean {known!r}?")
+    yield entry
 
 
 def _text(entry: Entry) -> str:

@@ -91,7 +91,9 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n 
         ("version: 2", "1: version: '2' is not allowed here"),
         ("allowAnnotations:", "1: allowAnnotations: has no value; write []"),
         ("mode: observe\n---\nmode: enforce", "3: a second document begins here"),
-        ("rules:\n\t- a", "2: not valid YAML"),
+        ("rules:\n\t- a", "2: not valid YAML: the line is indented with a tab"),
+        ("```yaml\nmode: observe\n```", "1: not valid YAML: remove the Markdown fence"),
+        ("rules:\n- name:\xa0a\n  cpuset: 2", "2: not valid YAML: the line has a no-break space"),
         (b"mode: enforce\n# caf\xe9\n", "2: not text"),
         ("[" * 1000, "1: nested more than 64 levels deep"),
         (BOMB, "6: more than 500000 values once aliases are expanded"),
@@ -136,6 +138,11 @@ def test_explain_finds_the_pod_in_any_workload(run, text):
     result = run("explain", "pod.yaml", "--config", "config.yaml", "--json", pod=text, config="")
     (pod,) = json.loads(result.stdout)["pods"]
     assert (result.exit_code, pod["containers"][0]["settings"]["cpuQuota"]["wanted"]) == (0, "50000")
+
+
+def test_a_kind_in_the_wrong_case_is_not_passed_over(run):
+    result = run("explain", "pod.yaml", "--config", "config.yaml", pod="kind: deployment", config="")
+    assert (result.exit_code, "did you mean 'Deployment'?" in result.stderr) == (1, True)
 
 
 def test_explain_says_why_a_pod_would_not_start(run):

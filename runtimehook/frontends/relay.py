@@ -1,4 +1,8 @@
-"""Passes gRPC calls to the runtime as raw bytes, with their metadata, deadline, cancellation and status."""
+"""Passes gRPC calls to the runtime as raw bytes, with their metadata, deadline, cancellation and status.
+
+grpcio leaks a little memory for each operation that fails, or whose task is cancelled (its issue 43360). So a call that
+the client gives up is ended in gRPC's core and left to finish, and nothing is sent to a client that has gone.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -6,6 +10,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 import grpc
+from grpc.aio._call import Call
 
 from runtimehook.model.errors import Refused
 
@@ -20,14 +25,29 @@ def _metadata(context: Context) -> Any:
     return tuple(item for item in context.invocation_metadata() or () if item[0] != "user-agent")
 
 
+def _abandon(call: Any) -> None:
+    Call.cancel(call)  # the subclasses' cancel() would cancel the task as well
+
+
+async def _ended(call: grpc.aio.Call) -> None:
+    done = asyncio.Event()
+    call.add_done_callback(lambda _: done.set())
+    try:
+        await done.wait()
+    finally:
+        _abandon(call)
+
+
 async def _pass_headers(call: grpc.aio.Call, context: Context) -> None:
     if headers := await call.initial_metadata():
         await context.send_initial_metadata(tuple(headers))
 
 
 async def _fail(error: grpc.aio.AioRpcError, context: Context) -> NoReturn:
-    await context.abort(error.code(), error.details() or "", tuple(error.trailing_metadata() or ()))
-    raise AssertionError("abort returned")
+    if context.time_remaining() != 0:
+        with suppress(grpc.aio.InternalError):  # the client has gone just now
+            await context.abort(error.code(), error.details() or "", tuple(error.trailing_metadata() or ()))
+    raise asyncio.CancelledError
 
 
 def unary(channel: grpc.aio.Channel, method: str, hook: Hook | None = None) -> "grpc.RpcMethodHandler[bytes, bytes]":
@@ -35,14 +55,10 @@ def unary(channel: grpc.aio.Channel, method: str, hook: Hook | None = None) -> "
 
     async def handle(request: bytes, context: Context) -> bytes:
         async def forward(data: bytes) -> bytes:
-            # Cancelling this task cancels the call that it awaits.
             call = upstream(data, timeout=context.time_remaining(), metadata=_metadata(context))
-            try:
-                reply = await call
-            except grpc.aio.AioRpcError:
-                await _pass_headers(call, context)
-                raise
+            await _ended(call)
             await _pass_headers(call, context)
+            reply = await call
             if trailers := await call.trailing_metadata():
                 context.set_trailing_metadata(tuple(trailers))
             return reply
@@ -65,16 +81,14 @@ def streaming(channel: grpc.aio.Channel, method: str) -> "grpc.RpcMethodHandler[
     async def handle(requests: AsyncIterator[bytes], context: Context) -> None:
         call = upstream(timeout=context.time_remaining(), metadata=_metadata(context))
         sending = asyncio.create_task(_send(requests, call))
+        receiving = asyncio.create_task(_receive(call, context))
         try:
-            await _pass_headers(call, context)
-            async for reply in call:
-                await context.write(reply)
-            context.set_trailing_metadata(tuple(await call.trailing_metadata()))
-        except grpc.aio.AioRpcError as error:
-            await _fail(error, context)
+            await asyncio.wait([receiving])
+            if error := receiving.result():
+                await _fail(error, context)
         finally:
             sending.cancel()
-            call.cancel()
+            _abandon(call)
 
     return grpc.stream_stream_rpc_method_handler(handle)
 
@@ -85,3 +99,16 @@ async def _send(requests: AsyncIterator[bytes], call: "grpc.aio.StreamStreamCall
         async for request in requests:
             await call.write(request)
         await call.done_writing()
+
+
+async def _receive(call: "grpc.aio.StreamStreamCall[bytes, bytes]", context: Context) -> grpc.aio.AioRpcError | None:
+    try:
+        await _pass_headers(call, context)
+        async for reply in call:
+            await context.write(reply)
+        context.set_trailing_metadata(tuple(await call.trailing_metadata()))
+    except grpc.aio.AioRpcError as error:
+        return error
+    except (grpc.aio.InternalError, asyncio.InvalidStateError):
+        raise asyncio.CancelledError from None  # the client has gone
+    return None

@@ -44,6 +44,7 @@ def resolve(options: Common, name: str, as_json: bool) -> None:
 
     Takes [NAMESPACE/]POD[/CONTAINER], a container's name, or the start of an id.
     """
+    options = options.as_installed()
     report = with_runtime(options, lambda runtime: resolving.resolve(Host(options.host_root), runtime, name))
     if as_json:
         output.print_json(report)
@@ -65,7 +66,7 @@ def resolve(options: Common, name: str, as_json: bool) -> None:
 @common
 def doctor(options: Common, as_json: bool) -> None:
     """Say what is wrong with this node, the evidence, and the fix."""
-    host = Host(options.host_root)
+    options, host = options.as_installed(), Host(options.host_root)
     facts = with_runtime(options, lambda cri: gather(host, cri, options.runtime, options.config, options.state_dir))
     report = diagnose(facts)
     if as_json:

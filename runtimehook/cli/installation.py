@@ -13,7 +13,7 @@ from runtimehook.cli import output
 from runtimehook.cli.inspection import with_runtime
 from runtimehook.cli.options import DEFAULT_STATE_DIR, Common, common, kubeconfig_option
 from runtimehook.clients.cri import Runtime
-from runtimehook.clients.endpoint import NRI_SOCKET, dial, socket_path
+from runtimehook.clients.endpoint import NRI_SOCKET, PROXY_ENDPOINT, dial, socket_path
 from runtimehook.engine.give_back import give_back
 from runtimehook.host.files import read_text
 from runtimehook.host.machine import Host
@@ -100,7 +100,7 @@ class _Installer:
     async def _point_kubelet_at_proxy(self) -> list[str]:
         text, pointed = self._units.kubelet_drop_in_text(), _is_ours(self._host.kubelet.endpoints())
         if text is None:
-            flag = "--container-runtime-endpoint=unix:///run/runtimehook/cri.sock"
+            flag = f"--container-runtime-endpoint={PROXY_ENDPOINT}"
             return [] if pointed else [f"give kubelet {flag} and restart it; no {_KUBELET} runs it directly."]
         self._write(self._units.kubelet_drop_in, text)
         await self._reload()
@@ -196,7 +196,8 @@ def _environment(options: Common, state_dir: Path | None, kubeconfig: Path | Non
 @common
 def install(options: Common, mode: str | None, kubeconfig: Path | None, dry_run: bool) -> None:
     """Put a systemd unit in place and start it."""
-    _Installer(options, dry_run).run(lambda installer: installer.install(mode, kubeconfig))
+    kubeconfig = kubeconfig or options.installed_with("KUBECONFIG")
+    _Installer(options.as_installed(), dry_run).run(lambda installer: installer.install(mode, kubeconfig))
 
 
 @click.command()
@@ -204,6 +205,7 @@ def install(options: Common, mode: str | None, kubeconfig: Path | None, dry_run:
 @common
 def uninstall(options: Common, dry_run: bool) -> None:
     """Take the units away, and give back kubelet's values."""
+    options = options.as_installed()
     if Units(options.host_root).installed():
         with_runtime(options, Runtime.list)  # nothing is stopped unless the values can be given back
     _Installer(options, dry_run).run(_Installer.uninstall)

@@ -74,7 +74,7 @@ def _print_explanation(report: explaining.Explanation) -> None:
                 (
                     setting,
                     row.asked or "-",
-                    output.human(setting, row.wanted) if row.wanted else row.state,
+                    output.human(setting, row.wanted) if row.wanted else "-" if row.state == "given" else row.state,
                     output.why(row),
                 )
                 for setting, row in container.settings.items()

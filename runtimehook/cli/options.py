@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from runtimehook.clients.endpoint import find_runtime, socket_path
+from runtimehook.host.units import Units
 from runtimehook.store.config_file import DEFAULT_PATH, ConfigFile
 
 Command = Callable[..., Any]
@@ -38,6 +39,20 @@ class Common:
     @property
     def runtime(self) -> Path:
         return socket_path(self.runtime_endpoint) if self.runtime_endpoint else find_runtime(self.host_root)
+
+    def installed_with(self, name: str) -> Path | None:
+        value = Units(self.host_root).variables().get(f"RUNTIMEHOOK_{name}")
+        return Path(value) if value else None
+
+    def as_installed(self) -> "Common":
+        """A flag that is not given is the installed daemon's."""
+        endpoint, state_dir = self.installed_with("RUNTIME_ENDPOINT"), self.installed_with("STATE_DIR")
+        return Common(
+            self.config_path or self.installed_with("CONFIG"),
+            self.runtime_endpoint or (str(endpoint) if endpoint else None),
+            state_dir if state_dir and self.state_dir == DEFAULT_STATE_DIR else self.state_dir,
+            self.named_root,
+        )
 
 
 def common(command: Command) -> Command:

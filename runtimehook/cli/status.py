@@ -32,6 +32,7 @@ def status(options: Common, name: str | None, as_json: bool) -> None:
 
     For one pod, also say where each setting comes from and why each rule did or did not match.
     """
+    options = options.as_installed()
     running, saved = is_locked(options.state_dir), RecordStore(options.state_dir).load()
     if not saved.used_before:
         raise OperatorError(f"no daemon has kept records in {options.state_dir}", "Start one, or set --state-dir.")

@@ -182,7 +182,12 @@ class Runtime:
             },
             [
                 ListedContainer(
-                    c.id, c.pod_sandbox_id, c.metadata.name, _STATES.get(c.state, State.RUNNING), c.created_at
+                    c.id,
+                    c.pod_sandbox_id,
+                    c.metadata.name,
+                    _STATES.get(c.state, State.RUNNING),
+                    c.created_at,
+                    c.metadata.attempt,
                 )
                 for c in containers.containers
             ],
@@ -208,6 +213,7 @@ class Runtime:
             state=_STATES.get(status.state, State.RUNNING),
             pid=info.pid,
             exit_code=status.exit_code,
+            finished_at=status.finished_at,
             requested=resources_from((info.config or _Request()).linux.resources),
             spec=Resources(
                 cpu.period, cpu.quota, cpu.shares, resources.memory.limit, cpu.cpus, cpu.mems, resources.unified

@@ -1,9 +1,11 @@
 """Writes the cgroups above containers."""
 
 import logging
+from contextlib import suppress
 
 from runtimehook.engine.journal import Journal
-from runtimehook.engine.workers import Workers
+from runtimehook.engine.workers import Workers, within
+from runtimehook.host.cgroups import at
 from runtimehook.host.machine import Host
 from runtimehook.model.records import AncestorRecord
 from runtimehook.model.settings import NOTHING, Setting, Values, show_all
@@ -36,6 +38,16 @@ class AncestorWriter:
                 if values.get(setting):
                     found[path, setting] = kernel.amount(setting), need
         return found
+
+    async def raise_pod_quota(self, sandbox: Sandbox, deadline: float) -> None:
+        """If systemd is too slow, through the file."""
+        if (path := pod_cgroup(sandbox)) and not await within(deadline, self.workers.settled([path])):
+            kernel, writes = self.look(path)
+            if (quota := writes.amount(Setting.CPU_QUOTA)) > kernel.amount(Setting.CPU_QUOTA):
+                self._untold[path] = self._untold.get(path, frozenset()) | {Setting.CPU_QUOTA}
+                self.workers.mark(path)
+                with suppress(OSError):
+                    self._host.cgroups.write(at(path), Setting.CPU_QUOTA, quota)
 
     async def _settle(self, path: str) -> bool:
         kernel, writes = self.look(path)

@@ -74,8 +74,7 @@ class Lifecycle:
         if self._frontend.inside_runtime and not self._ledger.node.cgroup_v2 and decision.patch:
             # cgroup v1 refuses a quota above the pod's, and runc writes it before NRI tells of the start.
             self._context.flush()
-            ancestors = self._context.ancestors
-            await within(deadline, ancestors.workers.settled(ancestors.above(sandbox, NOTHING)))
+            await self._context.ancestors.raise_pod_quota(sandbox, deadline)
         return decision
 
     async def _find_finished(self, sandbox: Sandbox, name: str, finished: list[Slot]) -> None:

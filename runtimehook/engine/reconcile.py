@@ -93,6 +93,7 @@ class Reconciler:
             containers = await self._describe(runtime.container, unknown)
             self._release(live, listing)
             self._adopt(pods, containers)
+            await self._release_finished(listing)
             self._partial_passes += not self._complete
             if not self.synced and (self._complete or self._partial_passes >= _PARTIAL_PASSES):
                 self._finish_start()
@@ -168,6 +169,16 @@ class Reconciler:
                 self._complete = False  # the run that it fell back to may have ended too
             else:
                 ledger.advance(slot, state)
+
+    async def _release_finished(self, listing: Listing) -> None:
+        """Finds the init containers that no create has: those that succeeded before a new name came."""
+        ledger = self._ledger
+        ended = [one.run.id for one in ledger.grants.held if isinstance(one, Slot) and one.run.state is State.EXITED]
+        for seen in await self._describe(self._context.runtime.container, filter(None, ended)):
+            new_names = (one for one in listing.containers if one.pod_id == seen.pod_id and one.attempt == 0)
+            followed = any(0 < seen.finished_at < one.created_at for one in new_names)
+            if followed and seen.exit_code == 0 and (slot := ledger.by_id.get(seen.id)):
+                ledger.finish(slot)
 
     def _adopt(self, pods: list[SeenPod], containers: list[SeenContainer]) -> None:
         context, ledger = self._context, self._ledger

@@ -17,6 +17,8 @@ from runtimehook.model.quantity import UNLIMITED
 from runtimehook.model.settings import Setting, Value, Values, kernel_text
 from runtimehook.model.workload import UNIFIED
 
+NOT_ON_V1 = "unsupported on cgroup v1"
+
 
 class Cgroups(ABC):
     def __init__(self, root: Path) -> None:
@@ -128,7 +130,7 @@ class CgroupsV1(Cgroups):
 
     def unsupported(self) -> dict[Setting, str]:
         return {
-            setting: _missing(setting.controller) if setting in _V1_ATTRIBUTES else "unsupported on cgroup v1"
+            setting: _missing(setting.controller) if setting in _V1_ATTRIBUTES else NOT_ON_V1
             for setting in Setting
             if setting not in _V1_ATTRIBUTES or not os.path.isdir(self.mount(setting.controller))
         }

@@ -1,8 +1,10 @@
 """systemd's unit files, and the ones that runtimehook puts among them."""
 
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from importlib import resources
+from itertools import chain
 from pathlib import Path
 
 from runtimehook.host.files import read_text
@@ -59,6 +61,12 @@ class Units:
 
     def installed(self) -> list[str]:
         return [mode for mode in MODES if self.service(mode).exists()]
+
+    def variables(self) -> dict[str, str]:
+        """What `service_text` put into the installed unit."""
+        lines = (line for mode in self.installed() for line in (read_text(self.service(mode)) or "").splitlines())
+        words = (shlex.split(line.partition("=")[2]) for line in lines if line.startswith("Environment="))
+        return dict(word.replace("%%", "%").split("=", 1) for word in chain(*words) if "=" in word)
 
     def value(self, unit: str, key: str) -> str:
         """The last assignment of a key in a unit's own files, our drop-in and runtime properties aside."""

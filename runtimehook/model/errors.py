@@ -6,6 +6,8 @@ from typing import Any
 
 INTERNAL_ERROR = "runtimehook failed on this container; its log has the details"
 
+_SHOWN = 64
+
 
 class InvalidValue(ValueError):
     """Text that does not say what its place requires. The message quotes it and gives the right form."""
@@ -29,9 +31,9 @@ class Refused(Exception):
         )
 
 
-def quote(text: str, limit: int = 64) -> str:
+def quote(text: str) -> str:
     """Somebody else's text, short and free of control characters, so that it is safe in any message."""
-    return repr(text[:limit]) + ("..." if len(text) > limit else "")
+    return repr(text[:_SHOWN]) + ("..." if len(text) > _SHOWN else "")
 
 
 def printable(text: str) -> str:

@@ -220,6 +220,7 @@ class SeenContainer(Struct, frozen=True):
     state: State
     pid: int = 0
     exit_code: int = 0
+    finished_at: int = 0
     requested: Resources = Resources()
     spec: Resources = Resources()
     stamp: str = ""
@@ -231,6 +232,7 @@ class ListedContainer(Struct, frozen=True):
     name: str
     state: State
     created_at: int
+    attempt: int
 
 
 class ListedPod(Struct, frozen=True):

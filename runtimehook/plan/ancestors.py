@@ -4,6 +4,7 @@ memory.min and memory.low protect nothing unless every ancestor has at least the
 burst would still throttle a container whose values were raised.
 
 An ancestor holds the larger of what was found there and what we need. A value that we did not write is a new "found".
+Inside kubepods nothing is found, unless kubelet's MemoryQoS is on.
 """
 
 from collections import Counter

@@ -155,6 +155,11 @@ class Ledger:
         if not state.live:
             self._review([slot])
 
+    def finish(self, slot: Slot) -> None:
+        """It was an init container, and will not run again."""
+        slot.finished = True
+        self._review([slot])
+
     def check_resize(self, slot: Slot, resources: Resources) -> None:
         """Raises Refused if the container would lose exclusive CPUs that it requires."""
         if self.grant(slot) and Setting.CPUSET in slot.settings.require and self.limits.enforce:

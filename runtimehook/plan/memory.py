@@ -32,7 +32,7 @@ def give_memory(draft: Draft) -> None:
         else:
             high = request + throttle.share.of((limit or draft.node.memory or UNLIMITED) - request)
     if high is not None:
-        _give(draft, Setting.MEMORY_HIGH, high)
+        _give(draft, Setting.MEMORY_HIGH, max(high, draft.node.page_size))
 
 
 def _size(draft: Draft, setting: Setting, whole: int | None, without_whole: str) -> int | None:

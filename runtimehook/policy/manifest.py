@@ -1,10 +1,11 @@
 """Kubernetes manifests, turned into what kubelet would send to the runtime."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from runtimehook.model.errors import quote
-from runtimehook.model.quantity import parse_bytes, parse_millicores
+from runtimehook.model.quantity import parse_api_quantity, parse_bytes, parse_millicores
 from runtimehook.model.workload import (
     DEFAULT_PERIOD,
     Container,
@@ -103,9 +104,14 @@ def _qos_level(containers: tuple[ContainerSpec, ...]) -> str:
     return "burstable/" if any(map(any, pairs)) else "besteffort/"
 
 
+def _memory(text: str) -> int:
+    """The API server prints 1.2Gi as 1288490188800m. A short number with an m is a slip."""
+    return parse_api_quantity(text) if re.fullmatch("[0-9]{10,}m", text) else parse_bytes(text)
+
+
 def _container(entry: Entry, init: bool) -> ContainerSpec:
     amounts = []
-    for resource, parser in (("cpu", parse_millicores), ("memory", parse_bytes)):
+    for resource, parser in (("cpu", parse_millicores), ("memory", _memory)):
         request, limit = (entry.at("resources", side, resource) for side in ("requests", "limits"))
         most = 0 if limit.value is None else limit.parse(parser)
         # The API server fills in a missing request from the limit.

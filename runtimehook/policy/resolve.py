@@ -4,6 +4,7 @@ For each key the strongest source wins: the first matching rule that sets it, th
 the pod's, then Koordinator's. A source that wins and is then refused does not hand over to a weaker one.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from runtimehook.model.errors import InvalidValue, quote, suggest
@@ -109,13 +110,17 @@ def settings_for(config: Config, pod: Pod, container: Container) -> Settings:
     )
 
 
+def mentions(pod: Pod, settings: Iterable[Setting]) -> bool:
+    """Whether an annotation names one of these settings, for the pod or for any container."""
+    return any(name in key for name in map(annotation_name, settings) for key in pod.annotations)
+
+
 def needs_requests(config: Config, pod: Pod) -> bool:
     """Whether some container of the pod may be asked a value that depends on a memory request that CRI lacks."""
     if pod.qos in (Qos.GUARANTEED, Qos.BEST_EFFORT):
         return False
-    names = [annotation_name(setting) for setting in PROTECTIONS]
     return (
-        any(name in key for key in pod.annotations for name in names)
+        mentions(pod, PROTECTIONS)
         or (config.koordinator and MEMORY_QOS in pod.annotations)
         or any(any(map(rule.needs_request, PROTECTIONS)) and not rule.match.miss(pod, None) for rule in config.rules)
     )

@@ -28,15 +28,14 @@ def parse_list(text: str) -> CpuSet:
     raise InvalidValue("the list is empty; write one such as 2-5,8")
 
 
-def _list_or(*keywords: Keyword) -> Callable[[str], Wish]:
+def _list_or(*keywords: Keyword, others: tuple[str, ...] = ()) -> Callable[[str], Wish]:
     def parse(text: str) -> Wish:
         if not text[:1].isalpha():
             return parse_list(text)
         if text.lower() in keywords:
             return Keyword(text.lower())
-        raise InvalidValue(
-            f"{quote(text)} is neither a list such as 2-5,8 nor a keyword; {suggest(text, map(str, keywords))}"
-        )
+        hint = suggest(text, [*map(str, keywords), *others])
+        raise InvalidValue(f"{quote(text)} is neither a list such as 2-5,8 nor a keyword; {hint}")
 
     return parse
 
@@ -44,7 +43,7 @@ def _list_or(*keywords: Keyword) -> Callable[[str], Wish]:
 def _cpus(text: str) -> Wish:
     word, colon, name = text.partition(":")
     if word.lower() != "pool":
-        return _list_or(Keyword.SHARED, Keyword.EXCLUSIVE)(text)
+        return _list_or(Keyword.SHARED, Keyword.EXCLUSIVE, others=("pool:NAME",))(text)
     if colon and name.strip():
         return Pool(name.strip())
     raise InvalidValue("name the pool, as in pool:batch")
@@ -64,8 +63,15 @@ def _period(text: str) -> Wish:
     raise InvalidValue(f"{quote(text)} is outside 1ms to 1s")
 
 
+def _memory(text: str, least: int = 4096) -> Wish:
+    size = parse_memory(text)
+    if isinstance(size, int) and 0 < size < least:
+        raise InvalidValue(f"{quote(text)} is only {size} bytes; write a unit, as in 512Mi")
+    return size
+
+
 def _memory_high(text: str) -> Wish:
-    high = parse_memory(text)
+    high = _memory(text, least=2**20)
     if (high.value if isinstance(high, Percent) else high) == 0:
         raise InvalidValue("a memory.high of 0 would stall the container; leave the setting out for no limit")
     return high
@@ -131,8 +137,8 @@ TERMS = {
     Setting.CPU_QUOTA: Term(_quota, fit=_fit_quota),
     Setting.CPU_PERIOD: Term(_period, beyond=(int,)),
     Setting.CPU_BURST: Term(parse_percent),
-    Setting.MEMORY_MIN: Term(parse_memory, fit=_fit_memory),
-    Setting.MEMORY_LOW: Term(parse_memory, fit=_fit_memory),
+    Setting.MEMORY_MIN: Term(_memory, fit=_fit_memory),
+    Setting.MEMORY_LOW: Term(_memory, fit=_fit_memory),
     Setting.MEMORY_HIGH: Term(_memory_high, beyond=(int, Percent)),
 }
 KEYS = (*map(str, TERMS), REQUIRE)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from runtimehook.host.locate import is_sandboxed
 from runtimehook.host.machine import Host
 from runtimehook.model.cpuset import EMPTY, CpuSet
-from runtimehook.model.errors import Refused
+from runtimehook.model.errors import Refused, quote, suggest
 from runtimehook.model.node import NOT_ON_HOST, V2, Cgroup, Core, Node, NumaNode, Placement, Topology
 from runtimehook.model.settings import Setting
 from runtimehook.model.workload import State
@@ -17,7 +17,7 @@ from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.records import container_record
 from runtimehook.policy.config import Config
 from runtimehook.policy.manifest import PodSpec
-from runtimehook.policy.resolve import needs_requests, settings_for
+from runtimehook.policy.resolve import DOMAIN, needs_requests, settings_for
 from runtimehook.report.rows import SettingRow, setting_rows
 
 _GIB = 2**30
@@ -107,4 +107,9 @@ def _pod(ledger: Ledger, spec: PodSpec, uses_api: bool) -> ExplainedPod:
         )
         if one.finishes and not refusal:
             ledger.advance(slot, State.EXITED)
+    names = [one.name for one in spec.containers]
+    for key in pod.annotations:
+        prefix, _, name = key.partition("/")
+        if prefix.endswith(f".{DOMAIN}") and name not in names:
+            containers[0].warnings += (f"the annotation {quote(key)} names no container; {suggest(name, names)}",)
     return ExplainedPod(pod.namespace, pod.name, str(pod.qos), uses_api, containers)

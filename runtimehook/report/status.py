@@ -66,7 +66,8 @@ class Status(Struct, rename="camel"):
 
     @property
     def fine(self) -> bool:
-        rows = (row for pod in self.pods for one in pod.containers for row in one.settings.values())
+        present = (one for pod in self.pods for one in pod.containers if one.state != State.EXITED)
+        rows = (row for one in present for row in one.settings.values())
         sound = self.daemon_running and not self.config_error
         return sound and not any(row.state in ("differs", "refused") for row in rows)
 

@@ -10,10 +10,6 @@ from pathlib import Path
 from runtimehook.model.errors import OperatorError
 
 
-class Locked(OperatorError):
-    """Another process holds the lock."""
-
-
 @contextmanager
 def folder_lock(folder: Path) -> Iterator[None]:
     """Locks the folder itself, which still works when it is full or read-only, or its files have been deleted."""
@@ -27,7 +23,9 @@ def folder_lock(folder: Path) -> Iterator[None]:
         if not _try(descriptor, fcntl.LOCK_EX):
             time.sleep(0.1)
             if not _try(descriptor, fcntl.LOCK_EX):
-                raise Locked(f"another runtimehook is using {folder}", "Run one daemon on a node; stop it first.")
+                raise OperatorError(
+                    f"another runtimehook is using {folder}", "Run one daemon on a node; stop it first."
+                )
         yield
     finally:
         os.close(descriptor)

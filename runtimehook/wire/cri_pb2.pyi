@@ -116,10 +116,12 @@ class RunPodSandboxRequest(_message.Message):
     def __init__(self, config: _Optional[_Union[PodConfig, _Mapping]] = ..., runtime_handler: _Optional[str] = ...) -> None: ...
 
 class ContainerMetadata(_message.Message):
-    __slots__ = ("name",)
+    __slots__ = ("name", "attempt")
     NAME_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     name: str
-    def __init__(self, name: _Optional[str] = ...) -> None: ...
+    attempt: int
+    def __init__(self, name: _Optional[str] = ..., attempt: _Optional[int] = ...) -> None: ...
 
 class ContainerConfig(_message.Message):
     __slots__ = ("metadata", "annotations", "linux")
@@ -240,7 +242,7 @@ class PodSandboxStatusResponse(_message.Message):
 class ContainerStatusResponse(_message.Message):
     __slots__ = ("status", "info")
     class Status(_message.Message):
-        __slots__ = ("id", "metadata", "state", "exit_code", "annotations")
+        __slots__ = ("id", "metadata", "state", "finished_at", "exit_code", "annotations")
         class AnnotationsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -251,14 +253,16 @@ class ContainerStatusResponse(_message.Message):
         ID_FIELD_NUMBER: _ClassVar[int]
         METADATA_FIELD_NUMBER: _ClassVar[int]
         STATE_FIELD_NUMBER: _ClassVar[int]
+        FINISHED_AT_FIELD_NUMBER: _ClassVar[int]
         EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
         ANNOTATIONS_FIELD_NUMBER: _ClassVar[int]
         id: str
         metadata: ContainerMetadata
         state: ContainerState
+        finished_at: int
         exit_code: int
         annotations: _containers.ScalarMap[str, str]
-        def __init__(self, id: _Optional[str] = ..., metadata: _Optional[_Union[ContainerMetadata, _Mapping]] = ..., state: _Optional[_Union[ContainerState, str]] = ..., exit_code: _Optional[int] = ..., annotations: _Optional[_Mapping[str, str]] = ...) -> None: ...
+        def __init__(self, id: _Optional[str] = ..., metadata: _Optional[_Union[ContainerMetadata, _Mapping]] = ..., state: _Optional[_Union[ContainerState, str]] = ..., finished_at: _Optional[int] = ..., exit_code: _Optional[int] = ..., annotations: _Optional[_Mapping[str, str]] = ...) -> None: ...
     class InfoEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]

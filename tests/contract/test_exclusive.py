@@ -165,6 +165,17 @@ async def test_later_containers_reuse_an_init_containers_cpus_ahead_of_those_tha
     assert grants(world) == ["2-3", "4-5"]
 
 
+async def test_an_init_containers_cpus_go_back_when_the_next_create_was_not_seen(world):
+    pod = await world.kubelet.pod("db", cpu=4000, ask=REQUIRED)
+    await world.runtime.exit(await world.kubelet.run(pod, "init", cpu=4000), 0)
+    await world.tick()
+    assert grants(world) == ["4-7"]
+    await world.stop_daemon()
+    main = await world.direct.run(pod, cpu=4000)
+    await world.start_daemon()
+    assert (grants(world), await cpusets(world, main)) == (["4-7"], ["4-7"])
+
+
 async def test_a_native_sidecar_keeps_its_cpus_and_a_finished_job_gives_all_back(world):
     pod = await world.kubelet.pod("job", cpu=4000, ask=EXCLUSIVE)
     sidecar, main = [await world.kubelet.run(pod, name, cpu=2000) for name in ("sidecar", "main")]

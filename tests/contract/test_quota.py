@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
+from runtimehook.engine.calls import Deadlines
 from tests.support.kubelet import resources
-from tests.support.world import eventually
+from tests.support.world import Gate, eventually
 
 either_version = pytest.mark.parametrize("v2", [True, False], ids=["v2", "v1"])
 
@@ -34,6 +35,20 @@ async def test_the_pod_is_raised_before_its_container_and_lowered_after_it(make_
         "100000 100000",
         "120000 100000",
     )
+
+
+@pytest.mark.parametrize("frontend", ["nri"])
+async def test_a_stalled_systemd_does_not_fail_a_start_on_v1(make_world):
+    world = await make_world(v2=False)
+    await world.configure({"cpuQuota": "2"})
+    world.engine.frontend.deadlines = Deadlines(lookup=0.05, start=0.05, patience=60)
+    world.systemd.fault = gate = Gate()
+    pod = await world.kubelet.pod(cpu=1000)
+    container = await world.kubelet.run(pod, cpu=1000)
+    assert world.first_seen[container]["cpu.max"] == "200000 100000"
+    gate.open()
+    await world.configure()
+    assert world.tree.read(pod.cgroup, "cpu.max") == "100000 100000"
 
 
 async def test_lifting_a_quota_lifts_the_pods_and_leaves_the_sidecars(world):

@@ -47,8 +47,8 @@ def test_metrics_are_right_on_a_mismatched_node_and_doctors_advice_mends_it(rig)
     assert findings(rig) == {}
 
 
-@on(mismatched=True, gate="stable")
-def test_a_repaired_pod_keeps_its_sandbox_and_its_limits(rig):
+@on(mismatched=True, gate="stable-mismatched-nri")
+def test_a_repaired_pod_keeps_its_sandbox_and_its_limits(rig, pytestconfig):
     rig.configure(rule("app", cpuset="2-3", memoryMin="32Mi"), repairCgroupParent=True)
     began = time.monotonic()
     assert rig.run(pod("app", **LIMITS))[0]["cpus"] == "2-3"
@@ -60,7 +60,7 @@ def test_a_repaired_pod_keeps_its_sandbox_and_its_limits(rig):
         return
     rig.configure(rule("app", cpuset="2-3", memoryMin="32Mi"))  # the hold slice outlasts the setting
     rig.node.run(f"systemctl set-property --runtime {pod_slice} CPUWeight=77; systemctl daemon-reload")
-    time.sleep(max(0, began + 190 - time.monotonic()))
+    time.sleep(max(0, began + (190 if pytestconfig.getoption("--thorough") else 45) - time.monotonic()))
     values = [rig.value(folder, file) for file in ("memory.max", "cpu.max", "cpuset.cpus", "../memory.min")]
     assert values == [str(128 * MI), "30000 100000", "2-3", str(32 * MI)]
     assert ([one.metadata.attempt for one in rig.sandboxes("app")], rig.container_id("app")) == ([0], container)
@@ -72,7 +72,8 @@ def test_a_repaired_pod_keeps_its_sandbox_and_its_limits(rig):
 
 
 @pytest.mark.spoils
-@on(node=V2, mismatched=False, gate="nri")
+@pytest.mark.thorough
+@on(node=V2, mismatched=False)
 def test_hand_edits_come_back_and_a_settled_node_is_left_alone(rig):
     rig.node.run(f"echo RUNTIMEHOOK_RECONCILE_INTERVAL=2 >/etc/default/runtimehook; systemctl restart {rig.unit}")
     rig.wait_until_served(rig.log().count("serving frontend"))

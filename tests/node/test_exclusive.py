@@ -2,10 +2,11 @@
 
 import posixpath
 
-from tests.node.rig import container, on, pod, rule
+import pytest
+
+from tests.node.rig import V2, container, on, pod, rule
 
 EXCLUSIVE = {"cpuset": "exclusive"}
-both = on(node=("stable", "next"), mismatched=False)
 
 
 def cpus(count):
@@ -32,7 +33,7 @@ done 2>/dev/null
 BUSY = "for n in 1 2 3 4 5; do timeout 4 sh -c 'while :; do :; done' & done; wait; exec sleep 9999"
 
 
-@both
+@on(node=V2, mismatched=False, gate="stable")
 def test_an_exclusive_pod_starts_alone_on_whole_cores_is_never_throttled_and_gives_them_back(rig):
     rig.run(pod("early"))
     owner = pod("owner", ask=EXCLUSIVE | {"cpuset-mems": "local"}, script=OTHERS, then=BUSY, **cpus(4))
@@ -56,7 +57,8 @@ def test_an_exclusive_pod_starts_alone_on_whole_cores_is_never_throttled_and_giv
         expect_cpus(rig, name, "0-7")
 
 
-@both
+@pytest.mark.thorough
+@on(node=V2, mismatched=False)
 def test_a_create_that_the_runtime_rejects_and_its_retry_end_with_exactly_one_grant(rig):
     rig.run(pod("shared"))
     # containerd rejects an unreadable seccomp profile. It may or may not have asked an NRI plugin by then.
@@ -70,7 +72,7 @@ def test_a_create_that_the_runtime_rejects_and_its_retry_end_with_exactly_one_gr
     rig.node.run("rm /var/lib/kubelet/seccomp/late.json")
 
 
-@on(mismatched=False)
+@on(mismatched=False, gate="legacy")
 def test_a_victim_with_a_burst_gets_its_quota_back_and_is_promoted_later(rig):
     v2 = rig.node.cgroup_v2
     quota, burst = ("cpu.max", "cpu.max.burst") if v2 else ("cpu.cfs_quota_us", "cpu.cfs_burst_us")
@@ -93,7 +95,8 @@ def test_a_victim_with_a_burst_gets_its_quota_back_and_is_promoted_later(rig):
     assert rig.container_id("victim") == victim
 
 
-@on(node="stable", mismatched=False, gate="nri")
+@pytest.mark.thorough
+@on(node="stable", mismatched=False)
 def test_a_database_reuses_its_init_containers_cpus_and_follows_a_cpu_going_offline(rig):
     init = container("init", then="true", **cpus(4))
     database = pod("db", container(**cpus(2)), container("metrics", **cpus("200m")), init=[init], ask=EXCLUSIVE)

@@ -2,6 +2,8 @@
 
 import posixpath
 
+import pytest
+
 from tests.node.rig import V2, on, pod, rule
 from tests.support.kubelet import resources
 from tests.support.protos import cri
@@ -50,7 +52,7 @@ def test_the_first_command_sees_the_injected_values_and_resolve_finds_its_cgroup
         assert pod_quota.split()[0] == "150000"
 
 
-@on()
+@on(gate="stable-healthy-proxy")
 def test_a_malformed_annotation_is_that_pods_problem_alone(rig):
     rig.add(pod("strict", ask={"cpu-quota": "lots", "require": "cpu-quota"}, **ONE_CPU))
     lax, other = rig.run(
@@ -76,7 +78,7 @@ def kernel_state(rig, name):
     )
 
 
-@on()
+@on(gate="stable-healthy-nri")
 def test_observe_mode_leaves_every_cgroup_as_kubelet_would_have_it(rig):
     rig.run(pod("twin", **BURSTABLE))
     kubelets = rig.node.run(kernel_state(rig, "twin"))
@@ -93,7 +95,7 @@ def test_observe_mode_leaves_every_cgroup_as_kubelet_would_have_it(rig):
     rig.node.wait(lambda: rig.node.run(edited) == rig.node.run(twin) == kubelets, "kubelet's values", timeout=60)
 
 
-@on(node=V2)
+@on(node=V2, gate="mismatched-proxy")
 def test_protected_page_cache_survives_node_wide_pressure_and_its_twins_does_not(rig):
     rig.configure(rule("protected", memoryMin="220Mi"))
     cache = {"script": "dd if=/dev/zero of=/tmp/data bs=1M count=200 conv=fsync", **BURSTABLE}
@@ -110,6 +112,7 @@ def test_protected_page_cache_survives_node_wide_pressure_and_its_twins_does_not
     assert twin < 100
 
 
+@pytest.mark.thorough
 @on(node=V2, mismatched=False)
 def test_the_chain_outlasts_kubelets_qos_update_and_full_protection_still_lets_a_pod_write(rig):
     rig.configure(rule("chained", memoryMin="64Mi"))
@@ -136,7 +139,7 @@ def test_the_chain_outlasts_kubelets_qos_update_and_full_protection_still_lets_a
     rig.expect(top, "memory.min", "0")
 
 
-@on(mismatched=False)
+@on(mismatched=False, gate="legacy")
 def test_values_survive_a_restart_with_lost_records_and_a_resize_below_the_burst(rig):
     rig.configure(allowAnnotations=TRUSTING)
     rig.run(pod("app", ask={"cpuset": "2-3", "cpu-burst": "100%"}, limits={"cpu": "2", "memory": "256Mi"}))

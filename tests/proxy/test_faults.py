@@ -9,6 +9,7 @@ import urllib.request
 import grpc
 import pytest
 
+from runtimehook.engine.calls import Deadlines
 from tests.support.containerd import RUNNING
 from tests.support.process import footprint, free_port, started
 from tests.support.protos import cri
@@ -143,7 +144,7 @@ async def test_a_bad_answer_to_a_call_of_ours_stops_no_other_and_is_outlived(wor
         return reply(request)
 
     reply = _replies(random.Random(method)).get(answer)
-    world.engine.frontend.deadlines = type(world.engine.frontend.deadlines)(lookup=0.05, start=0.05, patience=60)
+    world.engine.frontend.deadlines = Deadlines(lookup=0.05, start=0.05, patience=60)
     await world.configure({"cpuset": "2-3", "memoryMin": "1Mi"})
     handle(world, method, misbehave)
     unseen = await world.direct.run(await world.direct.pod("unseen"), memory=64)

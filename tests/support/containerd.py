@@ -40,6 +40,7 @@ class Box:
     state: int = CREATED
     pid: int = 0
     exit_code: int = 0
+    finished_at: int = 0
     cgroup: object = None
     spec: object = None
     annotations: dict = field(default_factory=dict)
@@ -137,6 +138,7 @@ class FakeContainerd(grpc.GenericRpcHandler):
             self.tree.remove(box.cgroup)
         self.tree.kill(box.pid)
         box.state, box.pid, box.exit_code = EXITED, 0, code
+        box.finished_at = next(self._serial)
 
     def _apply(self, box, spec):
         """runc's writes, in runc's order, under the kernel's rules."""
@@ -300,4 +302,5 @@ class FakeContainerd(grpc.GenericRpcHandler):
             "runtimeSpec": {"annotations": box.annotations, "linux": {"resources": resources}},
         }
         status = {"id": box.id, "metadata": config.metadata, "state": box.state, "exit_code": box.exit_code}
-        return cri.ContainerStatus(status=status | {"annotations": config.annotations}, info={"info": json.dumps(info)})
+        status |= {"annotations": config.annotations, "finished_at": box.finished_at}
+        return cri.ContainerStatus(status=status, info={"info": json.dumps(info)})

@@ -87,6 +87,8 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n 
         ("rules:\n- cpuset: pool:bach\npools: {batch: {size: 2}}", "2: rules[0].cpuset: there is no pool"),
         ("rules:\n- priority: high", "2: rules[0].priority: 'high' is not a whole number"),
         ("pools: {a: {size: 0}}", "1: pools.a.size: '0' is not a whole number of CPUs"),
+        ("rules:\n- memoryHigh: 8192", "2: rules[0].memoryHigh: '8192' is only 8192 bytes; write a unit"),
+        ("rules:\n- memoryMin: 256", "2: rules[0].memoryMin: '256' is only 256 bytes; write a unit"),
         ("mode: observ", "1: mode: 'observ' is not allowed here; did you mean 'observe'?"),
         ("version: 2", "1: version: '2' is not allowed here"),
         ("allowAnnotations:", "1: allowAnnotations: has no value; write []"),

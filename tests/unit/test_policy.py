@@ -78,6 +78,17 @@ def test_a_pod_wide_quantity_is_clamped_to_the_request_and_a_containers_own_is_r
     assert gets(ask(memory_low="2Gi"), resources={}) == {"memoryLow": "0"}
 
 
+def test_explain_reads_memory_as_the_api_server_prints_it():
+    assert gets(ask(memory_low="100%"), {"limits": {"cpu": "1", "memory": "1288490188800m"}}) == {
+        "memoryLow": "1288486912"
+    }
+
+
+def test_explain_warns_of_an_annotation_for_no_container():
+    (warning,) = explained({"cpuset.runtimehook.io/mian": "shared"}).warnings
+    assert warning.endswith("names no container; did you mean 'main'?")
+
+
 def test_an_unknown_request_stops_all_but_a_trusted_quantity():
     assert gets(ask(memory_min="1Mi"), BURSTABLE, api=False)["memoryMin"].startswith("request unknown")
     assert gets(None, BURSTABLE, api=False, rules=[{"memoryMin": "50%"}])["memoryMin"].startswith("request unknown")

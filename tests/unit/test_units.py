@@ -65,6 +65,13 @@ def test_a_dry_run_announces_the_same_changes_and_makes_none(run, manager, tmp_p
     assert run("install").output == "Nothing to change.\n"
 
 
+def test_installing_again_keeps_the_flags_that_are_not_repeated(run, tmp_path):
+    run("install", "--kubeconfig", "/etc/100% mine.conf")
+    assert run("install").output.count("write") == 0
+    run("install", "--mode", "nri")
+    assert Units(tmp_path).variables()["RUNTIMEHOOK_KUBECONFIG"] == "/etc/100% mine.conf"
+
+
 def test_a_bad_config_installs_nothing(run, tmp_path):
     (tmp_path / "config.yaml").write_text("mode: on")
     assert (run("install").exit_code, (tmp_path / "etc").exists()) == (1, False)

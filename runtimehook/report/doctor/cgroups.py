@@ -2,10 +2,12 @@
 
 import re
 
+from runtimehook.host.cgroups import NOT_ON_V1
 from runtimehook.host.containerd import ContainerdConfig, table_name
 from runtimehook.model.quantity import show_bytes
-from runtimehook.model.settings import Setting, annotation_name
+from runtimehook.model.settings import Setting
 from runtimehook.model.workload import Driver
+from runtimehook.policy.resolve import mentions
 from runtimehook.report.doctor.facts import Facts, Member
 from runtimehook.report.doctor.findings import Edit, Finding, Results, Unknown, containerd_fix
 
@@ -109,8 +111,7 @@ def outside_pod(facts: Facts) -> Results:
 
 def _asked(facts: Facts, settings: list[Setting]) -> list[str]:
     rules = facts.config.rules if facts.config else ()
-    names = [annotation_name(setting) for setting in settings]
-    pods = (pod for pod in facts.seen.pods if any(name in key for key in pod.annotations for name in names))
+    pods = (pod for pod in facts.seen.pods if mentions(pod, settings))
     return [
         *(f"rule {rule.name}" for rule in rules if rule.asks.keys() & settings),
         *(f"the pod {pod}" for pod in pods),
@@ -119,7 +120,7 @@ def _asked(facts: Facts, settings: list[Setting]) -> list[str]:
 
 def controllers(facts: Facts) -> Results:
     unsupported = facts.node.unsupported
-    on_v1 = [setting for setting, why in unsupported.items() if "v1" in why]
+    on_v1 = [setting for setting, why in unsupported.items() if why == NOT_ON_V1]
     if askers := _asked(facts, on_v1):
         yield Finding(
             "cgroup-v1",

@@ -4,6 +4,7 @@ import re
 
 from runtimehook.clients.endpoint import HOOK_DIR, HOOK_FILE, PROXY_ENDPOINT
 from runtimehook.host.containerd import table_name
+from runtimehook.host.units import unit_name
 from runtimehook.model.settings import Keyword
 from runtimehook.report.doctor.facts import Facts
 from runtimehook.report.doctor.findings import Edit, Finding, Results, Unknown, containerd_fix
@@ -47,7 +48,7 @@ def config(facts: Facts) -> Results:
 
 def daemon(facts: Facts) -> Results:
     if facts.frontend and not facts.running:
-        unit = f"runtimehook-{facts.frontend}"
+        unit = unit_name(facts.frontend)
         yield Finding(
             "daemon-down",
             "error",

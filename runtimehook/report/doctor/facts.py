@@ -12,7 +12,7 @@ from runtimehook.clients.endpoint import HOOK_DIR, NRI_SOCKET
 from runtimehook.host.containerd import ContainerdConfig, read_containerd_config
 from runtimehook.host.locate import ProcessGone
 from runtimehook.host.machine import Host
-from runtimehook.host.units import Units
+from runtimehook.host.units import MODES, Units
 from runtimehook.host.usage import memory_min
 from runtimehook.model.errors import OperatorError
 from runtimehook.model.node import NOT_ON_HOST, Cgroup, Node, lineage
@@ -98,11 +98,11 @@ async def gather(host: Host, runtime: Runtime, socket: Path, config_file: Config
         seen.error = str(error)
     config, config_error = None, ""
     try:
-        config = config_file.parse(config_file.read())
+        config = config_file.load()
     except OperatorError as error:
         config_error = str(error)
     running, daemon = is_locked(state_dir), RecordStore(state_dir).load().daemon
-    recorded = [daemon.frontend] if daemon and daemon.frontend != "uninstall" else []
+    recorded = [daemon.frontend] if daemon and daemon.frontend in MODES else []
     frontends = [*recorded * running, *Units(host.root).installed(), *recorded, ""]
     containerd = read_containerd_config(host.root)
     nri_socket = (

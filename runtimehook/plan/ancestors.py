@@ -31,6 +31,8 @@ class _Bandwidth:
     kubelets: int
     declared: int
     burst: int
+    # kubelet gives the pod a quota: it and each of its containers has a limit.
+    limited: bool = False
 
 
 def _rate(quota: int, period: int) -> int:
@@ -57,7 +59,8 @@ def _bandwidth(sandbox: Sandbox, runs: list[tuple[Run, Values]]) -> _Bandwidth:
         raised |= ours > own
         quota, kubelets = quota + ours, kubelets + own
     declared = sandbox.pod.resources
-    return _Bandwidth(quota, raised, kubelets, _rate(declared.quota, declared.period), burst)
+    limited = all(one.quota != UNLIMITED for one in (declared, *(run.container.resources for run, _ in runs)))
+    return _Bandwidth(quota, raised, kubelets, _rate(declared.quota, declared.period), burst, limited)
 
 
 def chain(sandbox: Sandbox) -> list[str]:
@@ -140,7 +143,8 @@ class Ancestors:
     def needs_bandwidth(self, path: str) -> bool:
         """Whether its quota or burst is any concern of ours."""
         bandwidth = self._bandwidth(path)
-        return bandwidth.raised or bool(bandwidth.burst or self._holdings.get(path, {}).keys() - PROTECTIONS)
+        held = self._holdings.get(path, {}).keys() - PROTECTIONS
+        return bool(bandwidth.raised or bandwidth.burst or held or path in self._suspects)
 
     def holds(self, path: str) -> bool:
         return path in self._holdings
@@ -155,7 +159,7 @@ class Ancestors:
 
     def step(self, path: str, kernel: Values, memory_qos: bool) -> Values:
         """What to write, given what the kernel holds now. Nothing, once the ancestor is right."""
-        held = self._holdings.get(path, {})
+        held, bandwidth = self._holdings.get(path, {}), self._bandwidth(path)
         inherited, suspect = path in self._inherited, path in self._suspects
         self.forget(path)
         holdings: dict[Setting, Holding] = {}
@@ -163,14 +167,17 @@ class Ancestors:
 
         def share(setting: Setting, need: int, *, sole: bool, floor: int = 0, assumed: int = 0) -> int:
             now, holding = kernel.get(setting), held.get(setting)
-            if not isinstance(now, int) or not (need or holding or (suspect and setting in PROTECTIONS)):
+            # Of quotas, only a lifted one is certainly not kubelet's.
+            unrecorded = suspect and (setting is not Setting.CPU_QUOTA or (now == UNLIMITED and bandwidth.limited))
+            if not isinstance(now, int) or not (need or holding or unrecorded):
                 return kernel.amount(setting)
             if holding and now in holding.ours:
                 found = holding.found
             elif sole:
                 found = 0
             else:
-                found = min(now, assumed) if inherited and not holding and now == need else now
+                ours = (inherited and now == need) or (unrecorded and setting is Setting.CPU_QUOTA)
+                found = min(now, assumed) if ours and not holding else now
             target = max(found, need, floor)
             if target != now:
                 writes[setting] = target
@@ -178,7 +185,7 @@ class Ancestors:
                 holdings[setting] = Holding(found, tuple({now, target}))
             return target
 
-        bandwidth, period = self._bandwidth(path), kernel.cpu_period or DEFAULT_PERIOD
+        period = kernel.cpu_period or DEFAULT_PERIOD
         needs = self.needs(path, period)
         for setting in PROTECTIONS:
             # Without MemoryQoS nothing else protects kubepods, so whatever is there is ours.

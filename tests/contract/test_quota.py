@@ -51,6 +51,21 @@ async def test_a_stalled_systemd_does_not_fail_a_start_on_v1(make_world):
     assert world.tree.read(pod.cgroup, "cpu.max") == "100000 100000"
 
 
+@pytest.mark.parametrize(("limit", "expected"), [(1000, "100000 100000"), (0, "max 100000")])
+async def test_a_pod_that_was_left_lifted_is_lowered_although_the_records_are_lost(world, limit, expected):
+    pod = await world.kubelet.pod(cpu=limit)
+    await world.kubelet.run(pod, cpu=1000)
+
+    def die_between_container_and_pod():
+        world.tree.write(pod.cgroup, "cpu.max", "max 100000")
+        world.tree.write(pod.cgroup, "cpu.max.burst", 5000)
+        for path in world.store.folder.rglob("*.json"):
+            path.write_text("{")
+
+    await world.restart_daemon(die_between_container_and_pod)
+    assert [world.tree.read(pod.cgroup, name) for name in ("cpu.max", "cpu.max.burst")] == [expected, "0"]
+
+
 async def test_lifting_a_quota_lifts_the_pods_and_leaves_the_sidecars(world):
     pod = await world.kubelet.pod(cpu=1200)
     app, sidecar = await world.kubelet.run(pod, cpu=1000), await world.kubelet.run(pod, "sidecar", cpu=200)

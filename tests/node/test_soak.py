@@ -32,7 +32,7 @@ FAULTS = {
     "state folder read-only": (f"until mount -o remount,ro {STATE}; do :; done", f"mount -o remount,rw {STATE}"),
     "config swapped": ("", ""),
 }
-PER_ROUND, MOST_CPUS = 5, 7
+PER_ROUND, MOST_CPUS = 10, 7
 ALL, RESERVED = CpuSet.parse("0-7"), CpuSet.parse("0-1")
 TOP = "/sys/fs/cgroup/kubepods.slice"
 
@@ -77,7 +77,7 @@ class App(NamedTuple):
 
     @property
     def request(self):
-        return self.cpus or 0.5 * (self.kind == "annotated")
+        return self.cpus or (0.5 if self.kind == "annotated" else 0.01)
 
 
 class Soak:
@@ -116,7 +116,7 @@ class Soak:
         self.rig.add(*(app.manifest() for app in new))
         faults = self._next_faults()
         for name in faults:
-            time.sleep(self.chance.uniform(0, 6))  # somewhere among the sandboxes, creates and starts
+            time.sleep(self.chance.uniform(0, 10))  # somewhere among the sandboxes, creates and starts
             if name == "config swapped":
                 self.swap_config()
             self.node.run(f"unit={self.rig.unit}; {FAULTS[name][0]}")
@@ -131,14 +131,15 @@ class Soak:
         self._until(self._check_status)
 
     def _until(self, check):
-        deadline = time.monotonic() + 240
+        deadline = time.monotonic() + 180
         while True:
             try:
                 return check()
-            except (AssertionError, NodeError, grpc.RpcError):
+            except (AssertionError, NodeError, grpc.RpcError) as error:
                 if time.monotonic() > deadline:
+                    print(error)  # a long run shows its failures only at the end
                     raise
-            time.sleep(2)
+            time.sleep(4)
 
     def _running(self):
         names = {item.id: item.metadata.name for item in self.rig.call("ListPodSandbox", cri.Pods).items}

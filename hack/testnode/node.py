@@ -36,6 +36,8 @@ class Node(Guest):
             node = cls(Machine.start(recipe_named(name), image))
             try:
                 node.connect()
+                # The kernel patches its scheduler when the first quota comes and the last one goes; see below.
+                node.run("systemd-run --quiet --slice quota.slice --property CPUQuota=100% sleep infinity")
                 node.reset()
             except BaseException as error:
                 node.close()

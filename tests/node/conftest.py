@@ -42,8 +42,8 @@ def rig(lab, request):
     failures = request.session.testsfailed
     yield rig
     if request.session.testsfailed > failures:
-        print(rig.node.journal(60))
         lab.forget()
+        print(rig.node.journal(60))
     elif _spoils(request.node):
         assert "internal error" not in rig.log()
         lab.forget()

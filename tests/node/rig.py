@@ -89,7 +89,7 @@ class Lab:
         self._node = self._rig = None
 
     def rig(self, setup):
-        if self._node is None or self._node.name != setup.node:
+        if self._node is None or self._node.name != setup.node or not self._node.machine.alive():
             self.close()
             try:
                 self._node = Node.attach()  # one from `hack/node up` saves the boot while developing

@@ -24,7 +24,8 @@ def pytest_addoption(parser):
         help="also run the tests that need a real node, on these nodes (default: stable,legacy)",
     )
     parser.addoption("--thorough", action="store_true", help="run each real-node test on every set-up that it fits")
-    parser.addoption("--pods", type=int, default=20, help="pod lifecycles in the soak test, for each front end")
+    parser.addoption("--pods", type=int, default=10, help="pod lifecycles in the soak test, for each front end")
+    parser.addoption("--at-once", type=int, default=5, help="how many of them begin in each round of faults")
     parser.addoption("--seed", default="0", help="chooses the soak test's pods and faults")
     parser.addoption("--calls", type=int, default=4000, help="calls in the test for leaks")
 

@@ -47,6 +47,13 @@ version = 3
 """,
 }
 
+# A containerd that restarts gives up on a shim that is slower than 2 to 5 s, and kubelet then replaces its pod.
+_TIMEOUTS = """
+[timeouts]
+  "io.containerd.timeout.shim.load" = "120s"
+  "io.containerd.timeout.task.state" = "60s"
+"""
+
 # The default deadlines, 5 s and 2 s, are for real CPUs; a plugin that misses one is disconnected.
 _NRI = """
 [plugins."io.containerd.nri.v1.nri"]
@@ -57,7 +64,7 @@ _NRI = """
 
 
 def containerd(recipe: Recipe, *, systemd_cgroup: bool, nri: bool) -> str:
-    text = _CONTAINERD[recipe.containerd_config].format(image=IMAGE, systemd=json.dumps(systemd_cgroup))
+    text = (_CONTAINERD[recipe.containerd_config] + _TIMEOUTS).format(image=IMAGE, systemd=json.dumps(systemd_cgroup))
     return text + _NRI.format(disable=json.dumps(not nri)) if recipe.has_nri else text
 
 

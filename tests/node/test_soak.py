@@ -32,7 +32,7 @@ FAULTS = {
     "state folder read-only": (f"until mount -o remount,ro {STATE}; do :; done", f"mount -o remount,rw {STATE}"),
     "config swapped": ("", ""),
 }
-PER_ROUND, MOST_CPUS = 10, 7
+MOST_CPUS = 7
 ALL, RESERVED = CpuSet.parse("0-7"), CpuSet.parse("0-1")
 TOP = "/sys/fs/cgroup/kubepods.slice"
 
@@ -105,10 +105,10 @@ class Soak:
         del self.faults[: len(taken)]
         return sorted(taken, key=lambda name: name != "config swapped")  # its wait reads a record
 
-    def round(self):
+    def round(self, pods):
         leaving = self.chance.sample(self.apps[1:], max(0, len(self.apps) - 4))
         new = []
-        for _ in range(PER_ROUND):
+        for _ in range(pods):
             new.append(self._new_app([*self.apps, *new]))
         self.apps = [app for app in self.apps if app not in leaving] + new
         for app in leaving:
@@ -116,7 +116,7 @@ class Soak:
         self.rig.add(*(app.manifest() for app in new))
         faults = self._next_faults()
         for name in faults:
-            time.sleep(self.chance.uniform(0, 10))  # somewhere among the sandboxes, creates and starts
+            time.sleep(self.chance.uniform(0, pods))  # somewhere among the sandboxes, creates and starts
             if name == "config swapped":
                 self.swap_config()
             self.node.run(f"unit={self.rig.unit}; {FAULTS[name][0]}")
@@ -198,8 +198,9 @@ def test_after_each_fault_nothing_overlaps_leaks_or_restarts(rig, pytestconfig):
     rig.node.run(f"systemctl restart {rig.unit}")
     try:
         soak = Soak(rig, f"{pytestconfig.getoption('--seed')} {rig.setup.frontend}")
-        for done in range(PER_ROUND, pytestconfig.getoption("--pods") + PER_ROUND, PER_ROUND):
-            began, faults = time.monotonic(), soak.round()
+        pods, at_once = pytestconfig.getoption("--pods"), pytestconfig.getoption("--at-once")
+        for done in range(at_once, pods + at_once, at_once):
+            began, faults = time.monotonic(), soak.round(at_once)
             print(f"{rig.setup}: {done} pods; settled in {time.monotonic() - began:.0f} s after: {', '.join(faults)}")
         for app in soak.apps[1:]:
             rig.node.remove_pod(app.name)

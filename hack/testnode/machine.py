@@ -79,6 +79,14 @@ class Machine:
     def panicked(self) -> bool:
         return b"Kernel panic" in _console_path().read_bytes()
 
+    def emulation_failed(self) -> bool:
+        """Whether the kernel panicked in one of the two ways that emulating several CPUs at once brings about.
+
+        While the kernel patches its own code, as it does most at boot, another CPU can run a stale translation and die
+        on an int3. More rarely a CPU's timer stops. Emulating on one thread would halve the speed.
+        """
+        return self.panicked() and bool(re.search(rb"int3: |syncing: RCU Stall", _console_path().read_bytes()))
+
     def detach(self) -> None:
         if self.supervisor and self.supervisor.stdin:
             self.supervisor.stdin.write(b"detach\n")
@@ -139,7 +147,9 @@ def _qemu(recipe: Recipe, image: Path, directory: Path, port: int) -> list[str]:
     kernel = (
         "root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet panic=-1 net.ifnames=0 systemd.show_status=error "
         # Hardening and self-tests only slow a throwaway guest, and a starved virtual CPU is not a broken clock.
-        "mitigations=off init_on_alloc=0 apparmor=0 audit=0 cryptomgr.notests nowatchdog no_timer_check tsc=reliable"
+        "mitigations=off init_on_alloc=0 apparmor=0 audit=0 cryptomgr.notests nowatchdog no_timer_check tsc=reliable "
+        # A frozen guest ends at once, and does not leave each command to time out.
+        "sysctl.kernel.panic_on_rcu_stall=1"
     )
     if not recipe.cgroup_v2:
         kernel += " systemd.unified_cgroup_hierarchy=0"

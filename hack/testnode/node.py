@@ -36,13 +36,12 @@ class Node(Guest):
             node = cls(Machine.start(recipe_named(name), image))
             try:
                 node.connect()
-                # The kernel patches its scheduler when the first quota comes and the last one goes; see below.
+                # The kernel patches its scheduler when the first quota comes and the last one goes, which is a
+                # risk under emulation: see `Machine.emulation_failed`.
                 node.run("systemd-run --quiet --slice quota.slice --property CPUQuota=100% sleep infinity")
                 node.reset()
             except BaseException as error:
                 node.close()
-                # While the kernel patches its own code, as it does most at boot, another emulated CPU can run a stale
-                # translation and die on an int3. Emulating on one thread would rule that out, at half the speed.
                 if not (retries and isinstance(error, NodeError) and node.machine.panicked()):
                     raise
                 retries -= 1

@@ -1,6 +1,7 @@
 """Tests on the real node. They are sorted so that each node boots once and each set-up is made once."""
 
 import os
+import warnings
 
 import pytest
 
@@ -29,6 +30,22 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in on_node] + wanted
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A test whose guest was lost to the emulator gets one more guest. No other failure is tried again."""
+    try:
+        return (yield)
+    except Exception:
+        rig = item.funcargs.get("rig")
+        if not (rig and rig.node.machine.emulation_failed()):
+            raise
+    warnings.warn(f"run again, because the guest was lost:\n{rig.node.machine.console()}", stacklevel=1)
+    lab = item.funcargs["lab"]
+    lab.close()
+    item.funcargs["rig"] = lab.rig(rig.setup)
+    return item.runtest()
+
+
 @pytest.fixture(scope="session")
 def lab():
     lab = Lab()
@@ -38,9 +55,9 @@ def lab():
 
 @pytest.fixture
 def rig(lab, request):
-    rig = lab.rig(request.param)
     failures = request.session.testsfailed
-    yield rig
+    yield lab.rig(request.param)
+    rig = request.node.funcargs["rig"]  # another one, if the test was run again
     if request.session.testsfailed > failures:
         lab.forget()
         print(rig.node.journal(60))

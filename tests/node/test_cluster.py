@@ -26,7 +26,10 @@ def test_requests_resizes_events_and_rbac_with_a_real_api_server(rig):
     def apply(manifest):
         manifest["spec"] |= {"nodeName": "node", "automountServiceAccountToken": False, "dnsPolicy": "Default"}
         cluster.kubectl("apply", "-f", "-", input=json.dumps(manifest))
-        return probe.report(rig.node, manifest["metadata"]["name"], "main")
+        name = manifest["metadata"]["name"]
+        output = probe.report(rig.node, name, "main")
+        cluster.kubectl("wait", "pod", name, "--for", "condition=Ready", "--timeout", "60s")  # the API lags the node
+        return output
 
     def resize(name, **resources):
         patch = {"spec": {"containers": [{"name": "main", "resources": resources}]}}

@@ -152,7 +152,7 @@ class Soak:
         return ids
 
     def _kernel(self):
-        files = " ".join(f"--include {name}" for name in ("cpuset.cpus.effective", "cpu.max*", "memory.min"))
+        files = " ".join(f"--include {name}" for name in ("cpuset.cpus.effective", "cpu.max*", "memory.m??"))
         folders = defaultdict(dict)
         for line in self.node.run(f"set -f; grep -r . {files} {TOP}").splitlines():
             path, _, value = line.rpartition(":")
@@ -172,7 +172,12 @@ class Soak:
         for app, path in where.items():
             files, values = folders[path], self.variant.own_values(app, app in holders)
             assert (app, files["cpu.max"], files["cpu.max.burst"], files["memory.min"]) == (app, *values)
-            assert (app, folders[posixpath.dirname(path)]["cpu.max"]) == (app, values[0]) or app.kind == "bursting"
+            pods_files = folders[posixpath.dirname(path)]
+            # kubelet makes a pod's cgroup and then sets its limits. Stopped in between, it never sets them.
+            if pods_files["memory.max"] == "max":
+                print(f"kubelet left {app.name} without limits")
+            elif app.kind != "bursting":
+                assert (app, pods_files["cpu.max"]) == (app, values[0])
             if app not in holders:
                 assert (app, cpus[app]) == (app, pinned if app.kind == "pinned" else ALL - granted), "a leaked grant?"
                 assert not 0 < app.cpus <= len(ALL - RESERVED - pinned - granted), f"{app} waits beside free CPUs"

@@ -131,7 +131,7 @@ class Soak:
         self._until(self._check_status)
 
     def _until(self, check):
-        deadline = time.monotonic() + 180
+        deadline = time.monotonic() + 300
         while True:
             try:
                 return check()

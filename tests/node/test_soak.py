@@ -84,7 +84,7 @@ class Soak:
     def __init__(self, rig, seed):
         self.rig, self.node, self.chance = rig, rig.node, random.Random(seed)
         self.variants, self.serial = itertools.cycle(VARIANTS), itertools.count()
-        self.apps, self.ids, self.faults = [App("witness", "plain")], {}, []
+        self.apps, self.ids, self.sandbox_of, self.faults = [App("witness", "plain")], {}, {}, []
         self.swap_config()
         rig.add(self.apps[0].manifest())
 
@@ -127,8 +127,7 @@ class Soak:
         return faults
 
     def settle(self):
-        self._until(self._check_kernel)
-        self._until(self._check_status)
+        self._until(lambda: (self._check_kernel(), self._check_status()))
 
     def _until(self, check):
         deadline = time.monotonic() + 300
@@ -142,14 +141,23 @@ class Soak:
             time.sleep(4)
 
     def _running(self):
-        names = {item.id: item.metadata.name for item in self.rig.call("ListPodSandbox", cri.Pods).items}
+        sandboxes = self.rig.call("ListPodSandbox", cri.Pods).items
+        names = {item.id: item.metadata.name.removesuffix("-node") for item in sandboxes if item.state == 0}
         listed = self.rig.call("ListContainers", cri.Containers).containers
-        ids = {names.get(one.pod_sandbox_id, "").removesuffix("-node"): one.id for one in listed if one.state == 1}
+        self.sandbox_of |= {one.id: one.pod_sandbox_id for one in listed}
+        ids = {names.get(one.pod_sandbox_id): one.id for one in listed if one.state == 1}
         for app in self.apps:
             if app.name in self.ids and self.ids[app.name] != ids.get(app.name):
-                pytest.fail(f"{app} was running as {self.ids[app.name]}, and has been restarted")
+                if not self._dropped_by_containerd(was := self.ids.pop(app.name)):
+                    pytest.fail(f"{app} was running as {was}, and has been restarted")
+                print(f"containerd dropped {app.name} when it restarted")
         assert ids.keys() == {app.name for app in self.apps}
         return ids
+
+    def _dropped_by_containerd(self, container):
+        """As it starts, containerd kills a shim that fails to list its processes: containerd issue 13784."""
+        lines = self.node.run("journalctl --unit containerd --grep 'cleaning leaked shim process'", check=False)
+        return container in lines or self.sandbox_of[container] in lines
 
     def _kernel(self):
         files = " ".join(f"--include {name}" for name in ("cpuset.cpus.effective", "cpu.max*", "memory.m??"))

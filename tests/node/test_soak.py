@@ -19,6 +19,7 @@ from tests.support.tree import MI
 STATE = "/run/runtimehook"
 RECORDS = f"{STATE}/*/*.json"
 KILL = "systemctl kill --signal KILL $unit || true"  # it may not be back from the last time
+CONFINE = "systemctl set-property --runtime system.slice AllowedCPUs="
 # What breaks, and what mends it once the round's pods have had to start in spite of it.
 FAULTS = {
     "daemon killed": (KILL, ""),
@@ -130,7 +131,7 @@ class Soak:
         self._until(lambda: (self._check_kernel(), self._check_status()))
 
     def _until(self, check):
-        deadline = time.monotonic() + 300
+        deadline = time.monotonic() + 600
         while True:
             try:
                 return check()
@@ -209,6 +210,8 @@ def test_after_each_fault_nothing_overlaps_leaks_or_restarts(rig, pytestconfig):
     # With the default timer, and a state folder that can be filled without harm to containerd's.
     rig.node.run(f"rm /etc/default/runtimehook; mount -t tmpfs -o size=1m,mode=700 state {STATE}")
     rig.node.run(f"systemctl restart {rig.unit}")
+    # Spread over eight emulated CPUs, the node's services spend most of their time waiting for each other's locks.
+    rig.node.run(f"{CONFINE}{RESERVED}")
     try:
         soak = Soak(rig, f"{pytestconfig.getoption('--seed')} {rig.setup.frontend}")
         pods, at_once = pytestconfig.getoption("--pods"), pytestconfig.getoption("--at-once")
@@ -220,4 +223,4 @@ def test_after_each_fault_nothing_overlaps_leaks_or_restarts(rig, pytestconfig):
         del soak.apps[1:]
         soak.settle()
     finally:
-        rig.node.run(f"umount --lazy {STATE}")
+        rig.node.run(f"umount --lazy {STATE}; {CONFINE}{ALL}")

@@ -156,9 +156,13 @@ class Soak:
         return ids
 
     def _dropped_by_containerd(self, container):
-        """As it starts, containerd kills a shim that fails to list its processes: containerd issue 13784."""
+        """Only a dropped sandbox counts: we touch none, whereas a container could be dropped because we killed it.
+
+        A container's shim that cannot reach its sandbox's within 100 ms, as is common under emulation, takes over that
+        one's socket. The next containerd asks there for the sandbox, is told that there is none, and kills it.
+        """
         lines = self.node.run("journalctl --unit containerd --grep 'cleaning leaked shim process'", check=False)
-        return container in lines or self.sandbox_of[container] in lines
+        return self.sandbox_of[container] in lines
 
     def _kernel(self):
         files = " ".join(f"--include {name}" for name in ("cpuset.cpus.effective", "cpu.max*", "memory.m??"))

@@ -1,7 +1,8 @@
 """Passes gRPC calls to the runtime as raw bytes, with their metadata, deadline, cancellation and status.
 
-grpcio leaks a little memory for each operation that fails, or whose task is cancelled (its issue 43360). So a call that
-the client gives up is ended in gRPC's core and left to finish, and nothing is sent to a client that has gone.
+grpcio leaks a little memory for each operation that fails, or whose task is cancelled. So a call that the client gives
+up is ended in gRPC's core and left to finish, and nothing is sent to a client that has gone.
+Upstream's report: https://github.com/grpc/grpc/issues/43360
 """
 
 import asyncio

@@ -1,20 +1,25 @@
 """The one place where an unexpected exception is caught."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 
 from runtimehook.model.errors import Refused
 
 log = logging.getLogger(__name__)
 
 
-@contextmanager
-def guard(about: Mapping[str, object]) -> Iterator[None]:
-    """Keeps a fault of ours to the container or task that met it: the code after the block carries on."""
-    try:
-        yield
-    except Refused:
-        raise
-    except Exception:
-        log.exception("internal error; please report it", dict(about) or {"in": "engine"})
+class guard(AbstractContextManager[None]):
+    """Keeps a fault of ours to the container or task that met it: the code after the block carries on.
+
+    A class, which is cheaper to enter than a generator: each drift check enters one for every cgroup.
+    """
+
+    def __init__(self, about: Mapping[str, object]) -> None:
+        self._about = about
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, Refused):
+            return False
+        log.error("internal error; please report it", dict(self._about) or {"in": "engine"}, exc_info=error)
+        return True

@@ -1,7 +1,7 @@
 """The settings: their names, what can be asked of them, and their values in the kernel's units."""
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -63,8 +63,8 @@ class Values(Struct, frozen=True, omit_defaults=True, rename="camel"):
 
     @classmethod
     def of(cls, values: Mapping[Setting, Value | None]) -> "Values":
-        fields: dict[str, Any] = {_FIELDS[setting]: value for setting, value in values.items()}
-        return cls(**fields)
+        fields: Iterator[Any] = map(values.get, SETTINGS)
+        return cls(*fields)
 
     def get(self, setting: Setting) -> Value | None:
         value: Value | None = getattr(self, _FIELDS[setting])
@@ -79,7 +79,7 @@ class Values(Struct, frozen=True, omit_defaults=True, rename="camel"):
         return [pair for pair in zip(SETTINGS, astuple(self), strict=True) if pair[1] is not None]
 
     def settings(self) -> frozenset[Setting]:
-        return frozenset(dict(self.items()))
+        return frozenset([key for key, value in zip(SETTINGS, astuple(self), strict=True) if value is not None])
 
     def only(self, settings: Container[Setting]) -> "Values":
         return Values(*[value if key in settings else None for key, value in zip(SETTINGS, astuple(self), strict=True)])

@@ -35,6 +35,9 @@ class _Bandwidth:
     limited: bool = False
 
 
+_NO_BANDWIDTH = _Bandwidth(0, False, 0, 0, 0)
+
+
 def _rate(quota: int, period: int) -> int:
     return UNLIMITED if quota == UNLIMITED else ceil_div(quota * _SECOND, period)
 
@@ -76,7 +79,7 @@ def pod_cgroup(sandbox: Sandbox) -> str | None:
 
 
 def in_kubepods(path: str) -> bool:
-    return any(part == "kubepods" or part.endswith("kubepods.slice") for part in path.split("/"))
+    return "/kubepods/" in f"/{path}/" or "kubepods.slice/" in f"{path}/"
 
 
 class Ancestors:
@@ -133,7 +136,7 @@ class Ancestors:
         return {**{setting: self._sums[path, setting] for setting in PROTECTIONS}, Setting.CPU_QUOTA: quota}
 
     def _bandwidth(self, path: str) -> _Bandwidth:
-        return self._pods[path][1] if path in self._pods else _Bandwidth(0, False, 0, 0, 0)
+        return self._pods[path][1] if path in self._pods else _NO_BANDWIDTH
 
     def paths(self) -> set[str]:
         """Every ancestor that we hold, or should."""

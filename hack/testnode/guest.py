@@ -71,8 +71,8 @@ class Guest:
             raise NodeError(
                 f"still running on the node after {timeout:g} s: {_brief(script)}\n{tail(output)}"
             ) from None
-        if done.returncode == _SSH_FAILED and self.machine.panicked():
-            raise NodeError(f"the node's kernel panicked; its console ends with:\n{self.machine.console()}")
+        if done.returncode == _SSH_FAILED and (self.machine.panicked() or self.machine.crashed()):
+            raise NodeError(f"the guest was lost; its console ends with:\n{self.machine.console()}")
         return subprocess.CompletedProcess(script, done.returncode, _text(done.stdout), _text(done.stderr))
 
     def run(self, script: str, *, check: bool = True, timeout: float = 120, input: str | bytes | None = None) -> str:

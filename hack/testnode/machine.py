@@ -28,7 +28,7 @@ directory=$1; shift
 "$@" </dev/null &
 qemu=$!
 { read -r word; [ "$word" = detach ] || kill -KILL $qemu; } <&0 &
-wait $qemu
+wait $qemu || { status=$?; [ $status -le 128 ] || echo "QEMU ended with $(kill -l $status)"; }
 kill $! 2>/dev/null
 rm -rf "$directory"
 """
@@ -79,13 +79,18 @@ class Machine:
     def panicked(self) -> bool:
         return b"Kernel panic" in _console_path().read_bytes()
 
+    def crashed(self) -> bool:
+        """Whether QEMU itself died of a fault, rather than being stopped or refusing to start."""
+        return bool(re.search(rb"QEMU ended with (SEGV|ABRT|BUS|ILL|FPE)", _console_path().read_bytes()))
+
     def emulation_failed(self) -> bool:
-        """Whether the kernel panicked in one of the two ways that emulating several CPUs at once brings about.
+        """Whether QEMU crashed, or the kernel panicked in one of the two ways that emulating several CPUs brings about.
 
         While the kernel patches its own code, as it does most at boot, another CPU can run a stale translation and die
         on an int3. More rarely a CPU's timer stops. Emulating on one thread would halve the speed.
         """
-        return self.panicked() and bool(re.search(rb"int3: |syncing: RCU Stall", _console_path().read_bytes()))
+        known = re.search(rb"int3: |syncing: RCU Stall", _console_path().read_bytes())
+        return self.crashed() or (self.panicked() and bool(known))
 
     def detach(self) -> None:
         if self.supervisor and self.supervisor.stdin:

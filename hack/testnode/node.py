@@ -42,10 +42,12 @@ class Node(Guest):
                 node.reset()
             except BaseException as error:
                 node.close()
-                if not (retries and isinstance(error, NodeError) and node.machine.panicked()):
+                if not (
+                    retries and isinstance(error, NodeError) and (node.machine.panicked() or node.machine.crashed())
+                ):
                     raise
                 retries -= 1
-                progress("the guest's kernel panicked; booting again")
+                progress("the guest was lost; booting again")
             else:
                 return node
 

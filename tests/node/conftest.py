@@ -1,7 +1,6 @@
 """Tests on the real node. They are sorted so that each node boots once and each set-up is made once."""
 
 import os
-import warnings
 
 import pytest
 
@@ -32,17 +31,13 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """A test whose guest was lost to the emulator gets one more guest. No other failure is tried again."""
-    try:
+    """A test whose guest was lost to the emulator gets one more guest."""
+    if "rig" not in item.funcargs:
         return (yield)
-    except Exception:
-        rig = item.funcargs.get("rig")
-        if not (rig and rig.node.machine.emulation_failed()):
-            raise
-    warnings.warn(f"run again, because the guest was lost:\n{rig.node.machine.console()}", stacklevel=1)
     lab = item.funcargs["lab"]
-    lab.close()
-    item.funcargs["rig"] = lab.rig(rig.setup)
+    with lab.excusing_the_emulator():
+        return (yield)
+    item.funcargs["rig"] = lab.rig(item.funcargs["rig"].setup)
     return item.runtest()
 
 
@@ -58,11 +53,12 @@ def rig(lab, request):
     failures = request.session.testsfailed
     yield lab.rig(request.param)
     rig = request.node.funcargs["rig"]  # another one, if the test was run again
-    if request.session.testsfailed > failures:
-        lab.forget()
-        print(rig.node.journal(60))
-    elif _spoils(request.node):
-        assert "internal error" not in rig.log()
-        lab.forget()
-    else:
-        rig.clean()
+    with lab.excusing_the_emulator():
+        if request.session.testsfailed > failures:
+            lab.forget()
+            print(rig.node.journal(60))
+        elif _spoils(request.node):
+            assert "internal error" not in rig.log()
+            lab.forget()
+        else:
+            rig.clean()

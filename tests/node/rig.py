@@ -3,7 +3,9 @@
 import json
 import re
 import time
+import warnings
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -88,7 +90,23 @@ class Lab:
     def __init__(self):
         self._node = self._rig = None
 
+    @contextmanager
+    def excusing_the_emulator(self):
+        """Ends the block with a warning if the guest was lost to the emulator. No other failure is excused."""
+        try:
+            yield
+        except Exception:
+            if not (self._node and self._node.machine.emulation_failed()):
+                raise
+            warnings.warn(f"the guest was lost, and is replaced:\n{self._node.machine.console()}", stacklevel=1)
+            self.close()
+
     def rig(self, setup):
+        with self.excusing_the_emulator():
+            return self._set_up(setup)
+        return self._set_up(setup)
+
+    def _set_up(self, setup):
         if self._node is None or self._node.name != setup.node or not self._node.machine.alive():
             self.close()
             try:

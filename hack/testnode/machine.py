@@ -81,6 +81,10 @@ class Machine:
 
     def crashed(self) -> bool:
         """Whether QEMU itself died of a fault, rather than being stopped or refusing to start."""
+        # Its sockets close, and commands fail, well before the supervisor learns how it ended.
+        deadline = time.monotonic() + 15
+        while self.alive() and time.monotonic() < deadline:
+            time.sleep(0.05)
         return bool(re.search(rb"QEMU ended with (SEGV|ABRT|BUS|ILL|FPE)", _console_path().read_bytes()))
 
     def emulation_failed(self) -> bool:
@@ -89,8 +93,9 @@ class Machine:
         While the kernel patches its own code, as it does most at boot, another CPU can run a stale translation and die
         on an int3. More rarely a CPU's timer stops. Emulating on one thread would halve the speed.
         """
-        known = re.search(rb"int3: |syncing: RCU Stall", _console_path().read_bytes())
-        return self.crashed() or (self.panicked() and bool(known))
+        if self.crashed():
+            return True
+        return self.panicked() and bool(re.search(rb"int3: |syncing: RCU Stall", _console_path().read_bytes()))
 
     def detach(self) -> None:
         if self.supervisor and self.supervisor.stdin:

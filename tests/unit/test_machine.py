@@ -8,7 +8,7 @@ from testnode.recipes import recipe_named
 @pytest.mark.parametrize(
     ("script", "lost"),
     [
-        ("kill -SEGV $$", True),
+        ("sleep 0.3; kill -SEGV $$", True),
         ("kill -ABRT $$", True),
         ("echo 'int3: 0000'; echo 'Kernel panic - not syncing: Fatal exception'", True),
         ("echo 'Kernel panic - not syncing: RCU Stall'", True),
@@ -22,6 +22,7 @@ def test_a_crash_or_a_known_panic_is_put_down_to_the_emulator(script, lost, tmp_
     monkeypatch.setattr(machine, "cache_dir", lambda: tmp_path)
     monkeypatch.setattr(machine, "_qemu", lambda *_: ["bash", "-c", f"ulimit -c 0; {script}"])
     guest = machine.Machine.start(recipe_named("stable"), tmp_path)
-    guest.supervisor.wait(30)
-    guest.release()
-    assert guest.emulation_failed() == lost
+    try:
+        assert guest.emulation_failed() == lost
+    finally:
+        guest.release()

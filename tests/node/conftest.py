@@ -11,22 +11,25 @@ def _spoils(item):
     return item.get_closest_marker("spoils") is not None
 
 
+@pytest.hookimpl(trylast=True)  # after -m and -k have left out theirs
 def pytest_collection_modifyitems(config, items):
-    chosen = set(filter(None, config.getoption("--node").split(",")))
+    chosen, areas = set(filter(None, config.getoption("--node").split(","))), config.getoption("--area")
     on_node = [item for item in items if "rig" in item.fixturenames]
     if on_node and not chosen and os.environ.get("CI"):
-        raise pytest.UsageError("CI must run the real-node tests: pass --node")
+        raise pytest.UsageError("CI must run the real-node tests: use hack/test --gate")
     for item in on_node:
         if not chosen:
             item.add_marker(pytest.mark.skip(reason="needs the real node: hack/test --node"))
 
     def is_wanted(item):
-        in_gate = config.getoption("--thorough") or not item.get_closest_marker("thorough")
-        return in_gate and (not chosen or item.callspec.params["rig"].node in chosen)
+        usual = config.getoption("--thorough") or not item.get_closest_marker("thorough")
+        in_area = not areas or item.path.stem.removeprefix("test_") in areas
+        return usual and in_area and (not chosen or item.callspec.params["rig"].node in chosen)
 
-    config.hook.pytest_deselected(items=[item for item in on_node if not is_wanted(item)])
     wanted = sorted(filter(is_wanted, on_node), key=lambda item: (item.callspec.params["rig"], _spoils(item)))
-    items[:] = [item for item in items if item not in on_node] + wanted
+    kept = wanted if areas else [item for item in items if item not in on_node] + wanted
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
 
 
 @pytest.hookimpl(wrapper=True)

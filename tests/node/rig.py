@@ -39,17 +39,23 @@ SETUPS = [
 ]
 
 
-def on(gate="", **wanted):
+def on(usual="", gate=None, **wanted):
     """Runs a test on every set-up that has these properties; a tuple allows several values.
 
-    With `gate`, a regular expression, the set-ups whose names do not match are left to --thorough.
+    `usual` and `gate` are regular expressions for the names of set-ups. Those that `usual` does not match are left to
+    --thorough, and CI runs only those that `gate` matches.
     """
 
     def fits(setup):
         return all(getattr(setup, key) in (v if isinstance(v, tuple) else (v,)) for key, v in wanted.items())
 
     def param(setup):
-        return pytest.param(setup, id=str(setup), marks=() if re.search(gate, str(setup)) else pytest.mark.thorough)
+        marks = [pytest.mark.node]
+        if not re.search(usual, str(setup)):
+            marks.append(pytest.mark.thorough)
+        if gate and re.search(gate, str(setup)):
+            marks.append(pytest.mark.gate)
+        return pytest.param(setup, id=str(setup), marks=marks)
 
     return pytest.mark.parametrize("rig", [param(setup) for setup in SETUPS if fits(setup)], indirect=True)
 

@@ -21,7 +21,7 @@ def use(rig, kubeconfig):
 
 
 @pytest.mark.spoils
-@on(node="stable", mismatched=False, gate="proxy")
+@on(node="stable", mismatched=False, usual="proxy")
 def test_requests_resizes_events_and_rbac_with_a_real_api_server(rig):
     def apply(manifest):
         manifest["spec"] |= {"nodeName": "node", "automountServiceAccountToken": False, "dnsPolicy": "Default"}

@@ -45,7 +45,7 @@ def test_every_container_ends_up_right_after_containerd_restarts_and_after_the_p
 
 
 @pytest.mark.spoils
-@on(node=V2, mismatched=False, gate="proxy")
+@on(node=V2, mismatched=False, usual="proxy")
 def test_install_is_idempotent_and_uninstall_leaves_kubelets_values_and_a_working_node(rig):
     node = rig.node
     rig.configure(rule("app", **ALL_THREE))

@@ -47,7 +47,7 @@ def test_metrics_are_right_on_a_mismatched_node_and_doctors_advice_mends_it(rig)
     assert findings(rig) == {}
 
 
-@on(mismatched=True, gate="stable-mismatched-nri")
+@on(mismatched=True, usual="stable-mismatched-nri")
 def test_a_repaired_pod_keeps_its_sandbox_and_its_limits(rig, pytestconfig):
     rig.configure(rule("app", cpuset="2-3", memoryMin="32Mi"), repairCgroupParent=True)
     began = time.monotonic()

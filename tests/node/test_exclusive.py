@@ -33,7 +33,7 @@ done 2>/dev/null
 BUSY = "for n in 1 2 3 4 5; do timeout 4 sh -c 'while :; do :; done' & done; wait; exec sleep 9999"
 
 
-@on(node=V2, mismatched=False, gate="stable")
+@on(node=V2, mismatched=False, usual="stable", gate="stable-healthy-nri")
 def test_an_exclusive_pod_starts_alone_on_whole_cores_is_never_throttled_and_gives_them_back(rig):
     rig.run(pod("early"))
     owner = pod("owner", ask=EXCLUSIVE | {"cpuset-mems": "local"}, script=OTHERS, then=BUSY, **cpus(4))
@@ -72,7 +72,7 @@ def test_a_create_that_the_runtime_rejects_and_its_retry_end_with_exactly_one_gr
     rig.node.run("rm /var/lib/kubelet/seccomp/late.json")
 
 
-@on(mismatched=False, gate="legacy")
+@on(mismatched=False, usual="legacy")
 def test_a_victim_with_a_burst_gets_its_quota_back_and_is_promoted_later(rig):
     v2 = rig.node.cgroup_v2
     quota, burst = ("cpu.max", "cpu.max.burst") if v2 else ("cpu.cfs_quota_us", "cpu.cfs_burst_us")

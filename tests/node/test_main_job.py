@@ -26,7 +26,7 @@ def quota(output):
     return output.get("cpu.cfs_quota_us") or output["cpu.max"].split()[0]
 
 
-@on()
+@on(gate="stable-healthy|legacy-mismatched")
 def test_the_first_command_sees_the_injected_values_and_resolve_finds_its_cgroup(rig):
     rig.configure(rule("pinned", cpuset="2-3", cpuQuota="1500m", memoryMin="128Mi"))
     pinned, plain = rig.run(pod("pinned", **BURSTABLE), pod("plain", **BURSTABLE))
@@ -52,7 +52,7 @@ def test_the_first_command_sees_the_injected_values_and_resolve_finds_its_cgroup
         assert pod_quota.split()[0] == "150000"
 
 
-@on(gate="stable-healthy-proxy")
+@on(usual="stable-healthy-proxy")
 def test_a_malformed_annotation_is_that_pods_problem_alone(rig):
     rig.add(pod("strict", ask={"cpu-quota": "lots", "require": "cpu-quota"}, **ONE_CPU))
     lax, other = rig.run(
@@ -78,7 +78,7 @@ def kernel_state(rig, name):
     )
 
 
-@on(gate="stable-healthy-nri")
+@on(usual="stable-healthy-nri")
 def test_observe_mode_leaves_every_cgroup_as_kubelet_would_have_it(rig):
     rig.run(pod("twin", **BURSTABLE))
     kubelets = rig.node.run(kernel_state(rig, "twin"))
@@ -95,7 +95,7 @@ def test_observe_mode_leaves_every_cgroup_as_kubelet_would_have_it(rig):
     rig.node.wait(lambda: rig.node.run(edited) == rig.node.run(twin) == kubelets, "kubelet's values", timeout=60)
 
 
-@on(node=V2, gate="mismatched-proxy")
+@on(node=V2, usual="mismatched-proxy")
 def test_protected_page_cache_survives_node_wide_pressure_and_its_twins_does_not(rig):
     rig.configure(rule("protected", memoryMin="220Mi"))
     cache = {"script": "dd if=/dev/zero of=/tmp/data bs=1M count=200 conv=fsync", **BURSTABLE}
@@ -139,7 +139,7 @@ def test_the_chain_outlasts_kubelets_qos_update_and_full_protection_still_lets_a
     rig.expect(top, "memory.min", "0")
 
 
-@on(mismatched=False, gate="legacy")
+@on(mismatched=False, usual="legacy")
 def test_values_survive_a_restart_with_lost_records_and_a_resize_below_the_burst(rig):
     rig.configure(allowAnnotations=TRUSTING)
     rig.run(pod("app", ask={"cpuset": "2-3", "cpu-burst": "100%"}, limits={"cpu": "2", "memory": "256Mi"}))

@@ -209,7 +209,7 @@ class Soak:
 
 
 @pytest.mark.spoils
-@on(node="stable", mismatched=False, gate="proxy")
+@on(node="stable", mismatched=False, usual="proxy")
 def test_after_each_fault_nothing_overlaps_leaks_or_restarts(rig, pytestconfig):
     # With the default timer, and a state folder that can be filled without harm to containerd's.
     rig.node.run(f"rm /etc/default/runtimehook; mount -t tmpfs -o size=1m,mode=700 state {STATE}")

@@ -15,7 +15,6 @@ from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.node import V2, Cgroup
 from runtimehook.model.quantity import UNLIMITED
 from runtimehook.model.settings import Setting, Value, Values, kernel_text
-from runtimehook.model.workload import UNIFIED
 
 NOT_ON_V1 = "unsupported on cgroup v1"
 
@@ -76,10 +75,10 @@ class CgroupsV2(Cgroups):
         found: dict[Setting, Value | None] = {}
         files: dict[str, list[bytes]] = {}  # quota and period share one
         for setting in settings if directory else ():
-            if name := _CPUSET_FILES.get(setting):
+            name = setting.row.file
+            if setting.row.unset is None:
                 found[setting] = read_list(f"{directory}/{name}.effective") or read_list(f"{directory}/{name}")
                 continue
-            name = _V2_FILES.get(setting, "cpu.max")
             if name not in files:
                 files[name] = read_value(f"{directory}/{name}").split()
             if words := files[name]:
@@ -92,12 +91,7 @@ class CgroupsV2(Cgroups):
             period = read_value(f"{directory}/cpu.max").decode().partition(" ")[2].strip()
             write_text(f"{directory}/cpu.max", f"{kernel_text(value)} {period}")
         else:
-            write_text(f"{directory}/{_CPUSET_FILES.get(setting) or UNIFIED[setting]}", kernel_text(value))
-
-
-_CPUSET_FILES = {Setting.CPUSET: "cpuset.cpus", Setting.CPUSET_MEMS: "cpuset.mems"}
-
-_V2_FILES = UNIFIED | {Setting.CPU_SHARES: "cpu.weight", Setting.MEMORY_LIMIT: "memory.max"}
+            write_text(f"{directory}/{setting.row.file}", kernel_text(value))
 
 
 class _Cpu(CpuController):  # type: ignore[misc]
@@ -105,14 +99,12 @@ class _Cpu(CpuController):  # type: ignore[misc]
     cfs_burst_us = IntegerFile("cpu.cfs_burst_us")
 
 
-_V1_ATTRIBUTES: dict[Setting, tuple[Any, str]] = {
-    Setting.CPUSET: (CpuSetController, "cpus"),
-    Setting.CPUSET_MEMS: (CpuSetController, "mems"),
-    Setting.CPU_QUOTA: (_Cpu, "cfs_quota_us"),
-    Setting.CPU_PERIOD: (_Cpu, "cfs_period_us"),
-    Setting.CPU_BURST: (_Cpu, "cfs_burst_us"),
-    Setting.CPU_SHARES: (_Cpu, "shares"),
-    Setting.MEMORY_LIMIT: (MemoryController, "limit_in_bytes"),
+_V1_CONTROLLERS: dict[str, Any] = {"cpuset": CpuSetController, "cpu": _Cpu, "memory": MemoryController}
+# cgroupspy names an attribute after its file.
+_V1_ATTRIBUTES = {
+    setting: (_V1_CONTROLLERS[setting.controller], setting.row.v1_file.partition(".")[2])
+    for setting in Setting
+    if setting.row.v1_file
 }
 # v1 has no word for no memory limit, and shows the largest that it can count.
 _V1_NO_LIMIT = 2**62

@@ -1,37 +1,98 @@
-"""The settings: their names, what can be asked of them, and their values in the kernel's units."""
+"""The table of settings, their values in the kernel's units, and what is asked of them for one container."""
 
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from msgspec import Struct
+from msgspec import Struct, defstruct
 from msgspec.structs import astuple
 
+from runtimehook.model import _wishes as wishes
+from runtimehook.model._wishes import Bound as Bound
+from runtimehook.model._wishes import Keyword as Keyword
+from runtimehook.model._wishes import Pool as Pool
+from runtimehook.model._wishes import Throttle as Throttle
+from runtimehook.model._wishes import Wish as Wish
 from runtimehook.model.cpuset import EMPTY, CpuSet
-from runtimehook.model.quantity import UNLIMITED, Amount, Percent, show_bytes
+from runtimehook.model.quantity import UNLIMITED, Amount, Percent, parse_percent, show_bytes
+
+
+class Ceiling(Enum):
+    """What a pod pays for, and so the most that its own annotation may ask."""
+
+    CPU_REQUEST = auto()
+    CPU_LIMIT = auto()
+    MEMORY_REQUEST = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """All that the daemon needs to parse, send, read back, give back and show one setting."""
+
+    file: str  # on cgroup v2
+    # What the kernel shows when nobody sets it. None marks a list of CPUs or NUMA nodes, which defaults to all.
+    unset: int | None = None
+    show: Callable[[int], str] = str
+    # Reads a rule's or an annotation's text. Without it, only Koordinator's annotations can ask for the setting.
+    parse: Callable[[str], Wish] | None = None
+    # The kinds of wish that an annotation may state only with beyondRequest, and the ceiling on any other.
+    beyond: tuple[type, ...] = ()
+    ceiling: Ceiling | None = None
+    v1_file: str = ""  # empty: unsupported on cgroup v1
+    # CRI has a field for it. Any other setting travels in the `unified` map, under its file's name.
+    cri_field: bool = False
+
+
+def _microseconds(value: int) -> str:
+    return f"{value}us"
+
+
+def _switch(value: int) -> str:
+    return "true" if value else "false"
 
 
 class Setting(StrEnum):
-    """One setting for one kernel value. The enum's value is its key in rules and in JSON."""
+    """The table of settings. A member's value is its key in rules and in JSON."""
 
-    CPUSET = "cpuset"
-    CPUSET_MEMS = "cpusetMems"
-    CPU_QUOTA = "cpuQuota"
-    CPU_PERIOD = "cpuPeriod"
-    CPU_BURST = "cpuBurst"
-    MEMORY_MIN = "memoryMin"
-    MEMORY_LOW = "memoryLow"
-    MEMORY_HIGH = "memoryHigh"
-    # Only Koordinator's batch resources ask for these two.
-    CPU_SHARES = "cpuShares"
-    MEMORY_LIMIT = "memoryLimit"
+    row: Row
+
+    def __new__(cls, key: str, row: Row | None = None) -> Self:
+        assert row
+        member = str.__new__(cls, key)
+        member._value_, member.row = key, row
+        return member
+
+    # fmt: off
+    CPUSET = "cpuset", Row(
+        "cpuset.cpus", parse=wishes.cpus, beyond=(CpuSet, Pool), ceiling=Ceiling.CPU_REQUEST,
+        v1_file="cpuset.cpus", cri_field=True,
+    )
+    CPUSET_MEMS = "cpusetMems", Row(
+        "cpuset.mems", parse=wishes.numa_nodes, beyond=(CpuSet,), v1_file="cpuset.mems", cri_field=True,
+    )
+    CPU_QUOTA = "cpuQuota", Row(
+        "cpu.max", UNLIMITED, _microseconds, wishes.quota, ceiling=Ceiling.CPU_LIMIT,
+        v1_file="cpu.cfs_quota_us", cri_field=True,
+    )
+    CPU_PERIOD = "cpuPeriod", Row(
+        "cpu.max", 100_000, _microseconds, wishes.period, beyond=(int,), v1_file="cpu.cfs_period_us", cri_field=True,
+    )
+    CPU_BURST = "cpuBurst", Row("cpu.max.burst", 0, _microseconds, parse_percent, v1_file="cpu.cfs_burst_us")
+    MEMORY_MIN = "memoryMin", Row("memory.min", 0, show_bytes, wishes.memory, ceiling=Ceiling.MEMORY_REQUEST)
+    MEMORY_LOW = "memoryLow", Row("memory.low", 0, show_bytes, wishes.memory, ceiling=Ceiling.MEMORY_REQUEST)
+    MEMORY_HIGH = "memoryHigh", Row("memory.high", UNLIMITED, show_bytes, wishes.memory_high, beyond=(int, Percent))
+    CPU_SHARES = "cpuShares", Row("cpu.weight", 1024, v1_file="cpu.shares", cri_field=True)
+    MEMORY_LIMIT = "memoryLimit", Row(
+        "memory.max", UNLIMITED, show_bytes, v1_file="memory.limit_in_bytes", cri_field=True,
+    )
+    # fmt: on
 
     @cached_property
     def controller(self) -> str:
-        return self.name.partition("_")[0].lower()
+        return self.row.file.partition(".")[0]
 
 
 SETTINGS = tuple(Setting)
@@ -47,19 +108,34 @@ def annotation_name(key: str) -> str:
 Value = int | CpuSet
 
 
-class Values(Struct, frozen=True, omit_defaults=True, rename="camel"):
-    """Kernel values in microseconds and bytes, one field for each Setting and in its order. None says nothing."""
+if TYPE_CHECKING:
 
-    cpuset: CpuSet | None = None
-    cpuset_mems: CpuSet | None = None
-    cpu_quota: int | None = None
-    cpu_period: int | None = None
-    cpu_burst: int | None = None
-    memory_min: int | None = None
-    memory_low: int | None = None
-    memory_high: int | None = None
-    cpu_shares: int | None = None
-    memory_limit: int | None = None
+    class _Fields(Struct, frozen=True):
+        """For the type checker: the fields that some code reads by name."""
+
+        cpuset: CpuSet | None = None
+        cpuset_mems: CpuSet | None = None
+        cpu_quota: int | None = None
+        cpu_period: int | None = None
+        cpu_burst: int | None = None
+        memory_min: int | None = None
+        memory_low: int | None = None
+        memory_high: int | None = None
+        cpu_shares: int | None = None
+        memory_limit: int | None = None
+
+else:
+    _Fields = defstruct(
+        "_Fields",
+        [(name, (CpuSet if setting.row.unset is None else int) | None, None) for setting, name in _FIELDS.items()],
+        frozen=True,
+        omit_defaults=True,
+        rename="camel",
+    )
+
+
+class Values(_Fields, frozen=True):
+    """Kernel values in microseconds and bytes, one field for each Setting and in its order. None says nothing."""
 
     @classmethod
     def of(cls, values: Mapping[Setting, Value | None]) -> "Values":
@@ -92,6 +168,7 @@ class Values(Struct, frozen=True, omit_defaults=True, rename="camel"):
 
 
 NOTHING = Values()
+UNSET = Values.of({setting: setting.row.unset for setting in Setting})
 
 
 def kernel_text(value: Value) -> str:
@@ -103,43 +180,11 @@ def show(setting: Setting, value: Value | None) -> str:
     """A value as people read it."""
     if value is None:
         return "-"
-    if isinstance(value, CpuSet) or value == UNLIMITED or setting is Setting.CPU_SHARES:
-        return kernel_text(value)
-    return show_bytes(value) if setting.controller == "memory" else f"{value}us"
+    return kernel_text(value) if isinstance(value, CpuSet) or value == UNLIMITED else setting.row.show(value)
 
 
 def show_all(values: Values) -> dict[str, str]:
     return {setting: show(setting, value) for setting, value in values.items()}
-
-
-class Keyword(StrEnum):
-    SHARED = "shared"
-    EXCLUSIVE = "exclusive"
-    LOCAL = "local"
-
-
-@dataclass(frozen=True, slots=True)
-class Pool:
-    name: str
-
-
-@dataclass(frozen=True, slots=True)
-class Bound:
-    """The CPUs that a scheduler has chosen for a whole pod."""
-
-    cpus: CpuSet
-    exclusive: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Throttle:
-    """A memory.high this far along the way from the request to the limit."""
-
-    share: Percent
-
-
-# A number is millicores for the quota, microseconds for the period and bytes for memory.
-Wish = CpuSet | Keyword | Pool | Bound | Throttle | Percent | int
 
 
 class Cause(StrEnum):

@@ -14,12 +14,7 @@ from runtimehook.model.settings import Setting, Value, Values, kernel_text
 
 DEFAULT_PERIOD = 100_000
 MIN_QUOTA = 1000  # the kernel refuses less
-UNIFIED = {
-    Setting.CPU_BURST: "cpu.max.burst",
-    Setting.MEMORY_MIN: "memory.min",
-    Setting.MEMORY_LOW: "memory.low",
-    Setting.MEMORY_HIGH: "memory.high",
-}
+UNIFIED = {setting: setting.row.file for setting in Setting if not setting.row.cri_field}
 # containerd takes a cgroup parent for a systemd slice by its last element alone, so this makes it a plain path.
 PLAIN_PATH = "/."
 _POD_CGROUP = re.compile(r"kubepods(?:[-/](burstable|besteffort))?[-/]pod[^/]+(?:/\.?)?$")

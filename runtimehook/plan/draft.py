@@ -88,5 +88,11 @@ class Draft:
         self.values.pop(setting, None)
         self.outcomes[setting] = Outcome("refused", ask.source, ask.text, why, cause)
 
+    def give_the_rest(self) -> None:
+        """A setting with no logic of its own is given as it was asked."""
+        for setting in self.settings.asks.keys() - self.outcomes.keys():
+            if isinstance(wish := self.wish(setting), int):
+                self.give(setting, wish)
+
     def plan(self) -> Plan:
         return Plan(Values.of(self.values), self.outcomes)

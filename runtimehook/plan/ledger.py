@@ -13,7 +13,7 @@ from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import INTERNAL_ERROR, Refused
 from runtimehook.model.node import V2, Cgroup, Node, Placement, Topology
 from runtimehook.model.quantity import UNLIMITED, amount_of
-from runtimehook.model.settings import NOTHING, Cause, Limits, Setting, Settings, Values
+from runtimehook.model.settings import NOTHING, UNSET, Cause, Limits, Setting, Settings, Values
 from runtimehook.model.workload import PLAIN_PATH, Container, Pod, Resources, State
 from runtimehook.plan.ancestors import Ancestors
 from runtimehook.plan.bandwidth import give_bandwidth
@@ -227,19 +227,8 @@ class Ledger:
     def kubelet_values(self, slot: Slot) -> Values:
         """What the kernel would show without us. A runtime update cannot unset a value, so each has a spelling."""
         original, placement = slot.run.container.resources, slot.sandbox.placement
-        unset = Values(
-            cpuset=usable_cpus(self.node, placement),
-            cpuset_mems=usable_mems(self.node, placement),
-            cpu_quota=UNLIMITED,
-            cpu_period=original.period,
-            cpu_burst=0,
-            memory_min=0,
-            memory_low=0,
-            memory_high=UNLIMITED,
-            cpu_shares=1024,
-            memory_limit=UNLIMITED,
-        )
-        return unset | original.values()
+        lists = Values(cpuset=usable_cpus(self.node, placement), cpuset_mems=usable_mems(self.node, placement))
+        return UNSET | lists | original.values()
 
     def note_changing(self, slot: Slot) -> Values:
         """Returns the target, which is about to be sent and may take effect even if the call fails."""
@@ -310,6 +299,7 @@ class Ledger:
             give_cpus(draft)
             give_mems(draft)
             give_bandwidth(draft)
+            draft.give_the_rest()
             if (share := _share(draft)) and (refusal := self._budget.refusal(slot, share)):
                 draft.refuse(Setting.MEMORY_MIN, refusal, Cause.BUDGET)
             return draft.plan()

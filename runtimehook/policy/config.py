@@ -8,8 +8,9 @@ from fractions import Fraction
 from functools import partial
 from typing import TypeVar
 
+from runtimehook.model._wishes import flag, one_of
 from runtimehook.model.cpuset import CpuSet
-from runtimehook.model.errors import InvalidValue, no_such_pool, quote, suggest
+from runtimehook.model.errors import InvalidValue, no_such_pool, quote
 from runtimehook.model.quantity import Amount, Percent, parse_memory, parse_percent
 from runtimehook.model.settings import PROTECTIONS, Ask, Limits, Pool, Setting
 from runtimehook.model.workload import Pod, Qos
@@ -117,22 +118,22 @@ def parse(data: bytes) -> Config:
     if len(documents) > 1:
         raise documents[1].error("a second document begins here; keep the config in one, without '---' between")
     top = documents[0].fields(_TOP_KEYS) if documents else {}
-    _get(top, "version", _one_of({"1": 1}), 1)
+    _get(top, "version", one_of({"1": 1}), 1)
     if "reservedCPUs" in top:
         top["reservedCPUs"] = _joined(top["reservedCPUs"])
     pools = _pools(top["pools"]) if "pools" in top else {}
     rules = _rules(top["rules"], pools) if "rules" in top else ()
     listed = (rule.asks[Setting.CPUSET].wish for rule in rules if Setting.CPUSET in rule.asks)
     limits = Limits(
-        enforce=_get(top, "mode", _one_of({"enforce": True, "observe": False}), True),
+        enforce=_get(top, "mode", one_of({"enforce": True, "observe": False}), True),
         reserved_cpus=_get(top, "reservedCPUs", CpuSet.parse, None),
         min_shared_cpus=_get(top, "minSharedCPUs", _count, _DEFAULT_LIMITS.min_shared_cpus),
         memory_min_budget=_get(top, "memoryMinBudget", parse_memory, _DEFAULT_LIMITS.memory_min_budget),
         listed_cpus=CpuSet.union(wish for wish in listed if isinstance(wish, CpuSet)),
         pools=pools,
-        repair_cgroup_parent=_get(top, "repairCgroupParent", _flag, False),
+        repair_cgroup_parent=_get(top, "repairCgroupParent", flag, False),
     )
-    config = Config(limits, rules=rules, koordinator=_get(top, "koordinator", _flag, False))
+    config = Config(limits, rules=rules, koordinator=_get(top, "koordinator", flag, False))
     if "allowAnnotations" not in top:
         return config
     if top["allowAnnotations"].value is None:
@@ -175,18 +176,7 @@ def _joined(entry: Entry) -> Entry:
     return replace(entry, value=",".join(item.text() for item in entry.items()))
 
 
-def _one_of(choices: Mapping[str, T]) -> Callable[[str], T]:
-    def parse_choice(text: str) -> T:
-        for name, value in choices.items():
-            if name.lower() == text.strip().lower():
-                return value
-        raise InvalidValue(f"{quote(text)} is not allowed here; {suggest(text, choices)}")
-
-    return parse_choice
-
-
-_flag = _one_of({"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False})
-_qos = _one_of({str(qos): qos for qos in Qos})
+_qos = one_of({str(qos): qos for qos in Qos})
 
 
 def _count(text: str) -> int:
@@ -239,7 +229,7 @@ def _allowance(entry: Entry) -> Allowance:
     fields = entry.fields(("namespaces", "beyondRequest", "settings"))
     named = fields.get("settings")
     keys = (item.parse(vocabulary.parse_key) for item in named.items()) if named else vocabulary.KEYS
-    return Allowance(_globs(fields.get("namespaces")), frozenset(keys), _get(fields, "beyondRequest", _flag, False))
+    return Allowance(_globs(fields.get("namespaces")), frozenset(keys), _get(fields, "beyondRequest", flag, False))
 
 
 def _match(entry: Entry) -> Match:
@@ -278,5 +268,5 @@ def _rule(entry: Entry, default_name: str, pools: Mapping[str, Amount]) -> Rule:
     if required := fields.get(vocabulary.REQUIRE):
         words = (replace(item, value=word) for item in required.items() for word in item.text().split(","))
         require = frozenset(word.parse(vocabulary.parse_setting) for word in words)
-    ignore, priority = _get(fields, "ignore", _flag, None), _get(fields, "priority", _priority, None)
+    ignore, priority = _get(fields, "ignore", flag, None), _get(fields, "priority", _priority, None)
     return Rule(name, entry.line, _match(entry.at("match")), asks, require, ignore, priority)

@@ -1,80 +1,17 @@
-"""The one table of settings that rules and annotations share: how each is written, and what a pod may ask itself."""
+"""The keys that rules and annotations share, and how an annotation is held to what its pod pays for."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from runtimehook.model.cpuset import CpuSet
+from runtimehook.model._wishes import parse_list as parse_list
 from runtimehook.model.errors import InvalidValue, quote, suggest
-from runtimehook.model.quantity import (
-    UNLIMITED,
-    Percent,
-    parse_memory,
-    parse_microseconds,
-    parse_millicores,
-    parse_percent,
-    show_bytes,
-)
-from runtimehook.model.settings import Ask, Cause, Keyword, Pool, Setting, Wish, annotation_name
+from runtimehook.model.quantity import show_bytes
+from runtimehook.model.settings import Ask, Cause, Ceiling, Keyword, Setting, Wish, annotation_name
 from runtimehook.model.workload import Container, Pod, Qos, memory_request
 
 REQUIRE = "require"
 NEEDS_PERMISSION = "which needs beyondRequest in allowAnnotations"
 _MAX_TEXT = 4096
-
-
-def parse_list(text: str) -> CpuSet:
-    if cpus := CpuSet.parse(text):
-        return cpus
-    raise InvalidValue("the list is empty; write one such as 2-5,8")
-
-
-def _list_or(*keywords: Keyword, others: tuple[str, ...] = ()) -> Callable[[str], Wish]:
-    def parse(text: str) -> Wish:
-        if not text[:1].isalpha():
-            return parse_list(text)
-        if text.lower() in keywords:
-            return Keyword(text.lower())
-        hint = suggest(text, [*map(str, keywords), *others])
-        raise InvalidValue(f"{quote(text)} is neither a list such as 2-5,8 nor a keyword; {hint}")
-
-    return parse
-
-
-def _cpus(text: str) -> Wish:
-    word, colon, name = text.partition(":")
-    if word.lower() != "pool":
-        return _list_or(Keyword.SHARED, Keyword.EXCLUSIVE, others=("pool:NAME",))(text)
-    if colon and name.strip():
-        return Pool(name.strip())
-    raise InvalidValue("name the pool, as in pool:batch")
-
-
-def _quota(text: str) -> Wish:
-    if text.lower() == "none":
-        return UNLIMITED
-    if millicores := parse_millicores(text):
-        return millicores
-    raise InvalidValue("a quota of 0 would never run; write none to lift the quota")
-
-
-def _period(text: str) -> Wish:
-    if 1000 <= (period := parse_microseconds(text)) <= 1_000_000:
-        return period
-    raise InvalidValue(f"{quote(text)} is outside 1ms to 1s")
-
-
-def _memory(text: str, least: int = 4096) -> Wish:
-    size = parse_memory(text)
-    if isinstance(size, int) and 0 < size < least:
-        raise InvalidValue(f"{quote(text)} is only {size} bytes; write a unit, as in 512Mi")
-    return size
-
-
-def _memory_high(text: str) -> Wish:
-    high = _memory(text, least=2**20)
-    if (high.value if isinstance(high, Percent) else high) == 0:
-        raise InvalidValue("a memory.high of 0 would stall the container; leave the setting out for no limit")
-    return high
 
 
 def _refused(ask: Ask, why: str, cause: Cause = Cause.NOT_ALLOWED) -> Ask:
@@ -131,16 +68,13 @@ class Term:
     fit: Callable[[Ask, Pod, Container, bool], Ask] = _fit_any
 
 
-TERMS = {
-    Setting.CPUSET: Term(_cpus, beyond=(CpuSet, Pool), fit=_fit_cpus),
-    Setting.CPUSET_MEMS: Term(_list_or(Keyword.LOCAL), beyond=(CpuSet,)),
-    Setting.CPU_QUOTA: Term(_quota, fit=_fit_quota),
-    Setting.CPU_PERIOD: Term(_period, beyond=(int,)),
-    Setting.CPU_BURST: Term(parse_percent),
-    Setting.MEMORY_MIN: Term(_memory, fit=_fit_memory),
-    Setting.MEMORY_LOW: Term(_memory, fit=_fit_memory),
-    Setting.MEMORY_HIGH: Term(_memory_high, beyond=(int, Percent)),
+_FITS = {
+    None: _fit_any,
+    Ceiling.CPU_REQUEST: _fit_cpus,
+    Ceiling.CPU_LIMIT: _fit_quota,
+    Ceiling.MEMORY_REQUEST: _fit_memory,
 }
+TERMS = {key: Term(key.row.parse, key.row.beyond, _FITS[key.row.ceiling]) for key in Setting if key.row.parse}
 KEYS = (*map(str, TERMS), REQUIRE)
 BY_ANNOTATION_NAME = {annotation_name(key): key for key in KEYS}
 
@@ -173,4 +107,4 @@ def within_request(setting: Setting, ask: Ask, pod: Pod, container: Container, p
 
 def may_exceed_request(setting: Setting, wish: Wish | None) -> bool:
     """Whether some pod would get more than it requests: a plain number takes no notice of the request."""
-    return isinstance(wish, (*TERMS[setting].beyond, int))
+    return isinstance(wish, setting.row.beyond) or (isinstance(wish, int) and setting.row.ceiling is not None)

@@ -1,0 +1,115 @@
+"""What a rule or an annotation can ask of a setting, and how each kind of value is written."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TypeVar
+
+from runtimehook.model.cpuset import CpuSet
+from runtimehook.model.errors import InvalidValue, quote, suggest
+from runtimehook.model.quantity import UNLIMITED, Percent, parse_memory, parse_microseconds, parse_millicores
+
+T = TypeVar("T")
+
+
+class Keyword(StrEnum):
+    SHARED = "shared"
+    EXCLUSIVE = "exclusive"
+    LOCAL = "local"
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Bound:
+    """The CPUs that a scheduler has chosen for a whole pod."""
+
+    cpus: CpuSet
+    exclusive: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Throttle:
+    """A memory.high this far along the way from the request to the limit."""
+
+    share: Percent
+
+
+# A number is millicores for the quota, microseconds for the period, bytes for memory, and 0 or 1 for a switch.
+Wish = CpuSet | Keyword | Pool | Bound | Throttle | Percent | int
+
+
+def one_of(choices: Mapping[str, T]) -> Callable[[str], T]:
+    def parse_choice(text: str) -> T:
+        for name, value in choices.items():
+            if name.lower() == text.strip().lower():
+                return value
+        raise InvalidValue(f"{quote(text)} is not allowed here; {suggest(text, choices)}")
+
+    return parse_choice
+
+
+flag = one_of({"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False})
+
+
+def switch(text: str) -> Wish:
+    return int(flag(text))
+
+
+def parse_list(text: str) -> CpuSet:
+    if cpus := CpuSet.parse(text):
+        return cpus
+    raise InvalidValue("the list is empty; write one such as 2-5,8")
+
+
+def _list_or(text: str, *keywords: Keyword, others: tuple[str, ...] = ()) -> Wish:
+    if not text[:1].isalpha():
+        return parse_list(text)
+    if text.lower() in keywords:
+        return Keyword(text.lower())
+    hint = suggest(text, [*map(str, keywords), *others])
+    raise InvalidValue(f"{quote(text)} is neither a list such as 2-5,8 nor a keyword; {hint}")
+
+
+def cpus(text: str) -> Wish:
+    word, colon, name = text.partition(":")
+    if word.lower() != "pool":
+        return _list_or(text, Keyword.SHARED, Keyword.EXCLUSIVE, others=("pool:NAME",))
+    if colon and name.strip():
+        return Pool(name.strip())
+    raise InvalidValue("name the pool, as in pool:batch")
+
+
+def numa_nodes(text: str) -> Wish:
+    return _list_or(text, Keyword.LOCAL)
+
+
+def quota(text: str) -> Wish:
+    if text.lower() == "none":
+        return UNLIMITED
+    if millicores := parse_millicores(text):
+        return millicores
+    raise InvalidValue("a quota of 0 would never run; write none to lift the quota")
+
+
+def period(text: str) -> Wish:
+    if 1000 <= (microseconds := parse_microseconds(text)) <= 1_000_000:
+        return microseconds
+    raise InvalidValue(f"{quote(text)} is outside 1ms to 1s")
+
+
+def memory(text: str, least: int = 4096) -> Wish:
+    size = parse_memory(text)
+    if isinstance(size, int) and 0 < size < least:
+        raise InvalidValue(f"{quote(text)} is only {size} bytes; write a unit, as in 512Mi")
+    return size
+
+
+def memory_high(text: str) -> Wish:
+    high = memory(text, least=2**20)
+    if (high.value if isinstance(high, Percent) else high) == 0:
+        raise InvalidValue("a memory.high of 0 would stall the container; leave the setting out for no limit")
+    return high

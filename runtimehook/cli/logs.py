@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from logging.handlers import QueueHandler, QueueListener
 
 _PLAIN = re.compile(r"[!#-<>-~]+")
 _SYSLOG_LEVELS = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}
@@ -41,37 +42,35 @@ class Formatter(logging.Formatter):
         return (prefix or f"{time} {level} ") + " ".join((json.dumps(message)[1:-1], *words))
 
 
-class _Background(logging.Handler):
-    """Writes from a thread, and drops lines rather than wait: a stalled journal must not stall the node."""
+class _Dropping(QueueHandler):
+    """Drops lines rather than wait: a stalled journal must not stall the node."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.lines: queue.Queue[str | None] = queue.Queue(_BACKLOG)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.offer(self.format(record))
-
-    def offer(self, line: str | None) -> None:
+    def enqueue(self, record: logging.LogRecord) -> None:
         with suppress(queue.Full):
-            self.lines.put_nowait(line)
+            super().enqueue(record)
 
-    def drain(self) -> None:
-        while (line := self.lines.get()) is not None:
-            with suppress(OSError):
-                os.write(sys.stderr.fileno(), line.encode() + b"\n")
+
+class _Stderr(logging.Handler):
+    def handle(self, record: logging.LogRecord) -> bool:
+        """Takes no lock, unlike StreamHandler, for which the interpreter would wait at exit if the journal stalls."""
+        with suppress(OSError):
+            os.write(sys.stderr.fileno(), record.message.encode() + b"\n")
+        return True
 
 
 @contextmanager
 def logging_to_stderr(log_format: str) -> Iterator[None]:
-    handler = _Background()
+    lines: queue.Queue[logging.LogRecord] = queue.Queue(_BACKLOG)
+    handler, listener = _Dropping(lines), QueueListener(lines, _Stderr())
     handler.setFormatter(Formatter(log_format == "json", journal="JOURNAL_STREAM" in os.environ))
-    writer = threading.Thread(target=handler.drain, daemon=True)
-    writer.start()
+    listener.start()
     logging.getLogger().addHandler(handler)
     logging.getLogger("runtimehook").setLevel(logging.INFO)
     try:
         yield
     finally:
         logging.getLogger().removeHandler(handler)
-        handler.offer(None)
-        writer.join(timeout=2)
+        if not lines.full():
+            stopping = threading.Thread(target=listener.stop, daemon=True)
+            stopping.start()
+            stopping.join(timeout=2)

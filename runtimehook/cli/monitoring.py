@@ -20,6 +20,7 @@ Address = tuple[str | None, int]
 _PATIENCE = 30
 _MOST_CONNECTIONS = 64
 _LONGEST_REQUEST = 16384
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def parse_address(text: str) -> Address | None:
@@ -41,20 +42,28 @@ class _Server:
         self._open.append(writer)
         if len(self._open) > _MOST_CONNECTIONS:
             self._open.pop(0).transport.abort()  # the oldest: idle connections must not keep a probe out
-        with guard({"in": "metrics"}), suppress(OSError, EOFError, asyncio.LimitOverrunError):
+        with guard({"in": "metrics"}), suppress(OSError):
             async with asyncio.timeout(_PATIENCE):
-                request = re.match(rb"(GET|HEAD) (/[^ ?]*)", await reader.readuntil(b"\r\n\r\n"))
-                status, body = await self._answer(request[2]) if request else (HTTPStatus.BAD_REQUEST, b"")
-                head = (
-                    f"HTTP/1.1 {status.value} {status.phrase}\r\nConnection: close\r\nContent-Length: {len(body)}\r\n"
-                )
-                writer.write(f"{head}Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n\r\n".encode())
-                writer.write(body if request and request[1] == b"GET" else b"")
+                await self._exchange(reader, writer)
                 writer.close()
                 await writer.wait_closed()
         writer.transport.abort()
         with suppress(ValueError):
             self._open.remove(writer)
+
+    async def _exchange(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        import h11  # at the first request: it would add to the time to serving
+
+        http, method, status, body = h11.Connection(h11.SERVER, _LONGEST_REQUEST), b"", HTTPStatus.BAD_REQUEST, b""
+        with suppress(h11.RemoteProtocolError):
+            while (request := http.next_event()) is h11.NEED_DATA:
+                http.receive_data(await reader.read(_LONGEST_REQUEST))
+            if isinstance(request, h11.Request) and (method := request.method) in (b"GET", b"HEAD"):
+                status, body = await self._answer(request.target.partition(b"?")[0])
+        headers = [("Connection", "close"), ("Content-Length", str(len(body))), ("Content-Type", _CONTENT_TYPE)]
+        response = h11.Response(status_code=status, reason=status.phrase, headers=headers)
+        for event in (response, h11.Data(b"" if method == b"HEAD" else body)):
+            writer.write(http.send(event))
 
     async def _answer(self, path: bytes) -> tuple[HTTPStatus, bytes]:
         if path == b"/metrics":
@@ -79,7 +88,7 @@ async def monitoring(address: Address | None, engine: Engine, cgroups: Cgroups) 
     server = None
     try:
         if address:
-            server = await asyncio.start_server(_Server(engine, cgroups).serve, *address, limit=_LONGEST_REQUEST)
+            server = await asyncio.start_server(_Server(engine, cgroups).serve, *address)
             log.info("serving metrics", {"port": server.sockets[0].getsockname()[1]})
     except OSError as error:
         # A taken port is no reason to leave kubelet without a runtime.

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import grpc
+from boltons.fileutils import atomic_save
 from google.protobuf.message import DecodeError
 
 from runtimehook.clients.cri import resources_from, resources_to
@@ -112,12 +113,11 @@ async def serving(engine: Engine, path: Path, runtime: Path, registration: Path,
     server = HookServer(engine)
     async with listening(path, runtime, server):
         content = {"remote-endpoint": str(path), "failure-policy": policy, "runtime-hooks": list(server.stages)}
-        # The proxy reads every file whose name ends in json, and crashes on one that is still empty.
-        draft = registration.with_suffix(".new")
         try:
             registration.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps(content))
-            draft.replace(registration)
+            # The proxy reads every file whose name ends in json, and crashes on one that is still empty.
+            with atomic_save(str(registration), overwrite_part=True) as file:
+                file.write(json.dumps(content).encode())
         except OSError as error:
             raise OperatorError(
                 f"cannot write {registration}: {error.strerror}", "Run as root, or set --hook-dir."

@@ -1,7 +1,7 @@
 """Passes gRPC calls to the runtime as raw bytes, with their metadata, deadline, cancellation and status.
 
-grpcio leaks a little memory for each operation that fails, or whose task is cancelled. So a call that the client gives
-up is ended in gRPC's core and left to finish, and nothing is sent to a client that has gone.
+grpcio leaks a little memory for each operation that fails, or whose task is cancelled. So a call whose deadline has
+passed is left to expire in gRPC's core, and nothing is sent to a client that has gone.
 Upstream's report: https://github.com/grpc/grpc/issues/43360
 """
 
@@ -11,7 +11,6 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 import grpc
-from grpc.aio._call import Call
 
 from runtimehook.model.errors import Refused
 
@@ -19,6 +18,7 @@ Context = grpc.aio.ServicerContext[bytes, bytes]
 Forward = Callable[[bytes], Awaitable[bytes]]
 # Sees a unary call's request, and forwards it or an edited one, or raises Refused.
 Hook = Callable[[bytes, Forward], Awaitable[bytes]]
+_ABOUT_TO_EXPIRE = 0.1  # seconds
 
 
 def _metadata(context: Context) -> Any:
@@ -26,8 +26,10 @@ def _metadata(context: Context) -> Any:
     return tuple(item for item in context.invocation_metadata() or () if item[0] != "user-agent")
 
 
-def _abandon(call: Any) -> None:
-    Call.cancel(call)  # the subclasses' cancel() would cancel the task as well
+def _abandon(call: grpc.aio.Call) -> None:
+    remaining = call.time_remaining()
+    if remaining is None or remaining > _ABOUT_TO_EXPIRE:
+        call.cancel()
 
 
 async def _ended(call: grpc.aio.Call) -> None:

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator, Mapping
+from configparser import RawConfigParser
 from importlib import resources
 from itertools import chain
 from pathlib import Path
@@ -48,6 +49,16 @@ def service_text(mode: str, command: list[str], environment: Mapping[str, str], 
     return text.replace("EnvironmentFile=", "".join(lines) + "EnvironmentFile=", 1)
 
 
+def _assignments(path: Path) -> dict[str, str | None]:
+    """A unit file's last value for each key. systemd, unlike configparser, continues a line with a backslash."""
+    lines = (line.strip() for line in (read_text(path) or "").splitlines())
+    text = "\n".join(line for line in lines if not line.startswith(("#", ";"))).replace("\\\n", " ")
+    parser = RawConfigParser(strict=False, delimiters=("=",), allow_no_value=True)
+    parser.optionxform = str  # type: ignore[assignment, method-assign]
+    parser.read_string(f"[Unit]\n{text}")
+    return {key: value for section in parser.values() for key, value in section.items()}
+
+
 class Units:
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -74,9 +85,8 @@ class Units:
         drop_ins = {path.name: path for folder in reversed(folders) for path in folder.glob(f"{unit}.d/*.conf")}
         drop_ins.pop(_DROP_IN, None)
         main = [folder / unit for folder in folders if (folder / unit).is_file()][:1]
-        text = "\n".join(read_text(path) or "" for path in (*main, *map(drop_ins.__getitem__, sorted(drop_ins))))
-        joined = re.sub(r"\\\n\s*", " ", re.sub(r"(?m)^\s*[#;].*\n?", "", text))
-        return str(["", *re.findall(rf"(?m)^\s*{key}[ \t]*=(.*)", joined)][-1]).strip()
+        values = [_assignments(path).get(key) for path in (*main, *map(drop_ins.__getitem__, sorted(drop_ins)))]
+        return next((value for value in reversed(values) if value is not None), "")
 
     def kubelet_drop_in_text(self) -> str | None:
         """None where kubelet is started in a way to which no flag can be added."""

@@ -1,6 +1,6 @@
 """The records under the state folder: one small file each, replaced atomically.
 
-They are not synced to disk. They describe containers, which a reboot ends, and the runtime can replace a lost one.
+They describe containers, which a reboot ends, and the runtime can replace a lost one.
 """
 
 import hashlib
@@ -10,6 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
+
+from boltons.fileutils import atomic_save
 
 from runtimehook.model.errors import InvalidValue
 from runtimehook.model.records import AncestorRecord, DaemonRecord, PodRecord, Record, decode
@@ -66,14 +68,11 @@ class RecordStore:
         if data is None:
             path.unlink(missing_ok=True)
             return
-        draft = path.with_suffix(".new")
-        try:
-            draft.write_bytes(data)
-        except FileNotFoundError:
+        if not path.parent.is_dir():
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             path.parent.mkdir(mode=0o700, exist_ok=True)
-            draft.write_bytes(data)
-        draft.replace(path)
+        with atomic_save(str(path), part_file=f"{path.stem}.new", overwrite_part=True) as file:
+            file.write(data)
 
     def load(self) -> Saved:
         damaged: list[Path] = []

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import shutil
 import signal
 import socket
 import stat
 
 import pytest
 
+from runtimehook.store.lock import is_locked
 from tests.support.process import logged, run, started
 from tests.support.world import Gate, eventually
 
@@ -34,6 +36,17 @@ async def test_a_second_daemon_is_refused_and_the_first_still_answers(world):
         assert "another runtimehook" in same_state.err
         assert "already listening" in same_socket.err
         assert (await world.kubelet.call("Version")).id == "fake"
+
+
+async def test_a_second_daemon_is_refused_after_the_state_folder_has_been_deleted(world):
+    async with started(world, "proxy", "--reconcile-interval", 0) as first:
+        await eventually(lambda: world.store.load().daemon)
+        shutil.rmtree(world.store.folder)
+        second = await run(world, "nri")
+        assert (second.code, "another runtimehook" in second.err, is_locked(world.store.folder)) == (1, True, True)
+        first.kill()
+        await first.wait()
+    assert not is_locked(world.store.folder)
 
 
 @pytest.mark.parametrize("runtime_is_up", [True, False])

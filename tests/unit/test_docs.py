@@ -1,5 +1,6 @@
 """The manual's examples work, and its tables name all that there is."""
 
+import os
 import re
 import shlex
 import tomllib
@@ -44,17 +45,29 @@ def test_containerds_examples_are_toml(text):
     assert list(tomllib.loads(text)["plugins"]) == ["io.containerd.nri.v1.nri"]
 
 
-@pytest.mark.parametrize("text", blocks("sh"))
-def test_a_command_runs_or_if_it_needs_a_node_has_its_flags(text, monkeypatch):
+COMMANDS = [shlex.split(line, comments=True) for block in blocks("sh") for line in block.values[0].splitlines()]
+OURS = {shlex.join(words): words for words in COMMANDS if words and words[0].startswith(("hack/", "runtimehook"))}
+LINKS = {
+    f"{source.stem}:{target}#{anchor}": (source.parent / target if target else source, anchor)
+    for source in PAGES
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", source.read_text())
+}
+
+
+def test_the_manual_has_commands_and_links_to_check():
+    assert min(len(OURS), len(LINKS)) >= 8
+
+
+@pytest.mark.parametrize("words", OURS.values(), ids=OURS)
+def test_a_command_runs_or_if_it_needs_a_node_has_its_flags(words, monkeypatch):
     monkeypatch.chdir(PROJECT)
-    for words in (shlex.split(line, comments=True) for line in text.splitlines()):
-        if words and words[0].startswith("hack/"):
-            assert (PROJECT / words[0]).is_file()
-        elif words and words[0] == "runtimehook":
-            offline = words[1] in ("explain", "check-config")
-            result = run(*words[1:]) if offline else run(words[1], "--help")
-            assert result.exit_code == 0, result.output
-            assert offline or all(word in result.output for word in words if word.startswith("--"))
+    if words[0].startswith("hack/"):
+        assert os.access(words[0], os.X_OK)
+        return
+    offline = words[1] in ("explain", "check-config")
+    result = run(*words[1:]) if offline else run(words[1], "--help")
+    assert result.exit_code == 0, result.output
+    assert offline or all(word in result.output for word in words if word.startswith("--"))
 
 
 def test_the_defaults_shown_are_the_defaults():
@@ -72,9 +85,8 @@ def test_every_command_flag_setting_and_finding_is_in_the_manual():
     assert set(re.findall(r'Finding\(\s*"(.*?)"', checks)) <= set(re.findall("`(.*?)`", page("troubleshooting")))
 
 
-@pytest.mark.parametrize("source", PAGES, ids=lambda path: path.stem)
-def test_links_lead_somewhere(source):
-    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", source.read_text()):
-        path = source.parent / target if target else source
-        headings = re.findall("(?m)^#+ (.*)", path.read_text())
-        assert not anchor or anchor in (re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings)
+@pytest.mark.parametrize(("path", "anchor"), LINKS.values(), ids=LINKS)
+def test_a_link_leads_somewhere(path, anchor):
+    assert path.is_file()
+    headings = re.findall("(?m)^#+ (.*)", path.read_text())
+    assert not anchor or anchor in (re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings)

@@ -11,7 +11,7 @@ groups:
         expr: runtimehook_config_valid == 0
         for: 5m
         labels: {severity: warning}
-        annotations: {summary: "The config on {{ $labels.instance }} is not usable, and a restart would leave it with none."}
+        annotations: {summary: "The config on {{ $labels.instance }} is not usable. The last good one is in force, if there is one."}
       - alert: RuntimehookCgroupDriverMismatch
         expr: runtimehook_mismatched_pods{state="outside"} > 0
         for: 5m

@@ -64,6 +64,7 @@ spec:
             - {name: proc, mountPath: /host/proc, readOnly: true}
             - {name: devices, mountPath: /host/sys/devices, readOnly: true}
             - {name: cgroup, mountPath: /host/sys/fs/cgroup}
+            - {name: last-good-config, mountPath: /host/var/lib/runtimehook}
       volumes:
         - {name: config, configMap: {name: runtimehook}}
         - {name: state, hostPath: {path: /run/runtimehook, type: DirectoryOrCreate}}
@@ -75,3 +76,4 @@ spec:
         - {name: proc, hostPath: {path: /proc, type: Directory}}
         - {name: devices, hostPath: {path: /sys/devices, type: Directory}}
         - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+        - {name: last-good-config, hostPath: {path: /var/lib/runtimehook, type: DirectoryOrCreate}}

@@ -49,7 +49,7 @@ if [ -e /run/testnode-used ]; then
         /run/systemd/system.control/*
     )
     rm -rf "${units[@]}" /run/systemd/transient/kubepods* /run/{containerd,cni-ipam,nri,runtimehook} /run/netns/* \
-        /etc/{runtimehook,default/kubelet,kubernetes/manifests} /var/lib/{cni,containerd,kubelet} \
+        /etc/{runtimehook,default/kubelet,kubernetes/manifests} /var/lib/{cni,containerd,kubelet,runtimehook} \
         /var/log/{containers,pods}
     [ ${#units[@]} -eq 0 ] || systemctl daemon-reload
     systemctl reset-failed

@@ -5,9 +5,11 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 
 import click
+from boltons.fileutils import atomic_save
 
 from runtimehook.cli import output
 from runtimehook.cli.inspection import with_runtime
@@ -19,6 +21,7 @@ from runtimehook.host.files import read_text
 from runtimehook.host.machine import Host
 from runtimehook.host.units import MODES, Units, service_text, unit_name
 from runtimehook.model.errors import OperatorError
+from runtimehook.store._last_good import LastGood
 from runtimehook.store.lock import folder_lock
 from runtimehook.store.records import RecordStore
 
@@ -95,6 +98,10 @@ class _Installer:
         await self._reload()
         if (modes or saved.used_before) and self._change(f"remove the records in {store.folder}"):
             store.remove_all()
+        self._remove(last_good := LastGood(options.host_root).path)
+        if not self._dry_run:
+            with suppress(OSError):
+                last_good.parent.rmdir()
         return []
 
     async def _point_kubelet_at_proxy(self) -> list[str]:
@@ -138,9 +145,8 @@ class _Installer:
         self._reload_due = True
         if self._change(f"write {path}"):
             path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_suffix(".new")
-            draft.write_text(text)
-            draft.replace(path)
+            with atomic_save(str(path), overwrite_part=True) as file:
+                file.write(text.encode())
         return True
 
     def _remove(self, path: Path) -> None:

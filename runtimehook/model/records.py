@@ -1,4 +1,4 @@
-"""The stored formats: the container annotation and the files under the state folder.
+"""The stored formats: the container annotation, the files under the state folder, and the last good config.
 
 Each carries a version. Adding a field with a default keeps the version; anything else needs a new one and a migration.
 """
@@ -47,6 +47,7 @@ class ContainerRecord(_Stored, frozen=True):
     grant: CpuSet = EMPTY
     late: bool = False
     rules: dict[str, str] = {}
+    waiting_resize: str = ""
 
 
 class PodRecord(_Stored, frozen=True):
@@ -85,6 +86,13 @@ class DaemonRecord(_Stored, frozen=True):
     endpoint: str = ""
     reserved: CpuSet = EMPTY
     pools: dict[str, CpuSet] = {}
+
+
+class ConfigRecord(_Stored, frozen=True):
+    """The last good config: the file's bytes, exactly."""
+
+    version: Literal[1]
+    content: bytes
 
 
 Record = PodRecord | AncestorRecord | DaemonRecord

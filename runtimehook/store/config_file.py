@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from runtimehook.model.errors import OperatorError
 from runtimehook.policy import config
@@ -29,6 +30,8 @@ def digest(data: bytes) -> str:
 class ConfigFile:
     path: Path
     optional: bool = False  # only the default file may be missing
+    # What it parses to is what the operator wants, and so is kept as the last good config.
+    in_force: ClassVar[bool] = True
 
     def read(self) -> bytes:
         try:
@@ -50,6 +53,8 @@ class ConfigFile:
 
 class ObservingFile(ConfigFile):
     """The config as if it said `mode: observe`. Giving back needs no usable file."""
+
+    in_force = False
 
     def read(self) -> bytes:
         try:

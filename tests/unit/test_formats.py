@@ -8,6 +8,7 @@ import pytest
 from runtimehook.model.errors import InvalidValue
 from runtimehook.model.records import AncestorRecord, DaemonRecord, PodRecord, Stamp, decode, encode
 from runtimehook.policy.vocabulary import TERMS
+from runtimehook.store._last_good import LastGood
 from runtimehook.store.config_file import ConfigFile
 from runtimehook.store.records import RecordStore
 
@@ -35,6 +36,12 @@ def test_a_config_opens_whole():
     assert (str(config.limits.reserved_cpus), config.limits.min_shared_cpus, len(config.allowances)) == ("0-1", 2, 2)
     assert (config.koordinator, config.limits.repair_cgroup_parent, config.rules[2].priority) == (True, True, 100)
     assert list(config.limits.pools) == ["batch"]
+
+
+def test_a_last_good_config_opens_whole_and_is_written_as_it_was(tmp_path):
+    sample, config = LastGood(V1.with_name("last-good-v1")), (V1 / "config.yaml").read_bytes()
+    LastGood(tmp_path).save(config)
+    assert (sample.load(), LastGood(tmp_path).path.read_bytes()) == (config, sample.path.read_bytes())
 
 
 def test_a_later_version_is_not_misread():

@@ -41,7 +41,7 @@ def config(facts: Facts) -> Results:
             "error",
             "the config file is not usable",
             [error],
-            "A running daemon keeps its last good config. After a restart it changes nothing and is not ready.",
+            "The daemon keeps its last good config. After a restart it is not ready until the file is mended.",
             ["Mend the file, and try it with `runtimehook check-config FILE`."],
         )
 

@@ -53,6 +53,8 @@ def _print_daemon(report: Status) -> None:
     )
     if report.config_error:
         output.say(f"The config file is not usable: {report.config_error}")
+        if report.config_hash:
+            output.say(f"The last good config, {report.config_hash}, is in force.")
     for path in report.damaged_records:
         output.say(f"The record {path} is damaged; the daemon rebuilds it.")
     if outside := sum(pod.outside_pod_cgroup for pod in report.pods):
@@ -67,10 +69,13 @@ def _throttled(container: ContainerStatus) -> str:
 def _rows(container: ContainerStatus, detailed: bool) -> Iterator[tuple[str, ...]]:
     for setting, row in container.settings.items():
         notes = [output.why(row) if detailed else row.reason]
+        if setting is Setting.CPUSET:
+            notes.append(container.waiting_resize)
         if setting is Setting.MEMORY_MIN and row.wanted and container.memory_protected is not None:
             notes.append(f"{show_bytes(container.memory_protected)} in effect")
         values = output.human(setting, row.wanted), output.human(setting, row.kernel)
-        yield setting, *([row.asked or "-"] * detailed), *values, row.state, "; ".join(filter(None, notes))
+        asked = [row.asked or "-"] if detailed else []
+        yield setting, *asked, *values, row.state, "; ".join(filter(None, notes))
 
 
 def _print_node(report: Status) -> None:
@@ -91,7 +96,9 @@ def _print_node(report: Status) -> None:
 def _print_pods(report: Status) -> None:
     for pod in report.pods:
         for container in pod.containers:
-            facts = [container.state, f"throttled {_throttled(container)}", *["set late"] * container.late]
+            facts = [container.state, f"throttled {_throttled(container)}"]
+            if container.late:
+                facts.append("set late")
             output.say()
             output.say(
                 f"{pod.namespace}/{pod.name} ({pod.qos_class}), container {container.name}: {', '.join(facts)}",

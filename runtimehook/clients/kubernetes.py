@@ -98,7 +98,8 @@ class Api:
                 return await work(client)
         except Exception as error:  # the library, TLS, YAML and a garbled answer each raise their own kinds
             self._expires = min(self._expires, time.monotonic() + _TIMEOUT)
-            raise ApiFailure(f"{type(error).__name__}: {error}") from error
+            why = "timed out waiting for the API server" if isinstance(error, TimeoutError) else error
+            raise ApiFailure(f"{type(error).__name__}: {why}") from error
 
     def _open(self) -> "AsyncClient":
         # Imported here because it costs 10 MiB, which a node without the API need not pay.

@@ -3,32 +3,32 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from copy import copy, deepcopy
-from dataclasses import replace
 
 from runtimehook.clients.cri import Runtime
 from runtimehook.clients.kubernetes import Api, ApiFailure
-from runtimehook.engine import repair
-from runtimehook.engine.calls import Decision, Event, Frontend, Unsure
+from runtimehook.engine._node import NodeReader
+from runtimehook.engine._styles import no_grants
+from runtimehook.engine._wiring import Wiring
+from runtimehook.engine.calls import Decision, Event, Frontend
 from runtimehook.engine.census import census
 from runtimehook.engine.configuration import Configuration, policy_of
-from runtimehook.engine.context import Context
-from runtimehook.engine.drift import Drift
 from runtimehook.engine.guard import guard
 from runtimehook.engine.journal import Journal
-from runtimehook.engine.lifecycle import Lifecycle
 from runtimehook.engine.workers import Workers, after, within
 from runtimehook.host.machine import Host
 from runtimehook.model.cpuset import EMPTY
 from runtimehook.model.errors import Refused
 from runtimehook.model.figures import Counts, Figures
+from runtimehook.model.node import Node
 from runtimehook.model.records import DaemonRecord
 from runtimehook.model.workload import Container, Pod, Resources
+from runtimehook.plan._changes import GrantsChanged
 from runtimehook.plan.ledger import Ledger
 from runtimehook.policy.config import Config
 from runtimehook.policy.resolve import needs_requests
+from runtimehook.store._last_good import LastGood
 from runtimehook.store.config_file import ConfigFile
 from runtimehook.store.records import DAEMON, RecordStore
 
@@ -48,10 +48,9 @@ class Engine:
         self.frontend, self._host, self._runtime, self._store = copy(frontend), host, runtime, store
         # Set by a front end that must connect to be called: why it is not connected.
         self.link_error = ""
-        self.configuration = Configuration(config)
-        self.context: Context | None = None
-        self._lifecycle: Lifecycle | None = None
-        self._drift: Drift | None = None
+        self.configuration = Configuration(config, LastGood(host.root) if config.in_force else None)
+        self.context: Wiring | None = None  # None until there is a config
+        self._node = NodeReader(host, no_grants(frontend), self._node_read)
         self._counts, self._api = Counts(), api
         self._loaded = asyncio.Event()
         self._journal = Journal(store)
@@ -60,9 +59,8 @@ class Engine:
     async def sandbox(self, pod: Pod) -> Decision:
         """Before RunPodSandbox. Only `parent` is ever set."""
 
-        async def decide(_: Lifecycle) -> Decision:
-            deadline = after(self.frontend.deadlines.lookup)
-            repaired = self.context and await repair.decide(self.context, pod, deadline)
+        async def decide(parts: Wiring) -> Decision:
+            repaired = await parts.repairer.decide(pod, self._lookup_deadline())
             return Decision(parent=pod.cgroup_parent if repaired else "")
 
         return await self._decide("sandbox", {"pod": str(pod)}, decide)
@@ -70,27 +68,45 @@ class Engine:
     async def create(self, pod: Pod, container: Container, sandbox_pid: int = 0) -> Decision:
         """Raises Refused."""
 
-        async def decide(lifecycle: Lifecycle) -> Decision:
-            self._follow_hotplug()
-            return await lifecycle.create(pod, container, sandbox_pid)
+        async def decide(parts: Wiring) -> Decision:
+            # cgroup v1 fails a start whose cpuset names an offline CPU, so a create cannot wait for the next tick.
+            if (topology := self._host.topology()) != parts.ledger.node.topology:
+                parts.ledger.change_topology(topology)
+            return await parts.creates.create(pod, container, sandbox_pid, self._lookup_deadline())
 
         return await self._decide("create", {"pod": str(pod), "container": container.name}, decide)
 
-    async def start(self, container_id: str, pid: int = 0) -> None:
-        """The barrier before a container's first instruction. Raises Refused."""
-        await self._decide("start", {"id": container_id}, lambda lifecycle: lifecycle.start(container_id, pid))
+    async def start(
+        self, container_id: str, pid: int = 0, describe: Callable[[], tuple[Pod, str]] | None = None
+    ) -> None:
+        """The barrier before a container's first instruction. Raises Refused.
+
+        `describe` gives the container's pod and name, where the front end knows them.
+        """
+
+        async def decide(parts: Wiring) -> None:
+            deadline = after(self.frontend.deadlines.start)
+            if slot := await parts.lifecycle.find(container_id, self._lookup_deadline()):
+                await parts.barrier.start(slot, pid, deadline)
+            else:
+                parts.lifecycle.check_unknown(container_id, *(describe() if describe else (None, "")))
+
+        await self._decide("start", {"id": container_id}, decide)
 
     async def update(self, container_id: str, asked: Resources, last_reply: str = "") -> Decision:
         """Takes kubelet's new values, which stay provisional until the Updated event. Raises Refused."""
-        return await self._decide(
-            "update", {"id": container_id}, lambda lifecycle: lifecycle.update(container_id, asked, last_reply)
-        )
+
+        async def decide(parts: Wiring) -> Decision | None:
+            slot = await parts.lifecycle.find(container_id, self._lookup_deadline())
+            return await parts.resizes.update(slot, asked, last_reply, self.frontend.deadlines) if slot else None
+
+        return await self._decide("update", {"id": container_id}, decide)
 
     def observe(self, event: Event) -> None:
         """Idempotent, for events in any order. Never waits."""
-        if self._lifecycle:
-            with self._call({"event": type(event).__name__}):
-                self._lifecycle.observe(event)
+        if self.context:
+            with guard({"event": type(event).__name__}):
+                self.context.lifecycle.observe(event)
 
     def reload(self) -> None:
         """Reads the config and the node again, and reconciles."""
@@ -104,17 +120,19 @@ class Engine:
 
     @property
     def unready(self) -> str:
-        """Why settings are not being enforced; empty when they are."""
+        """Why the config file's settings are not being enforced; empty when they are."""
         if self.context is None:
             return self.configuration.error or "the node has not been read yet"
+        if (state := self.configuration).from_copy:
+            return f"{state.error}; the last good config, {state.digest}, is in force"
         reconciler = self.context.reconciler
         return reconciler.error or (self.link_error if reconciler.synced else "the runtime has not been listed yet")
 
     def figures(self) -> Figures:
         """A copy, which a thread may read."""
         state, node = self.configuration, None
-        if self.context and self._drift and state.config:
-            node = census(self.context.ledger, (rule.name for rule in state.config.rules), self._drift.contested)
+        if self.context and state.config:
+            node = census(self.context.ledger, (rule.name for rule in state.config.rules), self.context.drift.contested)
             self._counts.preemptions = self.context.ledger.grants.preemptions
         mode = state.config.mode if state.config else ""
         ready, tasks, counts = not self.unready, len(asyncio.all_tasks()), deepcopy(self._counts)
@@ -139,12 +157,15 @@ class Engine:
         """Waits until nothing is under way and the records are written."""
         await self._loaded.wait()
         await self._ticks.settled([None])
+        await self.configuration.workers.settled([None])
         if self.context:
             await self.context.idle()
         await self._journal.flush()
 
     async def close(self) -> None:
         await self._ticks.close()
+        await self._node.workers.close()
+        await self.configuration.workers.close()
         if self.context:
             await self.context.close()
         await self._journal.flush()
@@ -154,15 +175,15 @@ class Engine:
             await self._api.close()
 
     async def _decide(
-        self, call: str, about: dict[str, object], decide: Callable[[Lifecycle], Awaitable[Decision | None]]
+        self, call: str, about: dict[str, object], decide: Callable[[Wiring], Awaitable[Decision | None]]
     ) -> Decision:
         began, decision, result = time.perf_counter(), None, "failed"
         try:
             # A call can arrive in the moment that it takes to read the config and the records.
             if not self._loaded.is_set():
-                await within(after(self.frontend.deadlines.lookup), self._loaded.wait())
-            with self._call(about):
-                decision = await decide(self._lifecycle) if self._lifecycle else None
+                await within(self._lookup_deadline(), self._loaded.wait())
+            with guard(about):
+                decision = await decide(self.context) if self.context else None
                 result = "edited" if decision and (decision.patch or decision.parent) else "passed"
             return decision or Decision()
         except Refused:
@@ -172,18 +193,13 @@ class Engine:
             self._counts.calls[call, result] += 1
             self._counts.latency[call].add(time.perf_counter() - began)
 
-    @contextmanager
-    def _call(self, about: dict[str, object]) -> Iterator[None]:
-        with guard(about):
-            try:
-                yield
-            finally:
-                if self.context:
-                    self.context.flush()
+    def _lookup_deadline(self) -> float:
+        return after(self.frontend.deadlines.lookup)
 
     async def _follow_runtime(self) -> None:
         async for _ in self._runtime.reconnections():
-            self.observe(Unsure())
+            if self.context:
+                self.context.reconciler.events_lost()
 
     async def _prepare_api(self) -> None:
         try:
@@ -193,42 +209,52 @@ class Engine:
         except ApiFailure as error:
             log.warning("cannot use the Kubernetes API yet; each fetch will try again", {"error": error})
 
-    def _follow_hotplug(self) -> None:
-        """cgroup v1 fails a start whose cpuset names an offline CPU, so a create cannot wait for the next tick."""
-        if self.context and (topology := self._host.topology()) != self.context.ledger.node.topology:
-            self.context.ledger.change_topology(topology)
+    def _node_read(self, node: Node) -> None:
+        if self.context and node != self.context.ledger.node:
+            self.context.ledger.change_node(node)
 
     async def _refresh(self) -> None:
-        node = await asyncio.to_thread(self._host.node)  # kubelet's files are on a disk, which may stall
+        await self._node.read()
         changed = await self.configuration.refresh()
-        config = self.configuration.config
-        if not self.frontend.sees_outcomes:
-            node = replace(node, no_grants=f"exclusive CPUs are unsupported in {self.frontend.name} mode")
-            if changed and config and config.limits.repair_cgroup_parent:
-                log.warning(f"repairCgroupParent is unsupported in {self.frontend.name} mode")
-        if config and self.context is None:
-            saved = await asyncio.to_thread(self._store.load)
-            ledger = Ledger(node, config.limits, policy_of(config), guard)
-            self.context = Context(
-                self.frontend, ledger, self._host, self._runtime, self._journal, saved, self._counts, self._api
-            )
-            self.context.requests.needed = lambda pod: needs_requests(self.configuration.config or Config(), pod)
-            self._drift = Drift(self.context)
-            self._lifecycle = Lifecycle(self.context)
+        config, node = self.configuration.config, self._node.node
+        if changed and config and config.limits.repair_cgroup_parent and no_grants(self.frontend):
+            log.warning(f"repairCgroupParent is unsupported in {self.frontend.name} mode")
+        if config and node and self.context is None:
+            self.context = await self._wire(config, node)
             self.context.reconciler.request()
-        elif config and self.context and (changed or node != self.context.ledger.node):
-            self.context.ledger.configure(node, config.limits, policy_of(config))
-            self.context.flush()
-        self._journal.mark(DaemonRecord, DAEMON, self._record)
+        elif config and self.context and changed:
+            self.context.ledger.configure(self.context.ledger.node, config.limits, policy_of(config))
+        self._mark_record()
+
+    async def _wire(self, config: Config, node: Node) -> Wiring:
+        saved = await asyncio.to_thread(self._store.load)
+        ledger = Ledger(node, config.limits, policy_of(config), guard)
+        ledger.subscribe(GrantsChanged, lambda _: self._mark_record())
+        return Wiring(
+            ledger,
+            self.frontend,
+            self._host,
+            self._runtime,
+            self._api,
+            self._node,
+            self._journal,
+            saved,
+            self._counts,
+            lambda pod: needs_requests(self.configuration.config or config, pod),
+        )
 
     async def _tick(self, _: None) -> bool:
         await self._loaded.wait()
         await self._refresh()
-        if self.context and self._drift:
+        if self.context:
+            self.context.describer.retry()
             await self.context.reconciler.run_once()
-            self._drift.check()
+            self.context.drift.check()
         await self._journal.audit()
         return True
+
+    def _mark_record(self) -> None:
+        self._journal.mark(DaemonRecord, DAEMON, self._record)
 
     def _record(self, _: str) -> DaemonRecord:
         state, grants = self.configuration, self.context and self.context.ledger.grants

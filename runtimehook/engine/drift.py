@@ -5,9 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from runtimehook.engine.context import Context
+from runtimehook.engine._cgroups import ContainerCgroups
+from runtimehook.engine.ancestors import AncestorWriter
 from runtimehook.engine.guard import guard
+from runtimehook.engine.workers import Workers
+from runtimehook.model.figures import Counts
 from runtimehook.model.workload import State
+from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
 
 log = logging.getLogger(__name__)
@@ -22,8 +26,16 @@ class _Dispute:
 
 
 class Drift:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(
+        self,
+        ledger: Ledger,
+        cgroups: ContainerCgroups,
+        updates: Workers[Slot],
+        ancestors: AncestorWriter,
+        counts: Counts,
+    ) -> None:
+        self._ledger, self._cgroups, self._updates = ledger, cgroups, updates
+        self._ancestors, self._counts = ancestors, counts
         # Whatever differed at the last pass.
         self._disputes: dict[Slot | str, _Dispute] = {}
 
@@ -32,8 +44,7 @@ class Drift:
         return sum(dispute.repairs > _REPAIRS_IN_A_ROW for dispute in self._disputes.values())
 
     def check(self) -> None:
-        context, earlier = self._context, self._disputes
-        containers, ancestors = context.containers, context.ancestors
+        ledger, ancestors, earlier = self._ledger, self._ancestors, self._disputes
         self._disputes = {}
 
         def found(key: Slot | str, kind: str, about: dict[str, object], repair: Callable[[], None]) -> None:
@@ -42,7 +53,7 @@ class Drift:
                 dispute.pause -= 1
                 return
             dispute.repairs += 1
-            context.counts.drift[kind] += 1
+            self._counts.drift[kind] += 1
             if dispute.repairs > _REPAIRS_IN_A_ROW:
                 dispute.pause = min(2 ** (dispute.repairs - _REPAIRS_IN_A_ROW), _LONGEST_PAUSE)
                 log.warning("another writer keeps undoing a value; backing off", {**about, "passes": dispute.pause})
@@ -50,13 +61,13 @@ class Drift:
                 log.info("drift found; repairing", about)
             repair()
 
-        for slot in context.ledger.slots():
-            if slot.run.state is State.RUNNING and slot.run.changed and containers.workers.at_rest(slot):
+        for slot in ledger.slots():
+            if slot.run.state is State.RUNNING and slot.run.changed and self._updates.at_rest(slot):
                 with guard(slot.log_fields()):
-                    if faults := containers.faults(slot):
+                    if faults := self._cgroups.faults(slot):
                         about = {**slot.log_fields(), "settings": ",".join(faults)}
-                        found(slot, "container", about, partial(containers.workers.mark, slot))
-        for path in context.ledger.ancestors.paths() if context.reconciler.synced else ():
+                        found(slot, "container", about, partial(self._updates.mark, slot))
+        for path in ledger.ancestors.paths() if ledger.grants.is_open else ():
             with guard({"cgroup": path}):
                 if ancestors.workers.at_rest(path) and (writes := ancestors.look(path)[1]):
                     about = {"cgroup": path, "settings": ",".join(sorted(writes.settings()))}

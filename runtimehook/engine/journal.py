@@ -27,6 +27,9 @@ class Journal:
         self._marked[kind, key] = make
         self.workers.mark_later(None, _GATHER)
 
+    def forget(self, kind: type[Record], key: str) -> None:
+        self.mark(kind, key, lambda _: None)
+
     def discard(self, path: Path) -> None:
         """Removes a file, unless a record of ours takes its place."""
         self._unwritten.add(path)

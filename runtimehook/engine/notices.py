@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from runtimehook.clients.kubernetes import Api, ApiFailure
 from runtimehook.engine.workers import Workers, after
+from runtimehook.model.errors import Refused
 from runtimehook.model.figures import Counts
-from runtimehook.model.settings import Settings, annotation_name, show
+from runtimehook.model.settings import Setting, Settings, annotation_name, show
 from runtimehook.model.workload import Notice, Pod
+from runtimehook.plan._changes import CameLate, ResizeRefused, TargetChanged
 from runtimehook.plan.draft import Plan
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
@@ -44,28 +46,51 @@ class Notices:
         self._node_bucket = 0.0
         self.workers: Workers[None] = Workers("events", self._send)
         self.reporting: Workers[None] = Workers("decisions", self._report, lazy=True)
+        ledger.subscribe(TargetChanged, self._review)
+        ledger.subscribe(CameLate, self._came_late)
+        ledger.subscribe(ResizeRefused, self._resize_refused)
 
     def decided(self, slot: Slot) -> None:
         self._decisions.append((slot, slot.settings, self._ledger.plan(slot)))
         self.reporting.mark(None)
 
-    def review(self, slot: Slot, quietly: bool = False) -> None:
-        """Announces what has changed for a container since it was last reviewed."""
-        if not (slot.settings.asks or slot.settings.warnings or slot.told_grant):
+    def refused(self, pod: Pod, container: str, refusal: Refused) -> None:
+        self._counts.settings.update((key, "refused", cause) for key, cause in refusal.causes.items())
+        log.warning("create refused", {"pod": str(pod), "container": container, "reason": refusal})
+        self.post(pod, container, "SettingRefused", str(refusal))
+
+    def _came_late(self, change: CameLate) -> None:
+        slot = change.slot
+        self._counts.late += 1
+        log.warning("container started without its settings; applying them late", slot.log_fields())
+        self.post(slot.sandbox.pod, slot.name, "SettingLate", "got its settings after it had started")
+
+    def _resize_refused(self, change: ResizeRefused) -> None:
+        if change.first:
+            slot = change.slot
+            log.warning(
+                "resize refused; kubelet will keep trying", {**slot.log_fields(), "reason": slot.waiting_resize}
+            )
+            self.post(slot.sandbox.pod, slot.name, "ResizeRefused", slot.waiting_resize)
+
+    def _review(self, change: TargetChanged) -> None:
+        """Announces what has changed for a container since its pod's owner was last told."""
+        slot = change.slot
+        provisional = slot.recalled or slot.run.progress.before_update is not None
+        if provisional or not slot.run.state.live or not (slot.settings.asks or slot.told_grant):
             return
-        grant, refusals = self._ledger.grant(slot), self._ledger.plan(slot).refusals()
-        before, slot.told_grant = slot.told_grant, grant
-        new, slot.told_refusals = refusals.keys() - slot.told_refusals, frozenset(refusals)
-        if quietly:
+        pod, grant, refusals = slot.sandbox.pod, self._ledger.grant(slot), self._ledger.plan(slot).refusals()
+        if grant == slot.told_grant and refusals.keys() == slot.told_refusals:
             return
-        if grant != before:
+        if grant != (before := slot.told_grant):
             log.info("exclusive CPUs changed", {**slot.log_fields(), "from": before or "-", "to": grant or "-"})
-            if grant:
-                self.post(slot.sandbox.pod, slot.name, "ExclusiveCPUsGranted", f"runs alone on CPU {grant}", False)
-            else:
-                self.post(slot.sandbox.pod, slot.name, "ExclusiveCPUsTaken", f"has lost CPU {before}, and runs shared")
-        for setting in sorted(new):
-            self.post(slot.sandbox.pod, slot.name, "SettingRefused", f"{annotation_name(setting)}: {refusals[setting]}")
+            if grant and Setting.CPUSET not in refusals:
+                self.post(pod, slot.name, "ExclusiveCPUsGranted", f"runs alone on CPU {grant}", False)
+            elif before - grant:
+                self.post(pod, slot.name, "ExclusiveCPUsTaken", f"has lost CPU {before - grant}, and runs shared")
+        for setting in sorted(refusals.keys() - slot.told_refusals):
+            self.post(pod, slot.name, "SettingRefused", f"{annotation_name(setting)}: {refusals[setting]}")
+        self._ledger.note_told(slot)
 
     def post(self, pod: Pod, container: str, reason: str, text: str, warning: bool = True) -> None:
         if self._api is None or not self._ledger.limits.enforce:

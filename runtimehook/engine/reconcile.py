@@ -1,6 +1,6 @@
-"""Makes the ledger agree with the runtime, which is the truth.
+"""The controller that lists the runtime, which is the truth about which pods and containers exist.
 
-A list is out of date when it arrives. So a pass changes nothing that a call or an event has touched since the list was
+A list is out of date when it arrives. So a pass changes nothing that the ledger has heard of since the list was
 requested, and is simply run again if that held anything back.
 """
 
@@ -8,100 +8,117 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-from runtimehook.clients.cri import NotFound, RuntimeFailure
+from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
+from runtimehook.engine._cgroups import ContainerCgroups
+from runtimehook.engine._node import NodeReader
 from runtimehook.engine.guard import guard
+from runtimehook.engine.journal import Journal
 from runtimehook.engine.workers import Workers
 from runtimehook.host.locate import ProcessGone
+from runtimehook.host.machine import Host
+from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.node import NOT_ON_HOST
-from runtimehook.model.records import ContainerRecord
+from runtimehook.model.records import ContainerRecord, PodRecord
 from runtimehook.model.workload import ListedContainer, Listing, SeenContainer, SeenPod, State
+from runtimehook.plan._changes import Heard
+from runtimehook.plan._updates import Phase
+from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.recall import Recollection
 from runtimehook.plan.records import container_record
 from runtimehook.plan.slots import Sandbox, Slot
 from runtimehook.store.records import Saved
-
-if TYPE_CHECKING:
-    from runtimehook.engine.context import Context
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 _AT_ONCE = 10
 # So that one container which the runtime cannot describe does not keep the node unready.
 _PARTIAL_PASSES = 3
+_AFTER_FAILURE = 0.05
 
 
 class Reconciler:
-    def __init__(self, context: "Context", saved: Saved) -> None:
-        self._context, self._ledger = context, context.ledger
-        self._saved = saved
-        self._doubted: set[str] = set()
-        self._touched: set[object] | None = None
-        self._excused: list[str] = []
-        self._recalled: list[Slot] = []
+    def __init__(
+        self,
+        ledger: Ledger,
+        host: Host,
+        runtime: Runtime,
+        cgroups: ContainerCgroups,
+        node: NodeReader,
+        journal: Journal,
+        saved: Saved,
+    ) -> None:
+        self._ledger, self._host, self._runtime, self._cgroups = ledger, host, runtime, cgroups
+        self._node, self._journal, self._saved = node, journal, saved
+        self._news: set[object] | None = None  # None between passes
+        self._heard: set[object] = set()  # the news, while a pass acts on its list
         self._complete = True
         self._partial_passes = 0
-        self.synced = False
+        self._breaks = 0
+        # The runtime has been listed since the daemon started; and since the last break in its events.
+        self.synced = self.in_step = False
+        # Containers that are listed, and that neither the runtime nor a record describes.
+        self.unread: dict[str, ListedContainer] = {}
         self.error = ""
         self.workers: Workers[None] = Workers("reconciliation", self._pass, longest_retry=2)
-        self._ledger.ancestors.restore(saved.ancestors)
+        ledger.subscribe(Heard, lambda change: self.hear(*change.keys))
+        granted = CpuSet.union(one.grant for pod in saved.pods.values() for one in pod.containers)
+        ledger.recall(saved.ancestors, granted)
 
     def request(self) -> None:
         self.workers.mark(None)
 
-    def doubt(self, *container_ids: str) -> None:
-        """Has the runtime describe these containers again."""
-        self._doubted.update(container_ids)
-        self.touch(*container_ids)
-        self.request()
+    def hear(self, *keys: object) -> None:
+        """Takes sandbox ids, container ids and (sandbox id, container name) pairs."""
+        if self._news is not None:
+            self._news.update(keys)
 
-    def doubts(self, container_id: str) -> bool:
-        return container_id in self._doubted
+    def events_lost(self) -> None:
+        """The connection to the runtime was broken, so any container may have come, gone or changed."""
+        self._breaks += 1
+        self.in_step, self._partial_passes = False, 0
+        self._ledger.doubt(self._ledger.slots())
+        self.request()
 
     async def run_once(self) -> None:
-        self.request()
-        await self.workers.settled([None])
+        await self.workers.run_once(None)
 
-    def touch(self, *things: object) -> None:
-        """Takes sandbox ids, container ids and (sandbox id, container name) pairs."""
-        if self._touched is not None:
-            self._touched.update(things)
-
-    @contextmanager
-    def excusing(self, container_id: str) -> Iterator[None]:
-        """While a write of ours is under way, the container's spec says nothing reliable."""
-        self._excused.append(container_id)
-        try:
-            yield
-        finally:
-            self._excused.remove(container_id)
-            self.touch(container_id)
+    async def catch_up(self) -> None:
+        """Waits until the ledger knows of every container. Give it a deadline: the runtime may be down."""
+        while not self.in_step:
+            await self.workers.settled([None])
+            if not self.in_step:
+                await asyncio.sleep(_AFTER_FAILURE)
 
     async def _pass(self, _: None) -> bool:
-        self._touched, self._complete = set(), True
-        runtime, ledger = self._context.runtime, self._ledger
+        self._news, self._complete, breaks = set(), True, self._breaks
+        ledger = self._ledger
         try:
-            listing = await runtime.list()
+            listing = await self._runtime.list()
             # A sandbox whose pause process has died still has running containers to look after.
             live = {pod.id for pod in listing.pods.values() if pod.ready}
             live |= {listed.pod_id for listed in listing.containers if listed.state is State.RUNNING}
-            unknown = [listed.id for listed in _current(listing) if listed.pod_id in live and self._unknown(listed)]
-            if not self.synced:
-                unknown += [one.id for one in _between_runs(listing) if one.pod_id in live and self._may_hold(one)]
-            pods = await self._describe(runtime.pod, live - ledger.sandboxes.keys())
-            containers = await self._describe(runtime.container, unknown)
-            self._release(live, listing)
-            self._adopt(pods, containers)
+            unknown = [one for one in _current(listing) if one.pod_id in live and self._unknown(one)]
+            if not ledger.grants.is_open:
+                unknown += [one for one in _between_runs(listing) if one.pod_id in live and self._may_keep_cpus(one)]
+            if unknown:
+                await self._node.catch_kubelet()
+            pods, unread_pods = await self._describe(self._runtime.pod, live - ledger.sandboxes.keys())
+            containers, unread = await self._describe(self._runtime.container, [one.id for one in unknown])
+            with self._own_changes():
+                self._release(live, listing)
+                self._add_pods(pods, unread_pods)
+                self._adopt(containers, [one for one in unknown if one.id in unread])
+            missed = [one for one in unknown if one.id in unread or one.pod_id not in ledger.sandboxes]
+            self.unread = {one.id: one for one in missed if one.id not in ledger.by_id}
+            self._complete &= not self.unread
             await self._release_finished(listing)
             self._partial_passes += not self._complete
-            if not self.synced and (self._complete or self._partial_passes >= _PARTIAL_PASSES):
-                self._finish_start()
-            for slot in self._recalled:  # an earlier daemon has said it, and grants are not final before the start ends
-                self._context.notices.review(slot, quietly=True)
-            if self.synced:
-                self._recalled.clear()
-            self._doubted &= ledger.by_id.keys()
+            if self._complete or self._partial_passes >= _PARTIAL_PASSES:
+                self.synced, self.in_step = True, breaks == self._breaks
+                if not ledger.grants.is_open and not any(map(self._may_hold_cpus, self.unread.values())):
+                    self._open()
             self.error = ""
             return self._complete
         except RuntimeFailure as error:
@@ -110,41 +127,54 @@ class Reconciler:
             self.error = str(error)
             return False
         finally:
-            self._touched = None
-            self._context.flush()
+            self._news = None
+
+    @contextmanager
+    def _own_changes(self) -> Iterator[None]:
+        """What the pass itself does to the ledger is no news."""
+        self._heard, self._news = self._news or set(), None
+        try:
+            yield
+        finally:
+            self._news = self._heard
 
     def _unknown(self, listed: ListedContainer) -> bool:
         slot = self._ledger.by_id.get(listed.id)
-        return slot is None or not slot.run.state.live or listed.id in self._doubted
+        return slot is None or not slot.run.state.live
 
-    def _may_hold(self, listed: ListedContainer) -> bool:
-        saved = self._saved.pods.get(listed.pod_id)
-        return saved is None or any(one.container.name == listed.name and one.grant for one in saved.containers)
+    def _may_keep_cpus(self, exited: ListedContainer) -> bool:
+        if exited.id in self._ledger.by_id:
+            return False
+        saved = self._saved.pods.get(exited.pod_id)
+        return saved is None or any(one.container.name == exited.name and one.grant for one in saved.containers)
 
-    async def _describe(self, ask: Callable[[str], Awaitable[T]], ids: Iterable[str]) -> list[T]:
-        found, queue = [], list(ids)
+    def _may_hold_cpus(self, unread: ListedContainer) -> bool:
+        sandbox = self._ledger.sandboxes.get(unread.pod_id)
+        return sandbox is None or self._ledger.asks_for_grant(sandbox, unread.name)
+
+    async def _describe(self, ask: Callable[[str], Awaitable[T]], ids: Iterable[str]) -> tuple[list[T], set[str]]:
+        """The answers, and the ids for which the runtime failed. One that has gone is in neither."""
+        found, failed, queue = [], set(), list(ids)
 
         async def work() -> None:
             while queue:
+                one = queue.pop()
                 try:
-                    found.append(await ask(queue.pop()))
+                    found.append(await ask(one))
                 except NotFound:
                     continue
                 except RuntimeFailure:
-                    self._complete = False
+                    failed.add(one)
 
         if queue:
             await asyncio.gather(*(work() for _ in range(_AT_ONCE)))
-        return found
+        return found, failed
 
     def _in_use(self, pod_id: str, name: str, container_id: str) -> bool:
+        """Whether a call has overtaken the list for this container. If so, another pass follows."""
         sandbox = self._ledger.sandboxes.get(pod_id)
         slot = sandbox.slots.get(name) if sandbox else None
-        in_use = (
-            not (self._touched or set()).isdisjoint(((pod_id, name), container_id))
-            or container_id in self._excused
-            or (slot is not None and self._context.containers.workers.held(slot))
-        )
+        in_use = not self._heard.isdisjoint(((pod_id, name), container_id)) or (slot is not None and _in_call(slot))
         self._complete &= not in_use
         return in_use
 
@@ -152,15 +182,14 @@ class Reconciler:
         ledger = self._ledger
         states = {listed.id: listed.state for listed in listing.containers}
         for pod_id in ledger.sandboxes.keys() - live:
-            if pod_id in (self._touched or ()):
+            if pod_id in self._heard:
                 self._complete = False
             else:
                 ledger.drop_sandbox(ledger.sandboxes[pod_id])
         for slot in list(ledger.slots()):
             run = slot.run
             state = states.get(run.id, State.EXITED)
-            agreed = state is run.state or not run.state.live
-            if agreed or self._context.containers.workers.held(slot):
+            if state is run.state or not run.state.live or run.progress.phase is not Phase.IDLE:
                 continue  # a call under way will report its own outcome
             if self._in_use(slot.sandbox.pod.id, slot.name, run.id):
                 continue
@@ -174,63 +203,73 @@ class Reconciler:
         """Finds the init containers that no create has: those that succeeded before a new name came."""
         ledger = self._ledger
         ended = [one.run.id for one in ledger.grants.held if isinstance(one, Slot) and one.run.state is State.EXITED]
-        for seen in await self._describe(self._context.runtime.container, filter(None, ended)):
+        for seen in (await self._describe(self._runtime.container, filter(None, ended)))[0]:
             new_names = (one for one in listing.containers if one.pod_id == seen.pod_id and one.attempt == 0)
             followed = any(0 < seen.finished_at < one.created_at for one in new_names)
             if followed and seen.exit_code == 0 and (slot := ledger.by_id.get(seen.id)):
                 ledger.finish(slot)
 
-    def _adopt(self, pods: list[SeenPod], containers: list[SeenContainer]) -> None:
-        context, ledger = self._context, self._ledger
-        for seen_pod in pods:
-            if seen_pod.pod.id in (self._touched or ()) and seen_pod.pod.id not in ledger.sandboxes:
+    def _add_pods(self, pods: list[SeenPod], unread: set[str]) -> None:
+        ledger, records = self._ledger, self._saved.pods
+        recorded = [SeenPod(records[pod_id].pod, 0) for pod_id in unread & records.keys()]
+        self._complete &= len(recorded) == len(unread)
+        for seen in (*pods, *recorded):
+            if seen.pod.id in self._heard and seen.pod.id not in ledger.sandboxes:
                 self._complete = False
                 continue
-            with guard({"pod": str(seen_pod.pod)}), suppress(ProcessGone):
-                added, saved = ledger.add_sandbox(seen_pod.pod), self._saved.pods.get(seen_pod.pod.id)
-                ledger.place(added, context.host.place(seen_pod))
-                if saved and saved.repaired:
-                    ledger.repair(added)
+            with guard({"pod": str(seen.pod)}):
+                saved = records.get(seen.pod.id)
+                placement = saved.placement if saved else None
+                with suppress(ProcessGone):
+                    placement = self._host.place(seen)
+                ledger.found_sandbox(seen.pod, placement, repaired=bool(saved and saved.repaired))
+
+    def _adopt(self, containers: list[SeenContainer], unread: list[ListedContainer]) -> None:
+        ledger = self._ledger
         found: list[tuple[Sandbox, Recollection]] = []
-        pids = {}
         wiped = not self.synced and not self._saved.used_before and any(seen.stamp for seen in containers)
         for seen in containers:
             sandbox = ledger.sandboxes.get(seen.pod_id)
             if sandbox and not self._in_use(seen.pod_id, seen.name, seen.id):
-                self._doubted.discard(seen.id)
                 with guard({"pod": str(sandbox.pod), "container": seen.name}):
-                    memory = Recollection(sandbox.pod, seen, self._record(seen), self._saved.lost or wiped)
+                    record = self._record(seen.pod_id, seen.id)
+                    memory = Recollection(sandbox.pod, seen, record, self._saved.lost or wiped)
                     if seen.state.live or seen.id in ledger.by_id or memory.keeps_grant:
                         found.append((sandbox, memory))
-                        pids[seen.id] = seen.pid
+        for listed in unread:
+            sandbox, record = ledger.sandboxes.get(listed.pod_id), self._record(listed.pod_id, listed.id)
+            if sandbox and record and not self._in_use(listed.pod_id, listed.name, listed.id):
+                found.append((sandbox, Recollection.of_record(sandbox.pod, record, listed.state)))
+        pids = {seen.id: seen.pid for seen in containers}
         for slot, (_, memory) in zip(ledger.adopt(found), found, strict=True):
-            if memory.known and not self.synced:
-                self._recalled.append(slot)
-            if slot.run.state is State.RUNNING and slot.sandbox.placement != NOT_ON_HOST:
+            if slot.run.state is State.RUNNING and slot.run.id in pids and slot.sandbox.placement != NOT_ON_HOST:
                 with guard(slot.log_fields()), suppress(ProcessGone):
-                    context.containers.locate(slot, pids[slot.run.id])
-                if not memory.known and context.containers.unsent(slot):
-                    context.note_late(slot)
+                    self._cgroups.locate(slot, pids[slot.run.id])
+                if not memory.known and self._cgroups.unsent(slot):
+                    ledger.note_late(slot)
 
-    def _record(self, seen: SeenContainer) -> ContainerRecord | None:
-        if slot := self._ledger.by_id.get(seen.id):
+    def _record(self, pod_id: str, container_id: str) -> ContainerRecord | None:
+        if slot := self._ledger.by_id.get(container_id):
             return container_record(self._ledger, slot)
-        saved = self._saved.pods.get(seen.pod_id)
-        return next((one for one in saved.containers if one.container.id == seen.id), None) if saved else None
+        saved = self._saved.pods.get(pod_id)
+        return next((one for one in saved.containers if one.container.id == container_id), None) if saved else None
 
-    def _finish_start(self) -> None:
-        context, ledger, saved = self._context, self._ledger, self._saved
-        self.synced = True
-        ledger.open()
-        ledger.dirty_records |= saved.pods.keys()
+    def _open(self) -> None:
+        ledger, saved = self._ledger, self._saved
+        for pod_id in saved.pods.keys() - ledger.sandboxes.keys():
+            self._journal.forget(PodRecord, pod_id)
         for path in saved.damaged:
             log.warning("a record is damaged; rebuilt from the runtime", {"file": path})
-            context.journal.discard(path)
+            self._journal.discard(path)
         # With the state folder gone altogether, values of ours in running containers are the only sign of the past.
         lost = saved.lost or (not saved.used_before and any(slot.run.sent for slot in ledger.slots()))
-        ledger.ancestors.inherit(context.host.kubepods() if lost else ())
+        ledger.open(self._host.kubepods() if lost else ())
         saved.pods.clear()
         log.info("in step with the runtime", {"pods": len(ledger.sandboxes), "containers": len(ledger.by_id)})
+
+
+def _in_call(slot: Slot) -> bool:
+    return slot.run.progress.phase is not Phase.IDLE or slot.run.progress.writing
 
 
 def _current(listing: Listing) -> Iterable[ListedContainer]:

@@ -3,16 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from runtimehook.clients.kubernetes import Api, ApiFailure
 from runtimehook.engine.workers import Workers, after, within
 from runtimehook.model.settings import Cause
 from runtimehook.model.workload import Pod, State
+from runtimehook.plan._changes import RecordChanged
+from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Sandbox
-
-if TYPE_CHECKING:
-    from runtimehook.engine.context import Context
 
 log = logging.getLogger(__name__)
 LONGEST_WAIT = 0.5
@@ -22,21 +20,26 @@ _AFTER_PENDING = 5.0
 
 
 class RequestFetcher:
-    def __init__(self, context: "Context", api: Api | None) -> None:
-        self._context, self._api = context, api
+    def __init__(self, ledger: Ledger, api: Api | None, needed: Callable[[Pod], bool]) -> None:
+        self._ledger, self._api, self._needed = ledger, api, needed
         self._turns = asyncio.Semaphore(_AT_ONCE)
         self._look_again: set[Sandbox] = set()
-        self.needed: Callable[[Pod], bool] = lambda pod: False
         self.failing = False
         self.workers: Workers[Sandbox] = Workers("requests", self._fetch, first_retry=0.5)
+        if api:
+            ledger.subscribe(RecordChanged, self._pod_changed)
+
+    def _pod_changed(self, change: RecordChanged) -> None:
+        if sandbox := self._ledger.sandboxes.get(change.pod_id):
+            self.consider(sandbox)
 
     def consider(self, sandbox: Sandbox) -> None:
-        if self._api and sandbox.requests_due is None and self.needed(sandbox.pod):
-            sandbox.requests_due = after(LONGEST_WAIT)
+        if self._api and sandbox.requests_due is None and self._needed(sandbox.pod):
+            self._ledger.ask_requests(sandbox, after(LONGEST_WAIT))
             self.workers.mark(sandbox)
 
     def refresh(self, sandbox: Sandbox) -> None:
-        sandbox.requests_due = None
+        self._ledger.ask_requests(sandbox, None)
         self.consider(sandbox)
         if sandbox.requests_due:
             self._look_again.add(sandbox)
@@ -49,7 +52,7 @@ class RequestFetcher:
             self.failing = not await within(min(due, deadline), self.workers.settled([sandbox])) or self.failing
 
     async def _fetch(self, sandbox: Sandbox) -> bool:
-        ledger = self._context.ledger
+        ledger = self._ledger
         again = sandbox in self._look_again
         self._look_again.discard(sandbox)
         if self._api is None or ledger.sandboxes.get(sandbox.pod.id) is not sandbox:
@@ -74,8 +77,7 @@ class RequestFetcher:
         ledger.learn_requests(sandbox, requests.memory)
         for slot, before in lacking.items():
             if ledger.wanted(slot) != before:
-                self._context.note_late(slot)
+                ledger.note_late(slot)
         if requests.pending and again:
             self.workers.mark_later(sandbox, _AFTER_PENDING)
-        self._context.flush()
         return True

@@ -17,15 +17,22 @@ class _Job:
     done: int = 0
     failures: int = 0
     task: asyncio.Task[None] | None = None
-    timer: asyncio.TimerHandle | None = None
-    holds: dict[Hashable, asyncio.TimerHandle] = field(default_factory=dict)
+    timer: asyncio.TimerHandle | None = None  # for a retry or a lazy run; any run makes it unnecessary
     progress: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+@dataclass(slots=True)
+class _Later:
+    timer: asyncio.TimerHandle
+    first: float
+    last: float
 
 
 class Workers(Generic[K]):
     """`settle` returns False to be run again, after a delay that doubles up to `longest_retry` seconds.
 
     A `lazy` run begins a moment after its mark, or when somebody waits for it: the call that made it is answered first.
+    No run begins while `ready` says no; its owner calls `resume` when the answer may have changed.
     """
 
     def __init__(
@@ -35,15 +42,17 @@ class Workers(Generic[K]):
         longest_retry: float = 300,
         first_retry: float = 0.1,
         lazy: bool = False,
+        ready: Callable[[K], bool] = lambda _: True,
     ) -> None:
         self._name, self._lazy = name, lazy
-        self._settle = settle
+        self._settle, self._ready = settle, ready
         self._first_retry, self._longest_retry = first_retry, longest_retry
         self._jobs: dict[K, _Job] = {}
+        self._later: dict[K, _Later] = {}
         self._closed = False
 
     def mark(self, key: K) -> None:
-        job = self._job(key)
+        job = self._jobs.get(key) or self._jobs.setdefault(key, _Job())
         job.marked += 1
         if not self._lazy or job.task:
             self._advance(key, job)
@@ -53,30 +62,19 @@ class Workers(Generic[K]):
             job.timer = asyncio.get_running_loop().call_later(_MOMENT, self._advance, key, job)
 
     def mark_later(self, key: K, delay: float) -> None:
-        job = self._job(key)
-        job.timer = job.timer or asyncio.get_running_loop().call_later(delay, self.mark, key)
+        """Marks after a delay, whatever runs meanwhile. Of overlapping delays, the earliest and the latest count."""
+        loop, later = asyncio.get_running_loop(), self._later.get(key)
+        due = loop.time() + delay
+        if later and due >= later.first:
+            later.last = max(later.last, due)
+        elif not self._closed:
+            if later:
+                later.timer.cancel()
+            self._later[key] = _Later(loop.call_later(delay, self._due, key), due, later.last if later else due)
 
-    def hold(self, key: K, token: Hashable, patience: float, expired: Callable[[], None]) -> None:
-        """Starts no run for this key until the token is released, or `patience` seconds have passed."""
-
-        def expire() -> None:
-            self.release(key, token)
-            expired()
-
-        holds = self._job(key).holds
-        if token in holds:
-            holds[token].cancel()
-        holds[token] = asyncio.get_running_loop().call_later(patience, expire)
-
-    def release(self, key: K, token: Hashable = None) -> None:
-        """With no token, releases every hold."""
+    def resume(self, key: K) -> None:
         if job := self._jobs.get(key):
-            for held in [held for held in job.holds if token in (None, held)]:
-                job.holds.pop(held).cancel()
             self._advance(key, job)
-
-    def held(self, key: K) -> bool:
-        return key in self._jobs and bool(self._jobs[key].holds)
 
     def busy(self, key: K) -> bool:
         """A run is under way or due."""
@@ -86,14 +84,19 @@ class Workers(Generic[K]):
         return key in self._jobs and self._jobs[key].failures > 0
 
     def at_rest(self, key: K) -> bool:
-        """Nothing is under way, due, held or being retried."""
-        return not (self.busy(key) or self.held(key) or self.failing(key))
+        """Nothing is under way, due or being retried, and a run could begin."""
+        return key not in self._jobs and self._ready(key)
 
     def running(self) -> list[asyncio.Task[None]]:
         """Lazy runs that are due begin now."""
         for key in list(filter(self.busy, self._jobs)):
             self._advance(key, self._jobs[key])
         return [job.task for job in self._jobs.values() if job.task]
+
+    async def run_once(self, key: K) -> None:
+        """Waits for a run that begins after this call."""
+        self.mark(key)
+        await self.settled([key])
 
     async def settled(self, keys: Iterable[K]) -> None:
         """Waits until each key has had a run that began after its latest mark. A failing key is tried again now."""
@@ -110,37 +113,42 @@ class Workers(Generic[K]):
                 await job.progress.wait()
 
     async def paused(self, key: K) -> None:
-        """Waits for the run under way on a held key."""
+        """Waits for the run under way on a key that is no longer ready."""
         if (job := self._jobs.get(key)) and job.task:
             await asyncio.wait([job.task])
 
     async def close(self) -> None:
         self._closed = True
+        for later in self._later.values():
+            later.timer.cancel()
         for job in self._jobs.values():
             job.progress.set()
-            for pending in filter(None, (job.task, job.timer, *job.holds.values())):
-                pending.cancel()
+            for pending in (job.task, job.timer):
+                if pending:
+                    pending.cancel()
         await asyncio.gather(*self.running(), return_exceptions=True)
 
-    def _job(self, key: K) -> _Job:
-        if key not in self._jobs:
-            self._jobs[key] = _Job()
-        return self._jobs[key]
+    def _due(self, key: K) -> None:
+        later = self._later.pop(key)
+        if later.last > later.first:
+            self.mark_later(key, later.last - later.first)
+        self.mark(key)
 
     def _advance(self, key: K, job: _Job) -> None:
-        if job.task or job.holds or self._closed:
+        if job.task or self._closed:
             return
         if job.done < job.marked:
             if job.timer:
                 job.timer.cancel()
-            job.timer, job.task = None, asyncio.create_task(self._run(key, job))
-        elif job.failures:
-            self.mark_later(key, min(self._first_retry * 2 ** min(job.failures - 1, 20), self._longest_retry))
-        elif not job.timer:
+            job.timer, job.task = None, asyncio.create_task(self._run(key, job)) if self._ready(key) else None
+        elif not job.failures:
             del self._jobs[key]
+        elif not job.timer:
+            delay = min(self._first_retry * 2 ** min(job.failures - 1, 20), self._longest_retry)
+            job.timer = asyncio.get_running_loop().call_later(delay, self.mark, key)
 
     async def _run(self, key: K, job: _Job) -> None:
-        if not job.holds:
+        if self._ready(key):
             goal, succeeded = job.marked, False
             with guard({"in": self._name}):
                 succeeded = await self._settle(key)

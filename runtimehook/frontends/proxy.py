@@ -11,6 +11,7 @@ from runtimehook.engine import calls
 from runtimehook.engine.core import Engine
 from runtimehook.frontends import relay
 from runtimehook.frontends.relay import Forward
+from runtimehook.model.errors import Refused
 from runtimehook.model.records import STAMP_KEY
 from runtimehook.model.workload import PLAIN_PATH, Container
 from runtimehook.wire import cri_pb2 as cri
@@ -129,6 +130,8 @@ class Proxy(grpc.GenericRpcHandler):
                 request.linux.MergeFrom(resources_to(decision.patch))
                 data = request.SerializeToString()
             reply = await forward(data)
+        except Refused:
+            raise  # nothing was begun
         except BaseException as error:
             self._engine.observe(calls.Updated(container_id, False) if _rejected(error) else calls.Unsure(container_id))
             raise

@@ -9,12 +9,13 @@ from typing import Any
 import yaml
 
 from runtimehook.host.files import read_text
-from runtimehook.host.processes import find_process, flags_of, is_process
+from runtimehook.host.processes import flags_of, is_process, list_pids
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import InvalidValue
 from runtimehook.model.node import Kubelet
 
 _RESCAN_SECONDS = 60
+_DEFAULT_CONFIG = "/var/lib/kubelet/config.yaml"
 
 
 @lru_cache(maxsize=16)
@@ -30,17 +31,29 @@ class KubeletFiles:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._pid = ""
-        self._next_scan = 0.0
         self._flags: list[tuple[str, str]] = []
+        # On k3s there is no such process at all, so most searches look only at processes that are new.
+        self._others: set[str] = set()
+        self._next_full_search = 0.0
+
+    def is_current(self) -> bool:
+        """Whether the kubelet whose flags were last read is still running."""
+        return bool(self._pid) and is_process(self._root, self._pid, "kubelet")
+
+    def search_again(self) -> None:
+        """Makes the next search look at every process: one that we have seen may have become kubelet since."""
+        self._next_full_search = 0.0
 
     def flags(self) -> dict[str, str]:
         """The running kubelet's flags, or the last that were seen."""
-        if not (self._pid and is_process(self._root, self._pid, "kubelet")) and time.monotonic() >= self._next_scan:
-            self._pid = find_process(self._root, "kubelet")
-            if self._pid:
-                self._flags = flags_of(self._root, self._pid)
-            else:
-                self._next_scan = time.monotonic() + _RESCAN_SECONDS  # k3s has no such process at all
+        if not self.is_current():
+            if time.monotonic() >= self._next_full_search:
+                self._others, self._next_full_search = set(), time.monotonic() + _RESCAN_SECONDS
+            pids = list_pids(self._root)
+            pid = next((pid for pid in pids - self._others if is_process(self._root, pid, "kubelet")), "")
+            if pid:
+                self._flags = flags_of(self._root, pid)
+            self._pid, self._others = pid, set() if pid else pids
         return dict(self._flags)
 
     def running(self) -> bool:
@@ -60,11 +73,14 @@ class KubeletFiles:
             return {}
 
     def config_path(self) -> str:
-        return self.flags().get("config", "/var/lib/kubelet/config.yaml")
+        return self.flags().get("config", _DEFAULT_CONFIG)
 
     def config(self) -> dict[str, Any]:
-        merged = dict(self._file(self.config_path()))
-        if folder := self.flags().get("config-dir"):
+        return self._merged(self.flags())
+
+    def _merged(self, flags: dict[str, str]) -> dict[str, Any]:
+        merged = dict(self._file(flags.get("config", _DEFAULT_CONFIG)))
+        if folder := flags.get("config-dir"):
             for path in sorted((self._root / folder.lstrip("/")).glob("*.conf")):
                 for key, value in self._file(path.relative_to(self._root)).items():
                     both = isinstance(value, dict) and isinstance(merged.get(key), dict)
@@ -72,7 +88,8 @@ class KubeletFiles:
         return merged
 
     def read(self) -> Kubelet:
-        flags, config = self.flags(), self.config()
+        flags = self.flags()
+        config = self._merged(flags)
         state = self._file(flags.get("root-dir", "/var/lib/kubelet") + "/cpu_manager_state")
         policy = state.get("policyName") or flags.get("cpu-manager-policy") or config.get("cpuManagerPolicy")
         gates = config.get("featureGates")

@@ -17,9 +17,12 @@ def is_process(root: Path, pid: str, name: str) -> bool:
         return False
 
 
+def list_pids(root: Path) -> set[str]:
+    return set(filter(str.isdigit, os.listdir(root / "proc"))) if (root / "proc").is_dir() else set()
+
+
 def find_process(root: Path, name: str) -> str:
-    pids = filter(str.isdigit, os.listdir(root / "proc")) if (root / "proc").is_dir() else ()
-    return next((pid for pid in pids if is_process(root, pid, name)), "")
+    return next((pid for pid in sorted(list_pids(root), key=int) if is_process(root, pid, name)), "")
 
 
 def flags_of(root: Path, pid: str) -> list[tuple[str, str]]:

@@ -96,7 +96,8 @@ class Systemd:
                 reply = await self._bus.call(message)
         except (OSError, EOFError, AuthError, DBusError) as error:
             self.close()
-            raise SystemdError(f"systemd did not answer at {self._socket}: {error or 'timed out'}") from error
+            why = f"timed out waiting for {member}" if isinstance(error, TimeoutError) else str(error) or repr(error)
+            raise SystemdError(f"systemd did not answer at {self._socket}: {why}") from error
         if reply.message_type is MessageType.ERROR:
             raise SystemdError(f"systemd answered {reply.error_name}: {' '.join(map(str, reply.body))}")
         return reply.body

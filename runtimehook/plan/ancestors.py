@@ -33,6 +33,8 @@ class _Bandwidth:
     burst: int
     # kubelet gives the pod a quota: it and each of its containers has a limit.
     limited: bool = False
+    # kubelet is retrying a refused resize, and writes the pod's quota before each try.
+    waiting: bool = False
 
 
 _NO_BANDWIDTH = _Bandwidth(0, False, 0, 0, 0)
@@ -63,7 +65,14 @@ def _bandwidth(sandbox: Sandbox, runs: list[tuple[Run, Values]]) -> _Bandwidth:
         quota, kubelets = quota + ours, kubelets + own
     declared = sandbox.pod.resources
     limited = all(one.quota != UNLIMITED for one in (declared, *(run.container.resources for run, _ in runs)))
-    return _Bandwidth(quota, raised, kubelets, _rate(declared.quota, declared.period), burst, limited)
+    waiting = any(slot.waiting_resize for slot in sandbox.slots.values())
+    return _Bandwidth(quota, raised, kubelets, _rate(declared.quota, declared.period), burst, limited, waiting)
+
+
+def _protection(run: Run, wanted: Values, setting: Setting) -> int:
+    """Until the runtime accepts a resize, the container may still hold its old value."""
+    old = run.sent.amount(setting) if run.progress.before_update is not None else 0
+    return max(wanted.amount(setting), old)
 
 
 def chain(sandbox: Sandbox) -> list[str]:
@@ -83,7 +92,9 @@ def in_kubepods(path: str) -> bool:
 
 
 class Ancestors:
-    def __init__(self) -> None:
+    def __init__(self, complete: bool = True) -> None:
+        # Until every container is known the sums are too low, so no protection is lowered.
+        self._complete = complete
         self.dirty: set[str] = set()
         self._shares: dict[Sandbox, dict[tuple[str, Setting], int]] = {}
         self._sums: Counter[tuple[str, Setting]] = Counter()
@@ -94,6 +105,10 @@ class Ancestors:
 
     def restore(self, records: Iterable[AncestorRecord]) -> None:
         self._holdings = {record.path: dict(record.holdings) for record in records}
+
+    def completed(self) -> None:
+        self._complete = True
+        self.dirty |= self._holdings.keys()
 
     def inherit(self, suspects: Iterable[str]) -> None:
         """After a restart: what is needed now may be there already, and `suspects` may hold what nobody recorded."""
@@ -106,7 +121,7 @@ class Ancestors:
         shares = {
             (path, setting): size
             for setting in PROTECTIONS
-            if (size := sum(wanted.amount(setting) for _, wanted in runs))
+            if (size := sum(_protection(run, wanted, setting) for run, wanted in runs))
             for path in chain(sandbox)
         }
         before = self._shares.pop(sandbox, {})
@@ -181,10 +196,10 @@ class Ancestors:
             else:
                 ours = (inherited and now == need) or (unrecorded and setting is Setting.CPU_QUOTA)
                 found = min(now, assumed) if ours and not holding else now
-            target = max(found, need, floor)
+            target = max(found, need, floor, 0 if self._complete else now)
             if target != now:
                 writes[setting] = target
-            if need or target != now:
+            if need or target != now or (holding and not self._complete):
                 holdings[setting] = Holding(found, tuple({now, target}))
             return target
 
@@ -196,7 +211,11 @@ class Ancestors:
         # A resize that happens to write our own value leaves no trace, so kubelet's sum is a floor.
         kubelets = _quota(bandwidth.kubelets, period)
         declared = _quota(bandwidth.declared, period)
-        quota = share(Setting.CPU_QUOTA, needs[Setting.CPU_QUOTA], sole=False, floor=kubelets, assumed=declared)
+        need = needs[Setting.CPU_QUOTA]
+        if bandwidth.waiting and need == UNLIMITED != kernel.cpu_quota:
+            # kubelet would undo a lifted quota at its next try. One that covers the granted CPUs does as well.
+            need = kubelets
+        quota = share(Setting.CPU_QUOTA, need, sole=False, floor=kubelets, assumed=declared)
         # The kernel refuses a quota below the burst, so the burst stays below any that kubelet may write.
         share(Setting.CPU_BURST, 0 if quota == UNLIMITED else min(bandwidth.burst, kubelets, quota), sole=True)
 

@@ -9,7 +9,7 @@ from runtimehook.plan.draft import Draft
 def give_bandwidth(draft: Draft) -> None:
     original = draft.container.resources
     if isinstance(shares := draft.wish(Setting.CPU_SHARES), int):
-        draft.give(Setting.CPU_SHARES, shares, "cgroup v2 shows it as a cpu.weight" * draft.node.cgroup_v2)
+        draft.give(Setting.CPU_SHARES, shares, "cgroup v2 shows it as a cpu.weight" if draft.node.cgroup_v2 else "")
     millicores = draft.wish(Setting.CPU_QUOTA)
     quota = original.quota
     if isinstance(millicores, int) and not (draft.placed and draft.settings.asks[Setting.CPU_QUOTA].gives_way):
@@ -33,7 +33,7 @@ def give_bandwidth(draft: Draft) -> None:
     burst = draft.wish(Setting.CPU_BURST)
     if not isinstance(burst, Percent):
         return
-    if draft.grant:
+    if draft.grant and draft.placed:
         draft.skip(Setting.CPU_BURST, "exclusive CPUs need no burst")
     elif quota == UNLIMITED:
         draft.skip(Setting.CPU_BURST, "there is no quota to burst above")

@@ -38,6 +38,13 @@ class Budget(Generic[K]):
             f"{show_bytes(share.size)} does not fit what is left of memoryMinBudget, {show_bytes(self._limit)} in all"
         )
 
+    def covering(self, key: K, share: Share | None) -> Share | None:
+        """The claim that covers both the share that is held and a new one, or the held one if the new cannot be met."""
+        held = self._served.get(key)
+        if held and (share is None or share.size <= held.size or self.refusal(key, share)):
+            return held
+        return share
+
     def claim(self, key: K, share: Share | None) -> set[K]:
         """Sets or drops a claim. Returns whose claims were served or dropped as a result."""
         if share == (self._served.get(key) or self._waiting.get(key)):

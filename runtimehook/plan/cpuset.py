@@ -25,6 +25,17 @@ def is_pod_wide(settings: Settings) -> bool:
     return ask is not None and isinstance(ask.wish, Bound) and ask.wish.exclusive
 
 
+def asks_for_grant(settings: Settings) -> bool:
+    ask = settings.asks.get(Setting.CPUSET)
+    return ask is not None and (ask.wish is Keyword.EXCLUSIVE or is_pod_wide(settings))
+
+
+def depends_on_reserved(settings: Settings) -> bool:
+    """Whether the CPUs that are asked for are chosen among those that kubelet has not reserved."""
+    ask = settings.asks.get(Setting.CPUSET)
+    return ask is not None and (isinstance(ask.wish, Pool) or asks_for_grant(settings))
+
+
 def claim_of(draft: Draft, live: bool = True) -> Claim | None:
     wish, settings = draft.wish(Setting.CPUSET), draft.settings
     if draft.node.no_grants or not (wish is Keyword.EXCLUSIVE or (wish and is_pod_wide(settings))):
@@ -32,7 +43,7 @@ def claim_of(draft: Draft, live: bool = True) -> Claim | None:
     usable = usable_cpus(draft.node, draft.placement)
     if isinstance(wish, Bound):
         # With no CPU usable but its own, it gets exactly those or nothing. The scheduler's word is not preempted.
-        return Claim(len(wish.cpus), wish.cpus & usable, settings.priority, required=True)
+        return Claim(len(wish.cpus), wish.cpus & usable, settings.priority, required=True, exact=True)
     count = draft.container.resources.cpu_request // 1000
     return Claim(count, usable, settings.priority, Setting.CPUSET in settings.require, live)
 
@@ -60,7 +71,7 @@ def give_cpus(draft: Draft) -> None:
     elif isinstance(wish, Pool):
         _give_pool(draft, wish.name, usable)
     elif isinstance(wish, Bound) and (draft.node.no_grants or not wish.exclusive or not wish.cpus <= usable):
-        _give_list(draft, wish.cpus, usable, draft.node.no_grants * wish.exclusive)
+        _give_list(draft, wish.cpus, usable, draft.node.no_grants if wish.exclusive else "")
         draft.placed = Setting.CPUSET in draft.values
     elif wish is Keyword.EXCLUSIVE and draft.node.no_grants:
         draft.refuse(Setting.CPUSET, draft.node.no_grants, Cause.UNSUPPORTED)
@@ -69,12 +80,15 @@ def give_cpus(draft: Draft) -> None:
     elif wish is Keyword.SHARED:
         draft.give(Setting.CPUSET, shared)
     if granted and Setting.CPUSET not in draft.values and not draft.obstacle(Setting.CPUSET):
-        draft.imply(Setting.CPUSET, shared, "the shared pool")
+        draft.imply(Setting.CPUSET, shared | draft.grant, "the shared pool")
 
 
 def _give_grant(draft: Draft) -> None:
     grant = draft.grant
-    if grant:
+    if grant and draft.shortage:
+        kept = f"it keeps CPU {grant} and also runs in the shared pool; {draft.shortage}"
+        draft.refuse(Setting.CPUSET, kept, Cause.SHORTAGE)
+    elif grant:
         draft.placed = True
         rest = CpuSet.union(core.cpus for core in draft.node.topology.cores if core.cpus.bits & grant.bits) - grant
         draft.give(Setting.CPUSET, grant, f"not whole cores: the sibling CPU {rest} is shared" if rest else "")

@@ -30,7 +30,7 @@ class Draft:
     node: Node
     placement: Placement | None  # None while it is not known
     supply: Supply
-    # The container's exclusive CPUs, or why it has none. With neither, it needs them no more.
+    # The container's exclusive CPUs, and why it has too few or none. With neither, it has finished.
     grant: CpuSet = EMPTY
     shortage: str = ""
     # It runs on CPUs chosen for it or its pod, which are its limit.

@@ -1,7 +1,8 @@
 """Who holds which exclusive CPUs, who waits for some, and what is left for everybody else.
 
 After every `settle`:
-- grants are disjoint, and each has as many CPUs as its claim;
+- grants are disjoint, and each has as many CPUs as its claim, or else keeps what it had and waits for the rest;
+- between `begin` and `commit` or `abort`, nobody else gets a CPU that the holder has had since `begin`;
 - none has a CPU that is offline, reserved, in a pool or in a rule's list;
 - they leave `minSharedCPUs` to the shared pool, and none took the last CPU of a container that is confined to a list;
 - no running container waits whose claim could be met.
@@ -29,6 +30,8 @@ class Claim:
     required: bool = False
     # Between two runs a container keeps what it has, and is given nothing new.
     live: bool = True
+    # A scheduler chose these very CPUs, so it gets all of them or none.
+    exact: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +48,17 @@ class Supply:
     pools: Mapping[str, CpuSet] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, slots=True)
+class _Pending:
+    """A change to a grant that the runtime may still reject."""
+
+    first: CpuSet = EMPTY  # to go back to
+    kept: CpuSet = EMPTY
+
+
+_SETTLED = _Pending()
+
+
 def reserved_cpus(node: Node, limits: Limits) -> CpuSet:
     if limits.reserved_cpus is not None:
         return limits.reserved_cpus
@@ -58,7 +72,9 @@ class Grants(Generic[K]):
         self.preemptions = 0
         self._claims: dict[K, Claim] = {}  # oldest first
         self._lists: dict[K, CpuSet] = {}
-        self._granted = EMPTY
+        self._pending: dict[K, _Pending] = {}
+        self._granted = EMPTY  # held or kept
+        self._withheld = EMPTY
         self._pools: dict[str, CpuSet] = {}
         self._moved: set[K] = set()
         self._layout: object = None
@@ -68,7 +84,11 @@ class Grants(Generic[K]):
 
     @property
     def supply(self) -> Supply:
-        return Supply(self._granted, self._pools)
+        return Supply(self._granted | self._withheld, self._pools)
+
+    @property
+    def is_open(self) -> bool:
+        return self._open
 
     def configure(self, node: Node, limits: Limits) -> None:
         self._topology, self._limits, self.reserved = node.topology, limits, reserved_cpus(node, limits)
@@ -77,8 +97,41 @@ class Grants(Generic[K]):
             self._layout, self._allocator = layout, Allocator(node.topology)
             self._reseat(dict(self.held))
 
+    def withhold(self, cpus: CpuSet) -> None:
+        """Keeps the shared pool off CPUs that an earlier daemon granted, until `open`."""
+        self._withheld = cpus
+
     def open(self) -> None:
         self._open = self._due = True
+        self._withheld = EMPTY
+
+    def begin(self, key: K) -> None:
+        """The holder's claim is about to change, in a call that the runtime may reject."""
+        first = self._pending[key].first if key in self._pending else self.held.get(key, EMPTY)
+        self._pending[key] = _Pending(first, self.claimed(key))
+
+    def commit(self, key: K) -> None:
+        """The runtime has taken the change, so the CPUs that only the old claim had are free."""
+        if freed := self._pending.pop(key, _SETTLED).kept - self.held.get(key, EMPTY):
+            self._granted -= freed
+            self._due = True
+
+    def abort(self, key: K, found_on: CpuSet = EMPTY) -> None:
+        """The holder goes back to the CPUs that it had at `begin`, or to those on which it has been found."""
+        if key in self._pending:
+            usable = self._claims[key].usable if key in self._claims else EMPTY
+            cpus = found_on if found_on and found_on <= self.claimed(key) else self._pending[key].first
+            self._hold(key, cpus & self.claimed(key) & usable)
+            self.commit(key)
+            self._due = True
+
+    def claimed(self, key: K) -> CpuSet:
+        return self.held.get(key, EMPTY) | self._pending.get(key, _SETTLED).kept
+
+    def release(self, key: K) -> None:
+        """The holder has gone."""
+        self.claim(key, None)
+        self.commit(key)
 
     def claim(self, key: K, claim: Claim | None, confined_to: CpuSet = EMPTY) -> None:
         if self._lists.pop(key, EMPTY) not in (EMPTY, confined_to):
@@ -100,7 +153,10 @@ class Grants(Generic[K]):
         return key in self._claims
 
     def waiting(self) -> list[K]:
-        return [key for key, claim in self._claims.items() if claim.live and key not in self.held]
+        return [key for key, claim in self._claims.items() if claim.live and not self.met(key)]
+
+    def met(self, key: K) -> bool:
+        return key in self.held and len(self.held[key]) >= self._claims[key].count
 
     def free_count(self) -> int:
         return self._available(Claim(0, self._topology.online), self._granted)
@@ -118,7 +174,9 @@ class Grants(Generic[K]):
 
         `inherited` are the CPUs of the pod's finished init containers, which it may take back from its equals.
         """
-        own = self.held.get(key, EMPTY) & claim.usable
+        if len(held := self.held.get(key, EMPTY) & claim.usable) == claim.count:
+            return Offer(held)
+        own = self.claimed(key) & claim.usable
         if len(own) >= claim.count:
             return Offer(own if len(own) == claim.count else self._allocator.place(claim.count, own))
         if not self._open or not claim.live:
@@ -127,28 +185,30 @@ class Grants(Generic[K]):
         if cpus := self._place(need, claim, self._granted, own or inherited):
             return Offer(own | cpus)
         candidates = [
-            Candidate(other, theirs.priority, len(self.held[other] & claim.usable))
+            Candidate(other, theirs.priority, len(self.claimed(other) & claim.usable))
             for other, theirs in reversed(self._claims.items())
             if other in self.held and other != key and not theirs.required
             if theirs.priority < claim.priority or (theirs.priority == claim.priority and self.held[other] & inherited)
         ]
         victims = choose_victims(candidates, need - self._available(claim, self._granted))
-        kept = self._granted - CpuSet.union(self.held[victim] for victim in victims)
+        kept = self._granted - CpuSet.union(map(self.claimed, victims))
         cpus = self._place(need, claim, kept, own or inherited) if victims else EMPTY
         return Offer(own | cpus, tuple(victims)) if cpus else Offer()
 
     def fits(self, key: K, claim: Claim) -> bool:
         """Whether a claim can be met at nobody's cost."""
-        return len(self.held.get(key, EMPTY)) + self._available(claim, self._granted) >= claim.count
+        return len(self.claimed(key)) + self._available(claim, self._granted) >= claim.count
 
     def serve(self, key: K, inherited: CpuSet = EMPTY) -> bool:
-        """Meets one claim, ahead of those that wait, or else leaves it with nothing."""
-        offer = self.offer(key, self._claims[key], inherited)
+        """Meets one claim, ahead of those that wait, or else leaves it with what it has."""
+        claim = self._claims[key]
+        offer = self.offer(key, claim, inherited)
         for victim in offer.victims:
             self._hold(victim, EMPTY)
+            self.commit(victim)
             self.preempted.add(victim)
             self.preemptions += 1
-        self._hold(key, offer.cpus)
+        self._hold(key, offer.cpus or (EMPTY if claim.exact else self.claimed(key) & claim.usable))
         return bool(offer.cpus)
 
     def settle(self) -> set[K]:
@@ -165,9 +225,9 @@ class Grants(Generic[K]):
 
     def shortage(self, key: K, claim: Claim) -> str:
         if not self._open:
-            return "no CPU is granted until the runtime has been listed"
-        online, own = self._topology.online, self.held.get(key, EMPTY)
-        if len(claim.usable) == claim.count and (taken := claim.usable - own - self._free(claim, self._granted)):
+            return "no CPU is granted until the runtime has been listed and has described each possible holder"
+        online, own = self._topology.online, self.claimed(key)
+        if claim.exact and (taken := claim.usable - own - self._free(claim, self._granted)):
             return f"CPU {taken} is granted, reserved, in a pool or in a list"
         numbers = (
             f"{claim.count} exclusive CPU{'s' * (claim.count > 1)} needed, "
@@ -182,7 +242,7 @@ class Grants(Generic[K]):
         before = self.held.get(key, EMPTY)
         if cpus == before:
             return
-        self._granted = self._granted - before | cpus
+        self._granted = self._granted - before | cpus | self._pending.get(key, _SETTLED).kept
         self._moved.add(key)
         self._due |= not before <= cpus
         if cpus:
@@ -195,20 +255,24 @@ class Grants(Generic[K]):
         for key in list(self.held):
             self._hold(key, EMPTY)
         spoken_for = self.reserved | self._limits.listed_cpus
-        self._pools = place_pools(self._limits.pools, self._topology, spoken_for, CpuSet.union(seats.values()))
+        taken = CpuSet.union(seats.values()) | self._granted
+        self._pools = place_pools(self._limits.pools, self._topology, spoken_for, taken)
         self._grantable = self._topology.online - spoken_for - CpuSet.union(self._pools.values())
+        self._granted &= self._grantable
+        self._pending = {key: _Pending(one.first, one.kept & self._grantable) for key, one in self._pending.items()}
         self._seat(seats)
 
     def _seat(self, seats: dict[K, CpuSet]) -> None:
-        def rank(key: K) -> tuple[bool, bool, int]:
+        def rank(key: K) -> tuple[bool, bool, bool, int]:
             claim = self._claims[key]
-            return not claim.live, len(seats[key] & self._grantable) != claim.count, -claim.priority
+            return not claim.live, len(seats[key] & self._grantable) != claim.count, not claim.required, -claim.priority
 
         self._due = True
         for key in sorted(seats, key=rank):
-            cpus = seats[key] & self._grantable & self._claims[key].usable - self._granted
-            if len(cpus - self._topology.isolated) <= self._spare(self._granted):
-                self._hold(key, cpus)
+            others = self._granted - self.claimed(key)
+            cpus = seats[key] & self._grantable & self._claims[key].usable - others
+            # Where the shared pool would be left too small, the holder gives up only what the pool lacks.
+            self._hold(key, cpus - CpuSet.of(list(cpus - self._topology.isolated)[self._spare(others) :]))
 
     def _spare(self, granted: CpuSet) -> int:
         """How many more CPUs the shared pool can lose."""

@@ -1,74 +1,63 @@
-"""The ledger: every sandbox and slot on the node, and what each is given.
+"""The ledger: every sandbox and slot on the node, and what each is given. It alone changes its entries.
 
-Nothing here waits or writes. A change only marks what has become dirty, and the engine acts on that.
+Nothing here waits or writes. Each method is named for what happened, and subscribers are told what that changed. This
+module follows pods and containers as they come and go; `_book`, `_tracking` and `_recovery` are the rest of the class.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from runtimehook.model.cpuset import EMPTY, CpuSet
-from runtimehook.model.errors import INTERNAL_ERROR, Refused
+from runtimehook.model.cpuset import EMPTY
+from runtimehook.model.errors import Refused
 from runtimehook.model.node import V2, Cgroup, Node, Placement, Topology
-from runtimehook.model.quantity import UNLIMITED, amount_of
-from runtimehook.model.settings import NOTHING, UNSET, Cause, Limits, Setting, Settings, Values
+from runtimehook.model.settings import NOTHING, Setting, Settings
 from runtimehook.model.workload import PLAIN_PATH, Container, Pod, Resources, State
-from runtimehook.plan.ancestors import Ancestors
-from runtimehook.plan.bandwidth import give_bandwidth
-from runtimehook.plan.budget import Budget, Share
-from runtimehook.plan.cpuset import claim_of, confinement, give_cpus, give_mems, is_pod_wide, usable_cpus, usable_mems
-from runtimehook.plan.draft import Draft, Plan
-from runtimehook.plan.grants import Grants, Supply
-from runtimehook.plan.memory import give_memory
-from runtimehook.plan.recall import Recollection
+from runtimehook.plan._book import Guard as Guard
+from runtimehook.plan._book import Policy as Policy
+from runtimehook.plan._book import holder_of, publishing
+from runtimehook.plan._changes import PhaseChanged, SandboxSeen
+from runtimehook.plan._recovery import Recovery
+from runtimehook.plan._updates import Phase, Progress, Step
+from runtimehook.plan.cpuset import asks_for_grant, claim_of
+from runtimehook.plan.draft import Plan
 from runtimehook.plan.slots import Run, Sandbox, Slot
 
-Policy = Callable[[Pod, Container], Settings]
-Guard = Callable[[Mapping[str, object]], AbstractContextManager[object]]
+_ORDER = {state: index for index, state in enumerate(State)}
+_ONE_CPU = Resources(cpu_quota=100_000, cpu_shares=1024)
+_NEVER_RAN = (State.REFUSED, State.CREATING)
 
 
-class Ledger:
-    def __init__(self, node: Node, limits: Limits, policy: Policy, guard: Guard = nullcontext) -> None:
-        self._guard = guard
-        self.sandboxes: dict[str, Sandbox] = {}
-        self.by_id: dict[str, Slot] = {}
-        self.ancestors = Ancestors()
-        self.dirty_slots: set[Slot] = set()
-        self.dirty_records: set[str] = set()
-        self._budget: Budget[Slot] = Budget()
-        self.grants: Grants[Slot | Sandbox] = Grants()
-        self._supply = Supply()
-        self.configure(node, limits, policy)
-
-    def configure(self, node: Node, limits: Limits, policy: Policy) -> None:
-        self.node, self.limits, self._policy = node, limits, policy
-        self._budget.resize(amount_of(limits.memory_min_budget, node.memory or UNLIMITED))
-        self.grants.configure(node, limits)
-        self._review(self.slots())
+class Ledger(Recovery):
+    def change_node(self, node: Node) -> None:
+        self.configure(node, self.limits, self._policy)
 
     def change_topology(self, topology: Topology) -> None:
-        self.configure(dataclasses.replace(self.node, topology=topology), self.limits, self._policy)
+        self.change_node(dataclasses.replace(self.node, topology=topology))
 
-    def open(self) -> None:
-        """Every container on the node is known, so the CPUs that none of them holds are free."""
-        self.grants.open()
-        self._review(_members(self.grants.waiting()))
-
-    def slots(self) -> Iterator[Slot]:
-        return (slot for sandbox in self.sandboxes.values() for slot in sandbox.slots.values())
-
-    def holds(self, slot: Slot) -> bool:
-        sandbox = slot.sandbox
-        return self.sandboxes.get(sandbox.pod.id) is sandbox and sandbox.slots.get(slot.name) is slot
-
-    def add_sandbox(self, pod: Pod) -> Sandbox:
+    @publishing
+    def add_sandbox(self, pod: Pod, pid: int = 0) -> Sandbox:
+        self._heard.add(pod.id)
         if pod.id not in self.sandboxes:
             self.sandboxes[pod.id] = Sandbox(pod, repaired=pod.cgroup_parent.endswith(".slice" + PLAIN_PATH))
             self.dirty_records.add(pod.id)
-        return self.sandboxes[pod.id]
+        sandbox = self.sandboxes[pod.id]
+        sandbox.pid = sandbox.pid or pid
+        if sandbox.placement is None:
+            self._others.append(SandboxSeen(sandbox))
+        return sandbox
 
+    @publishing
+    def found_sandbox(self, pod: Pod, placement: Placement | None, repaired: bool) -> None:
+        """The runtime lists a sandbox that we did not see being made."""
+        sandbox = self.add_sandbox(pod)
+        if placement:
+            self.place(sandbox, placement)
+        if repaired:
+            self.repair(sandbox)
+
+    @publishing
     def place(self, sandbox: Sandbox, placement: Placement) -> None:
         if placement != sandbox.placement and self.sandboxes.get(sandbox.pod.id) is sandbox:
             self.ancestors.update(sandbox, [])
@@ -76,6 +65,7 @@ class Ledger:
             self.dirty_records.add(sandbox.pod.id)
             self._review(sandbox.slots.values())
 
+    @publishing
     def repair(self, sandbox: Sandbox) -> None:
         """The sandbox's containers go inside its pod's cgroup from now on, wherever its pause process is."""
         sandbox.repaired = True
@@ -83,30 +73,54 @@ class Ledger:
         if (found := sandbox.placement) and found.misplaces(sandbox.pod):
             self.place(sandbox, Placement(Cgroup({V2: sandbox.pod.own_cgroup}), True, found.has_burst))
 
+    @publishing
     def drop_sandbox(self, sandbox: Sandbox) -> None:
         del self.sandboxes[sandbox.pod.id]
+        self._heard.add(sandbox.pod.id)
         self.dirty_records.add(sandbox.pod.id)
         self._drop(list(sandbox.slots.values()))
 
-    def settings_for(self, sandbox: Sandbox, container: Container) -> Settings:
-        return self._policy(sandbox.pod, self._with_request(sandbox, container))
+    def ask_requests(self, sandbox: Sandbox, due: float | None) -> None:
+        """The API server is being asked for the pod's memory requests, and a create may wait until `due`."""
+        sandbox.requests_due = due
+
+    @publishing
+    def learn_requests(self, sandbox: Sandbox, requests: Mapping[str, int]) -> None:
+        sandbox.requests = requests
+        for slot in sandbox.slots.values():
+            slot.run.container = self._with_request(sandbox, slot.run.container)
+        self._review(sandbox.slots.values())
+
+    def asks_for_grant(self, sandbox: Sandbox, name: str) -> bool:
+        """Whether a container of which only the name is known may have been granted CPUs."""
+        return asks_for_grant(self._policy(sandbox.pod, Container(name, _ONE_CPU)))
+
+    def required_of(self, pod: Pod, name: str) -> set[Setting]:
+        """What a container of which only the name is known may require."""
+        settings = self._policy(pod, Container(name, _ONE_CPU))
+        return settings.asks.keys() & settings.require if self.limits.enforce else set()
 
     def runs_short(self, sandbox: Sandbox, container: Container, settings: Settings) -> bool:
         """Whether a new container would wait for exclusive CPUs, or take them from another."""
         slot = sandbox.slots.get(container.name) or Slot(sandbox, Run(container, State.REFUSED))
         claim = claim_of(self._draft(slot, settings, container))
-        return claim is not None and not self.grants.fits(_holder(slot, settings), claim)
+        return claim is not None and not self.grants.fits(holder_of(slot, settings), claim)
 
-    def admit(self, sandbox: Sandbox, container: Container, finished: Sequence[Slot] = ()) -> Slot:
+    @publishing
+    def admit(
+        self, sandbox: Sandbox, container: Container, finished: Sequence[Slot] = (), described: bool = True
+    ) -> Slot:
         """Begins a new run of a slot. `finished` are the pod's init containers. A refusal costs nobody anything."""
         slot = sandbox.slots.get(container.name) or Slot(sandbox, Run(container, State.REFUSED))
+        self._hear_of(slot)
+        self._end_moves(slot.run, applied=False)
         container = self._with_request(sandbox, container)
         settings = self._policy(sandbox.pod, container)
         for done in finished:
             done.finished = True
             sandbox.inherited |= self.grants.held.get(done, EMPTY)
-            self.grants.claim(done, None)
-        inherited = sandbox.inherited if slot.run.state in (State.REFUSED, State.CREATING) else EMPTY
+            self.grants.release(done)
+        inherited = sandbox.inherited if slot.run.state in _NEVER_RAN else EMPTY
         if settings.require and self.limits.enforce:
             trial = self._try(slot, settings, container, inherited)
             if unmet := {key: why for key, why in trial.refusals().items() if key in settings.require}:
@@ -116,11 +130,13 @@ class Ledger:
                     self.dirty_records.add(sandbox.pod.id)
                 self._review(finished)
                 raise Refused(unmet, {key: trial.outcomes[key].cause for key in unmet})
-        if slot.run.state not in (State.REFUSED, State.CREATING):
+        if slot.run.state not in _NEVER_RAN:
             slot.previous = slot.run
+            self.grants.begin(slot)  # the create may fail, and then the earlier run keeps its CPUs
         self._begin(slot, Run(container, State.CREATING))
+        slot.run.progress, slot.run.described, slot.waiting_resize = Progress(Phase.CREATING), described, ""
         affected = self._claim(slot, settings)
-        if self.grants.claims(holder := _holder(slot, settings)):
+        if self.grants.claims(holder := holder_of(slot, settings)):
             self.grants.serve(holder, inherited)
         touched = self._renew(finished, affected)
         slot.run.sent = self.wanted(slot)
@@ -129,234 +145,81 @@ class Ledger:
             self._sum_up(one)
         return slot
 
+    @publishing
     def created(self, slot: Slot, container_id: str) -> None:
         slot.run.container = replace(slot.run.container, id=container_id)
-        slot.previous = None
         self.by_id[container_id] = slot
         self.advance(slot, State.CREATED)
 
+    @publishing
     def abandon(self, slot: Slot) -> None:
         """The create failed: the slot is as it was before."""
+        self._hear_of(slot)
         if slot.previous is None:
             self._drop([slot])
             return
+        self._end_moves(slot.run, applied=False)
         self._begin(slot, slot.previous)
         slot.previous = None
-        self._review([slot])
+        self._review((), self._roll_back(slot, slot.run.container.resources))
+        if slot.run.progress.phase is not Phase.IDLE:
+            self.lose_outcome([slot])  # its events came while the failed run had the slot
 
+    @publishing
     def advance(self, slot: Slot, state: State) -> None:
         """Moves a run on. An event for a state that it has passed changes nothing."""
-        order = list(State)
-        if order.index(state) <= order.index(slot.run.state):
+        run = slot.run
+        self._hear_of(slot)
+        if _ORDER[state] <= _ORDER[run.state]:
             return
-        slot.run.state = state
+        was_creating, run.state = run.state is State.CREATING, state
         self.dirty_slots.add(slot)
         self.dirty_records.add(slot.sandbox.pod.id)
-        if not state.live:
-            self._review([slot])
+        if was_creating:
+            self._end_create(slot)
+        if state is State.STARTING:
+            self._step(slot, Step.START_BEGAN)
+        elif state is State.RUNNING:
+            self._step(slot, Step.START_ENDED)
+        elif not state.live:
+            before = run.progress.before_update
+            self._end_run(slot)
+            self._review((), self._roll_back(slot, before or run.container.resources))
 
+    @publishing
+    def located(self, slot: Slot, cgroup: Cgroup | None, placement: Placement) -> None:
+        """The container's own process shows where it is, which is better evidence than its sandbox's."""
+        slot.run.cgroup = cgroup
+        self.place(slot.sandbox, placement)
+        self.dirty_records.add(slot.sandbox.pod.id)
+        # systemd names a container's cgroup a scope, so a bare id in a pod's slice is a repair whose record is lost.
+        if cgroup and (cgroup.of("cpu") or "").endswith(f".slice/{slot.run.id}"):
+            slot.sandbox.repaired = True
+
+    @publishing
     def finish(self, slot: Slot) -> None:
-        """It was an init container, and will not run again."""
+        """It was an init container, and has done its work."""
         slot.finished = True
         self._review([slot])
 
-    def check_resize(self, slot: Slot, resources: Resources) -> None:
-        """Raises Refused if the container would lose exclusive CPUs that it requires."""
-        if self.grant(slot) and Setting.CPUSET in slot.settings.require and self.limits.enforce:
-            container = replace(slot.run.container, resources=resources)
-            outcome = self._try(slot, self._policy(slot.sandbox.pod, container), container).outcomes[Setting.CPUSET]
-            if outcome.state != "given":
-                raise Refused({Setting.CPUSET: outcome.reason})
-
-    def resize(self, slot: Slot, resources: Resources) -> None:
-        slot.run.container = replace(slot.run.container, resources=resources)
-        self._review([slot])
-
-    def learn_requests(self, sandbox: Sandbox, requests: Mapping[str, int]) -> None:
-        sandbox.requests = requests
-        for slot in sandbox.slots.values():
-            slot.run.container = self._with_request(sandbox, slot.run.container)
-        self._review(sandbox.slots.values())
-
-    def adopt(self, found: list[tuple[Sandbox, Recollection]]) -> list[Slot]:
-        """Takes in containers whose making or latest update we did not see."""
-        memories = {}
-        for sandbox, memory in found:
-            slot = sandbox.slots.get(memory.run.container.name) or Slot(sandbox, memory.run)
+    def _end_create(self, slot: Slot) -> None:
+        self._step(slot, Step.CREATE_ENDED)
+        self._end_moves(slot.run, applied=slot.run.state.live)
+        if slot.previous:
             slot.previous = None
-            memory.run.container = self._with_request(sandbox, memory.run.container)
-            self._begin(slot, memory.run)
-            memories[slot] = memory
-        # We know better than the spec what a container holds that has claimed before.
-        claimed = {holder for slot in memories for holder in (slot, slot.sandbox) if self.grants.claims(holder)}
-        affected: set[Slot] = set()
-        # Those who hold a share of the budget claim first, so that a restart moves nothing.
-        for slot in sorted(memories, key=lambda slot: not memories[slot].spec.memory_min):
-            affected |= self._claim(slot)
-        grants = {_holder(slot, slot.settings): memory.grant() for slot, memory in memories.items()}
-        certain_first = sorted(grants.items(), key=lambda item: not item[1][1])
-        self.grants.restore({holder: cpus for holder, (cpus, _) in certain_first if holder not in claimed})
-        self._review((), affected)
-        for slot, memory in memories.items():
-            memory.attribute(self.kubelet_values(slot), self.wanted(slot))
-        self._review(memories)
-        return list(memories)
+            self.grants.commit(slot)
+            self._review(())
+        if slot.run.progress.unsure:
+            self._others.append(PhaseChanged(slot))  # it has an id now, by which it can be described
 
-    def plan(self, slot: Slot) -> Plan:
-        """What the slot is given, or in observe mode would be."""
-        if slot.plan is None:
-            draft = self._draft(slot, slot.settings, slot.run.container)
-            draft.grant = self.grant(slot)
-            if not draft.grant and not slot.finished and (claim := claim_of(draft)):
-                draft.shortage = self.grants.shortage(_holder(slot, slot.settings), claim)
-            slot.plan = self._plan(slot, draft)
-        return slot.plan
-
-    def grant(self, slot: Slot) -> CpuSet:
-        return self.grants.held.get(_holder(slot, slot.settings), EMPTY)
-
-    def wanted(self, slot: Slot) -> Values:
-        return self.plan(slot).values if self.limits.enforce else NOTHING
-
-    def target(self, slot: Slot) -> Values:
-        """What the kernel should show: our values, and kubelet's wherever ours are no longer wanted."""
-        wanted = self.wanted(slot)
-        given_back = slot.run.changed - wanted.settings()
-        return self.kubelet_values(slot).only(given_back) | wanted if given_back else wanted
-
-    def kubelet_values(self, slot: Slot) -> Values:
-        """What the kernel would show without us. A runtime update cannot unset a value, so each has a spelling."""
-        original, placement = slot.run.container.resources, slot.sandbox.placement
-        lists = Values(cpuset=usable_cpus(self.node, placement), cpuset_mems=usable_mems(self.node, placement))
-        return UNSET | lists | original.values()
-
-    def note_changing(self, slot: Slot) -> Values:
-        """Returns the target, which is about to be sent and may take effect even if the call fails."""
-        target = self.target(slot)
-        slot.run.changed |= target.settings()
-        self.dirty_records.add(slot.sandbox.pod.id)
-        return target
-
-    def note_sent(self, slot: Slot, values: Values) -> None:
-        """The runtime has these values now, or will have."""
-        run = slot.run
-        quota_moved = values.cpu_quota not in (None, run.sent.cpu_quota)
-        run.sent |= values
-        run.changed |= values.settings()
-        self.dirty_records.add(slot.sandbox.pod.id)
-        if quota_moved:
-            self._sum_up(slot.sandbox)
-
-    def note_verified(self, slot: Slot) -> None:
-        """The kernel shows the target, so what has been given back is kubelet's again."""
-        run, ours = slot.run, self.wanted(slot).settings()
-        if not run.changed <= ours:
-            run.changed, run.sent = run.changed & ours, run.sent.only(ours)
-            self.dirty_records.add(slot.sandbox.pod.id)
-
-    def still_changed(self, slot: Slot) -> bool:
-        """Whether the container may hold a value that is not kubelet's."""
-        run = slot.run
-        restored = self.kubelet_values(slot).only(run.changed)
-        return bool(run.changed) and (run.state is State.RUNNING or run.sent.only(run.changed) != restored)
-
-    def _with_request(self, sandbox: Sandbox, container: Container) -> Container:
-        if sandbox.requests is not None:
-            return replace(container, memory_request=sandbox.requests.get(container.name, 0))
-        earlier = sandbox.slots.get(container.name)
-        return replace(container, memory_request=earlier.run.container.memory_request) if earlier else container
-
-    def _begin(self, slot: Slot, run: Run) -> None:
-        self.by_id.pop(slot.run.id, None)
-        slot.run = run
-        slot.finished &= not run.state.live
-        slot.sandbox.slots[slot.name] = slot
-        if run.id:
-            self.by_id[run.id] = slot
+    def _end_run(self, slot: Slot) -> None:
+        self._end_moves(slot.run, applied=False)
+        slot.run.state, slot.run.progress, slot.waiting_resize = State.EXITED, Progress(), ""
+        self._others.append(PhaseChanged(slot))
 
     def _drop(self, slots: list[Slot]) -> None:
         for slot in slots:
             self.by_id.pop(slot.run.id, None)
             del slot.sandbox.slots[slot.name]
-            slot.run.state = State.EXITED
+            self._end_run(slot)
         self._review(slots)
-
-    def _draft(self, slot: Slot, settings: Settings, container: Container) -> Draft:
-        return Draft(settings, slot.sandbox.pod, container, self.node, slot.sandbox.placement, self.grants.supply)
-
-    def _try(self, slot: Slot, settings: Settings, container: Container, inherited: CpuSet = EMPTY) -> Plan:
-        draft = self._draft(slot, settings, container)
-        if claim := claim_of(draft):
-            draft.grant = self.grants.offer(_holder(slot, settings), claim, inherited).cpus
-            draft.shortage = "" if draft.grant else self.grants.shortage(_holder(slot, settings), claim)
-        return self._plan(slot, draft)
-
-    def _plan(self, slot: Slot, draft: Draft) -> Plan:
-        if draft.settings.ignored_by:
-            return Plan()
-        with self._guard(slot.log_fields()):
-            give_memory(draft)
-            give_cpus(draft)
-            give_mems(draft)
-            give_bandwidth(draft)
-            draft.give_the_rest()
-            if (share := _share(draft)) and (refusal := self._budget.refusal(slot, share)):
-                draft.refuse(Setting.MEMORY_MIN, refusal, Cause.BUDGET)
-            return draft.plan()
-        for setting in draft.settings.asks:
-            draft.refuse(setting, INTERNAL_ERROR, Cause.INTERNAL)
-        return Plan(NOTHING, draft.outcomes)
-
-    def _claim(self, slot: Slot, settings: Settings | None = None) -> set[Slot]:
-        """Renews a slot's claims on the memory budget and on CPUs. Returns those whose share has changed."""
-        if slot.run.state is State.REFUSED:
-            return set()
-        slot.settings = settings or self._policy(slot.sandbox.pod, slot.run.container)
-        draft, live = self._draft(slot, slot.settings, slot.run.container), slot.run.state.live
-        present, pod_wide = self.holds(slot), is_pod_wide(slot.settings)
-        if present and not slot.finished and not pod_wide:
-            self.grants.claim(slot, claim_of(draft, live), confinement(draft))
-        else:
-            self.grants.claim(slot, None)
-        if present and pod_wide:
-            self.grants.claim(slot.sandbox, claim_of(draft))
-        elif not any(is_pod_wide(other.settings) for other in slot.sandbox.slots.values()):
-            self.grants.claim(slot.sandbox, None)
-        with self._guard(slot.log_fields()):
-            give_memory(draft)
-        return {slot} | self._budget.claim(slot, _share(draft) if live else None)
-
-    def _review(self, slots: Iterable[Slot], already: Iterable[Slot] = ()) -> None:
-        for sandbox in self._renew(slots, already):
-            self._sum_up(sandbox)
-
-    def _renew(self, slots: Iterable[Slot], already: Iterable[Slot]) -> set[Sandbox]:
-        """Renews these slots' claims, and marks everybody whom that affects. Returns whose sums may have changed."""
-        affected = set(already).union(*map(self._claim, slots)).union(_members(self.grants.settle()))
-        summed = {slot.sandbox for slot in affected}
-        if self.grants.supply != self._supply:
-            # Only cpusets follow the shared pool, and no ancestor depends on those.
-            self._supply, held = self.grants.supply, self.grants.held
-            affected.update(slot for slot in self.slots() if slot.run.state.live and slot not in held)
-        for slot in affected:
-            slot.plan = None
-            self.dirty_records.add(slot.sandbox.pod.id)
-        self.dirty_slots |= affected
-        return summed
-
-    def _sum_up(self, sandbox: Sandbox) -> None:
-        live = [slot for slot in sandbox.slots.values() if slot.run.state.live]
-        self.ancestors.update(sandbox, [(slot.run, self.wanted(slot)) for slot in live])
-
-
-def _holder(slot: Slot, settings: Settings) -> Slot | Sandbox:
-    return slot.sandbox if is_pod_wide(settings) else slot
-
-
-def _members(holders: Iterable[Slot | Sandbox]) -> list[Slot]:
-    return [slot for holder in holders for slot in ([holder] if isinstance(holder, Slot) else holder.slots.values())]
-
-
-def _share(draft: Draft) -> Share | None:
-    size = draft.values.get(Setting.MEMORY_MIN)
-    return Share(size, draft.settings.asks[Setting.MEMORY_MIN].by_rule) if isinstance(size, int) and size else None

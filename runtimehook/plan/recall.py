@@ -10,7 +10,8 @@ from runtimehook.model.errors import InvalidValue
 from runtimehook.model.quantity import UNLIMITED
 from runtimehook.model.records import STAMP_KEY, ContainerRecord, Stamp, decode
 from runtimehook.model.settings import Setting, Values
-from runtimehook.model.workload import Container, Pod, Resources, SeenContainer, quota_for, shares_for
+from runtimehook.model.workload import Container, Pod, Resources, SeenContainer, State, quota_for, shares_for
+from runtimehook.plan._updates import Progress
 from runtimehook.plan.slots import Run
 
 
@@ -32,6 +33,7 @@ class Recollection:
         original = replace(original, unified=unseen | original.unified)
         request = record.container.memory_request if record else stamp.memory_request if stamp else None
         self.run = Run(Container(seen.name, original, seen.id, bool(created.cpuset_cpus), request), seen.state)
+        self.run.described = True
         self._granted = record.grant if record else stamp.grant if stamp else EMPTY
         # Of a container that has exited. With no record, one that succeeded is taken for an init container.
         self.keeps_grant = bool(self._granted and (record or seen.exit_code))
@@ -39,11 +41,30 @@ class Recollection:
             self.run.late = record.late
             self.run.problems = dict(record.problems)
 
-    def grant(self) -> tuple[CpuSet, bool]:
+    @classmethod
+    def of_record(cls, pod: Pod, record: ContainerRecord, state: State) -> "Recollection":
+        """From the record alone. The ledger stays unsure of the container until the runtime describes it."""
+        container, resources = record.container, record.container.resources
+        spec = resources.updated(Resources.carrying(record.sent))
+        memory = cls(pod, SeenContainer(container.id, pod.id, container.name, state, spec=spec), record, False)
+        run = memory.run
+        run.container, run.described = container, False
+        if state.live:
+            run.cgroup = record.cgroup
+            # The earlier daemon may have stopped in the middle of a resize, with the old and the new CPUs on record.
+            run.progress = Progress(
+                unsure=True, before_update=resources if record.grant else None, offered=record.wanted
+            )
+        return memory
+
+    def grant(self, reserved: CpuSet = EMPTY) -> tuple[CpuSet, bool]:
         """The exclusive CPUs that it may have had, and whether that is certain. The spec is newer than any record."""
         cpus = self.spec.cpuset or EMPTY
         if self._record and not self.run.state.live:
             return self._granted, False  # the spec of a container that has exited is not kept up
+        if cpus & reserved and cpus != self._granted and (self._record or self.spec.cpu_quota != UNLIMITED):
+            # Only the shared pool has reserved CPUs. The container may have part of a grant beside it.
+            return self._granted if self._record or self._granted <= cpus else EMPTY, False
         if cpus == self._granted or self.spec.cpu_quota == UNLIMITED:
             return cpus, True
         if len(cpus) * 1000 == self.run.container.resources.cpu_request:

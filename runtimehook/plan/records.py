@@ -27,7 +27,8 @@ def container_record(ledger: Ledger, slot: Slot) -> ContainerRecord:
         ignored_by=settings.ignored_by,
         warnings=settings.warnings,
         cgroup=run.cgroup,
-        grant=ledger.grant(slot),
+        grant=ledger.claimed(slot),
         late=run.late,
         rules=dict(settings.rules),
+        waiting_resize=slot.waiting_resize,
     )

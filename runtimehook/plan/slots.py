@@ -1,45 +1,76 @@
-"""The ledger's entries."""
+"""The ledger's entries. Code outside `plan` only reads them; docs/architecture.md defines the words."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.node import Cgroup, Placement
 from runtimehook.model.settings import NOTHING, Setting, Settings, Values
 from runtimehook.model.workload import Container, Pod, Resources, State
+from runtimehook.plan._updates import Progress
 from runtimehook.plan.draft import Plan
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, init=False)
 class Run:
     """One incarnation of a container: one runtime id."""
 
     container: Container
     state: State
     # Our values in the runtime's spec.
-    sent: Values = NOTHING
-    # Settings that may not hold kubelet's value, and so must be given back once they are no longer wanted.
-    changed: frozenset[Setting] = frozenset()
-    # The spec or the unit may not hold `sent`, even if the kernel does.
-    stale: bool = False
-    # kubelet's previous values, while an update from it awaits the runtime's answer.
-    before_update: Resources | None = None
-    # What we put into that update.
-    offered: Values = NOTHING
-    # Our own latest update, by which its echo is known, and whether that has come.
-    own_update: Resources | None = None
-    echoed: bool = False
-    cgroup: Cgroup | None = None
-    problems: dict[Setting, str] = field(default_factory=dict)
-    late: bool = False
-    # The cpuset in an update that we have let pass and that the runtime has not finished.
-    arriving: CpuSet | None = None
-    # The cpusets that others were given in the reply to this run's create, until it is known how that ended.
-    moved: list[tuple["Slot", "Run", CpuSet]] = field(default_factory=list)
+    sent: Values
+    # Settings that may not have kubelet's value, and so must be given back once they are no longer wanted.
+    changed: frozenset[Setting]
+    progress: Progress
+    cgroup: Cgroup | None
+    problems: dict[Setting, str]
+    late: bool
+    # The other containers that the reply to this run's create moves, and where to, until that create ends.
+    moved: list[tuple["Slot", "Run", CpuSet]]
+    # The runtime has described it, so `container` has the `unified` keys that NRI hides.
+    described: bool
+
+    def __init__(
+        self,
+        container: Container,
+        state: State,
+        sent: Values = NOTHING,
+        changed: frozenset[Setting] = frozenset(),
+        stale: bool = False,
+        before_update: Resources | None = None,
+        offered: Values = NOTHING,
+        own_update: Resources | None = None,
+        echoed: bool = False,
+        cgroup: Cgroup | None = None,
+        problems: dict[Setting, str] | None = None,
+        late: bool = False,
+        arriving: CpuSet | None = None,
+        moved: list[tuple["Slot", "Run", CpuSet]] | None = None,
+    ) -> None:
+        self.container, self.state, self.sent, self.changed = container, state, sent, changed
+        self.cgroup, self.problems, self.late, self.moved = cgroup, problems or {}, late, moved or []
+        self.described = False
+        self.progress = Progress(
+            stale=stale,
+            before_update=before_update,
+            offered=offered,
+            offered_cpus=arriving or EMPTY,
+            own_update=own_update,
+            echoed=echoed,
+        )
 
     @property
     def id(self) -> str:
         return self.container.id
+
+    # Released names for parts of `progress`.
+    stale = property(attrgetter("progress.stale"))
+    before_update = property(attrgetter("progress.before_update"))
+    offered = property(attrgetter("progress.offered"))
+    own_update = property(attrgetter("progress.own_update"))
+    echoed = property(attrgetter("progress.echoed"))
+    arriving = property(lambda run: run.progress.arriving or None)
 
 
 @dataclass(eq=False, slots=True)
@@ -52,7 +83,7 @@ class Sandbox:
     # Memory requests from the API, and until when a create may wait for them. None until they are asked for.
     requests: Mapping[str, int] | None = None
     requests_due: float | None = None
-    # What its finished init containers held, on which its later containers have first call.
+    # The CPUs of its finished init containers, which its later containers get first.
     inherited: CpuSet = EMPTY
 
 
@@ -62,15 +93,19 @@ class Slot:
 
     sandbox: Sandbox
     run: Run
-    # What a failed create falls back to.
+    # The run to go back to if the create of the present one fails.
     previous: Run | None = None
     settings: Settings = field(default_factory=Settings)
     plan: Plan | None = None  # None: to be worked out when it is next needed
-    # An init container that has done its work, and so will not run again.
+    # An init container that has done its work.
     finished: bool = False
-    # What the pod's owner was last told.
+    # What the pod's owner was last told in an Event.
     told_grant: CpuSet = EMPTY
     told_refusals: frozenset[Setting] = frozenset()
+    # An earlier daemon looked after it and has sent its Events. True until the ledger opens.
+    recalled: bool = False
+    # Why the resize that kubelet keeps retrying is refused; empty when none is.
+    waiting_resize: str = ""
 
     @property
     def name(self) -> str:

@@ -37,6 +37,7 @@ class ContainerStatus(Struct, rename="camel"):
     throttled_seconds: float | None
     rules: dict[str, str]
     warnings: tuple[str, ...]
+    waiting_resize: str = ""
 
 
 class PodStatus(Struct, rename="camel"):
@@ -133,6 +134,7 @@ def _container(host: Host, record: ContainerRecord, observing: bool) -> Containe
         throttled_seconds=usage.throttled_seconds,
         rules=record.rules,
         warnings=record.warnings,
+        waiting_resize=record.waiting_resize,
     )
 
 

@@ -26,7 +26,12 @@ RULES = [
 KINDS = st.sampled_from(["high", "low", "low", "firm", "pooled", "shared", "listed"])
 CPUS = st.integers(1, 5)
 EVERYTHING = "0-11"
+FAILING = ["ContainerStatus", "PodSandboxStatus", "ListContainers"]
 has_pods = precondition(lambda self: self.pods)
+
+
+async def reject(_):
+    raise Failure("rejected")
 
 
 @dataclass
@@ -44,6 +49,9 @@ class Node(RuleBasedStateMachine):
         self.world = World(frontend, cores=3)
         self.world.write_config(*RULES, pools={"batch": {"size": 2}}, allowAnnotations=TRUSTING)
         self.pods, self.serial, self.past_events, self.delayed = [], 0, [], []
+        # For each running container that requires its grant: its CPUs, and the shares with which it got them.
+        self.firm = {}
+        self.in_flight = []
         self.do(self.world.open())
 
     def do(self, coroutine):
@@ -88,8 +96,8 @@ class Node(RuleBasedStateMachine):
                 self.check_first_instruction(box)
 
     def check_first_instruction(self, box):
-        slot, seen = self.ledger.by_id[box.id], self.world.first_seen[box.id]
-        if (grant := self.ledger.grant(slot)) and "cpuset" in slot.settings.require:
+        slot, seen = self.ledger.by_id.get(box.id), self.world.first_seen[box.id]
+        if slot and (grant := self.ledger.grant(slot)) and "cpuset" in slot.settings.require:
             assert seen["cpuset.cpus"] == str(grant)
             assert not any(CpuSet.parse(cpus) & grant for cpus in seen["others"].values())
 
@@ -99,9 +107,6 @@ class Node(RuleBasedStateMachine):
         pod, hooks = Workload(f"pod{self.serial}", kind, cpus), self.world.runtime.before
         self.pods.append(pod)
         self.make_sandbox(pod)
-
-        async def fail(_):
-            raise Failure("rejected")
 
         async def cancel():
             gate = hooks["store"] = Gate()
@@ -113,7 +118,7 @@ class Node(RuleBasedStateMachine):
             await eventually(lambda: not gate.reached.is_set() or self.boxes(pod, CREATED))
 
         if outcome == "fail":
-            hooks["store"] = fail
+            hooks["store"] = reject
         if outcome == "cancel":
             self.do(cancel())
         else:
@@ -132,13 +137,72 @@ class Node(RuleBasedStateMachine):
             self.do(self.world.runtime.exit(box.id, code))
             self.past_events.append(calls.Exited(box.id))
 
+    def update(self, pod, cpus):
+        async def update():
+            for box in self.boxes(pod, RUNNING):
+                with suppress(grpc.aio.AioRpcError):
+                    await self.world.kubelet.update(box.id, resources(cpus * 1000))
+                pod.cpus = box.spec.cpu_shares // 1024
+
+        return update()
+
     @has_pods
-    @rule(data=st.data(), cpus=CPUS)
-    def resize(self, data, cpus):
-        pod = self.pick(data)
-        for box in self.boxes(pod, RUNNING):
-            self.do(self.world.kubelet.update(box.id, resources(cpus * 1000)))
-            pod.cpus = box.spec.cpu_shares // 1024
+    @rule(data=st.data(), cpus=CPUS, other_cpus=st.none() | CPUS, rejected=st.booleans())
+    def resize_one_or_two_at_once(self, data, cpus, other_cpus, rejected):
+        sizes = {self.pick(data).name: size for size in (cpus, other_cpus) if size}
+        hooks = self.world.runtime.before
+
+        async def resize():
+            await asyncio.gather(*(self.update(pod, sizes[pod.name]) for pod in self.pods if pod.name in sizes))
+
+        if rejected:
+            hooks["write"] = reject
+        self.do(resize())
+        if rejected:
+            del hooks["write"]
+
+    @precondition(lambda self: self.pods and not self.in_flight)
+    @rule(data=st.data(), cpus=CPUS, rejected=st.booleans())
+    def begin_a_resize_that_ends_later(self, data, cpus, rejected):
+        pod, gate, hooks = self.pick(data), Gate(), self.world.runtime.before
+
+        async def slow(request):
+            if request.linux.cpu_shares:  # kubelet's, not ours
+                del hooks["write"]
+                await gate()
+                if rejected:
+                    await reject(request)
+
+        async def begin():
+            hooks["write"] = slow
+            self.in_flight = [gate, call := asyncio.create_task(self.update(pod, cpus))]
+            await eventually(lambda: gate.reached.is_set() or call.done())
+            hooks.pop("write", None)
+
+        self.do(begin())
+
+    @precondition(lambda self: self.in_flight)
+    @rule()
+    def end_that_resize(self):
+        (gate, call), self.in_flight = self.in_flight, []
+        gate.open()
+        self.do(asyncio.wait([call]))
+        self.do(asyncio.sleep(0.02))  # the runtime carries on with a call that the last daemon's end cut off
+        for pod in self.pods:
+            for box in self.boxes(pod, RUNNING):
+                pod.cpus = box.spec.cpu_shares // 1024
+
+    @rule(method=st.sampled_from(FAILING), fails=st.booleans())
+    def make_a_call_fail_or_work(self, method, fails):
+        if fails:
+            self.world.runtime.before[method] = reject
+        else:
+            self.world.runtime.before.pop(method, None)
+
+    @rule()
+    def restart_the_daemon_at_once(self):
+        """With whatever is under way, and whichever calls fail."""
+        self.do(self.world.restart_daemon(drain=False))
 
     @has_pods
     @rule(data=st.data(), lost=st.booleans(), again=st.booleans())
@@ -188,15 +252,30 @@ class Node(RuleBasedStateMachine):
     @invariant()
     def grants_are_disjoint_and_belong_to_slots(self):
         held = self.ledger.grants.held
-        assert len(CpuSet.union(held.values())) == sum(map(len, held.values()))
+        claimed = [self.ledger.claimed(slot) for slot in self.ledger.slots()]
+        assert len(CpuSet.union(claimed)) == sum(map(len, claimed))
         assert all(self.ledger.holds(slot) for slot in held)
         assert all(self.ledger.target(slot).cpuset != CpuSet() for slot in self.ledger.slots())
+
+    @invariant()
+    def a_required_grant_changes_only_with_an_accepted_resize(self):
+        running = [box for pod in self.pods if pod.kind == "firm" for box in self.boxes(pod, RUNNING)]
+        now = {box.id: (self.world.read(box.id, "cpuset.cpus"), box.resizes) for box in running}
+        for container, (cpus, resizes) in now.items():
+            before = self.firm.get(container, (cpus, resizes))
+            assert before[0] == cpus or before[1] < resizes
+            holders = [slot.run.id for slot in self.ledger.slots() if self.ledger.grant(slot) & CpuSet.parse(cpus)]
+            assert holders in ([container], [])
+        self.firm = now
 
     @rule()
     def quiesce(self):
         """Once writes have landed and a pass has run, the kernel's files agree with the grants."""
-        self.world.runtime.before.pop("write", None)
-        self.do(self.world.outcomes_known())
+        for method in ("write", *FAILING):
+            self.world.runtime.before.pop(method, None)
+        if self.in_flight:
+            self.end_that_resize()
+        self.do(self.world.time_passes())
         self.do(self.world.tick())
         held = {slot.run.id: cpus for slot, cpus in self.ledger.grants.held.items()}
         assert {slot.sandbox.pod.id for slot in self.ledger.grants.held} <= {pod.sandbox.id for pod in self.pods}
@@ -204,10 +283,10 @@ class Node(RuleBasedStateMachine):
         for pod in self.pods:
             for box in self.boxes(pod, RUNNING):
                 cpus, quota = CpuSet.parse(self.world.read(box.id, "cpuset.cpus")), self.world.read(box.id, "cpu.max")
-                if box.id in held:
+                if len(held.get(box.id, ())) == pod.cpus:
                     assert (cpus, len(cpus), quota) == (held[box.id], pod.cpus, "max 100000")
                     continue
-                assert cpus and not cpus & granted
+                assert cpus and cpus & granted == held.get(box.id, CpuSet())
                 assert quota == f"{pod.cpus}00000 100000"
                 assert pod.kind != "firm"
                 if pod.kind not in ("pooled", "listed"):

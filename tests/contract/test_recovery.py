@@ -165,10 +165,10 @@ async def test_a_bad_config_on_reload_keeps_the_last_good_one(world):
 @pytest.mark.parametrize(
     "spoil", [lambda path: path.write_text("rules: ["), lambda path: path.unlink()], ids=["bad", "missing"]
 )
-async def test_a_bad_config_at_start_changes_nothing_until_it_is_mended(world, spoil):
+async def test_a_bad_config_at_start_with_no_last_good_one_changes_nothing_until_it_is_mended(world, spoil):
     await world.configure(RULE)
     old = await world.kubelet.run(await world.kubelet.pod("old"), memory=256)
-    await world.restart_daemon(lambda: spoil(world.config_path))
+    await world.restart_daemon(lambda: (spoil(world.config_path), shutil.rmtree(world.tree.root / "var/lib")))
     new = await world.kubelet.run(await world.kubelet.pod("new"), memory=256)
     await world.tick()
     assert str(world.config_path) in world.engine.unready

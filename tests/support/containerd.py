@@ -45,6 +45,7 @@ class Box:
     spec: object = None
     annotations: dict = field(default_factory=dict)
     serial: int = 0
+    resizes: int = 0  # updates with shares that the runtime has accepted
     path: str = ""  # a cgroups_path that an NRI plugin has set
 
 
@@ -170,6 +171,7 @@ class FakeContainerd(grpc.GenericRpcHandler):
         if box.state == RUNNING and not self.ignore_updates:
             self._apply(box, spec)
         box.spec = spec
+        box.resizes += bool(resources.cpu_shares)
 
     async def exit(self, container_id, code=0):
         """The process ends by itself."""

@@ -16,7 +16,7 @@ from runtimehook.clients.endpoint import HOOK_DIR, HOOK_FILE, dial
 from runtimehook.clients.kubernetes import Api
 from runtimehook.engine.calls import Unsure
 from runtimehook.engine.core import Engine
-from runtimehook.frontends import hook_server, proxy
+from runtimehook.frontends import hook_server, listener, proxy
 from runtimehook.frontends.listener import listening
 from runtimehook.frontends.nri import link, plugin
 from runtimehook.host.machine import Host
@@ -75,6 +75,10 @@ class World:
         shutil.rmtree(self.folder)
 
     @property
+    def ledger(self):
+        return self.engine.context.ledger
+
+    @property
     def kubelet(self):
         return {"proxy": self.proxied, "nri": self.direct, "hook-server": self.hooked}[self.frontend]
 
@@ -127,15 +131,19 @@ class World:
             await eventually(lambda: not self.runtime.plugins)
         self.engine = self._daemon = None
 
-    async def restart_daemon(self, meanwhile=lambda: None):
-        await self.stop_daemon()
+    async def restart_daemon(self, meanwhile=lambda: None, drain=True):
+        """Without `drain`, calls in flight are cut off, as when the daemon is killed."""
+        with pytest.MonkeyPatch.context() as patch:
+            for module in () if drain else (listener, link):
+                patch.setattr(module, "_DRAIN_SECONDS", 0)
+            await self.stop_daemon()
         meanwhile()
         await self.start_daemon()
 
     async def settle(self):
         if self.frontend == "hook-server" and self.engine.context:
             for slot in self.engine.context.ledger.slots():
-                if slot.run.before_update:  # stands for the seconds after which it asks how an update ended
+                if slot.run.progress.before_update:  # stands for the seconds after which it asks how an update ended
                     self.engine.observe(Unsure(slot.run.id))
         async with asyncio.timeout(20):
             await self.engine.idle()
@@ -145,15 +153,18 @@ class World:
 
     async def outcomes_known(self):
         """Waits until no call to the runtime is still thought to be under way."""
-        context = self.engine.context
-        await eventually(lambda: not any(map(context.containers.workers.held, context.ledger.slots())))
+        await eventually(lambda: all(slot.run.progress.phase == "idle" for slot in self.ledger.slots()))
+        await self.settle()
+
+    async def time_passes(self):
+        """Stands for the seconds after which the daemon asks how each call ended."""
+        self.ledger.lose_outcome([slot for slot in self.ledger.slots() if slot.run.progress.phase != "idle"])
         await self.settle()
 
     async def failure_known(self):
         """The hook server is not told of a failed create: it asks after some seconds."""
         if self.frontend == "hook-server":
-            for slot in self.engine.context.ledger.slots():
-                self.engine.context.containers.workers.release(slot)
+            self.ledger.lose_outcome(self.ledger.slots())
             self.engine.observe(Unsure())
         await self.settle()
 

@@ -131,7 +131,7 @@ class Plugin:
             case "UpdateContainer":
                 return await self._update(container.id, asked)
             case "StartContainer":
-                await engine.start(container.id, container.pid)
+                await engine.start(container.id, container.pid, lambda: (_pod_from(pod), container.name))
             case "RunPodSandbox":
                 engine.observe(calls.SandboxUp(_pod_from(pod), pod.pid))
             case "StopPodSandbox" | "RemovePodSandbox":

@@ -1,0 +1,139 @@
+"""A container's create: gather the facts, then decide once, with no waiting."""
+
+import logging
+from dataclasses import dataclass
+
+from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
+from runtimehook.engine._cgroups import ContainerCgroups
+from runtimehook.engine._node import NodeReader
+from runtimehook.engine._placements import Placements
+from runtimehook.engine._styles import BeforeRuntime
+from runtimehook.engine.ancestors import AncestorWriter
+from runtimehook.engine.calls import Decision
+from runtimehook.engine.neighbours import Neighbours
+from runtimehook.engine.notices import Notices
+from runtimehook.engine.reconcile import Reconciler
+from runtimehook.engine.repair import Repairer
+from runtimehook.engine.requests import RequestFetcher
+from runtimehook.engine.workers import within
+from runtimehook.model.errors import Refused
+from runtimehook.model.records import Stamp, encode
+from runtimehook.model.workload import Container, Pod, State
+from runtimehook.plan.cpuset import depends_on_reserved
+from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.slots import Run, Sandbox, Slot
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Ticket:
+    """Names one create, which has no container id yet in proxy mode."""
+
+    slot: Slot
+    run: Run
+
+    @property
+    def open(self) -> bool:
+        return self.slot.run is self.run and self.run.state is State.CREATING
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """Brings the ledger up to date with all that a create's decision depends on."""
+
+    ledger: Ledger
+    runtime: Runtime
+    style: BeforeRuntime
+    node: NodeReader
+    reconciler: Reconciler
+    placements: Placements
+    requests: RequestFetcher
+    repairer: Repairer
+
+    async def pod(self, pod: Pod, pid: int, deadline: float) -> Pod | None:
+        """The pod, with its sandbox id. None: the runtime has no such sandbox."""
+        # The runtime's copy of the pod comes first: a later create may carry annotations edited since.
+        if not self.reconciler.synced or (pod.id not in self.ledger.sandboxes and not pid):
+            await within(deadline, self.reconciler.run_once())
+        if pod.id:
+            return pod
+        return next((one.pod for one in reversed(self.ledger.sandboxes.values()) if one.pod.uid == pod.uid), None)
+
+    async def gather(self, sandbox: Sandbox, container: Container, deadline: float) -> list[Slot]:
+        """Returns the pod's init containers that have finished."""
+        ledger = self.ledger
+        repaired = sandbox.repaired
+        if not repaired and self.style.repairs_at_create(sandbox):
+            repaired = await self.repairer.decide(sandbox.pod, deadline)
+        await self.requests.wait(sandbox, deadline)
+        settings = ledger.settings_for(sandbox, container)
+        if sandbox.placement is None and (repaired or settings.asks or ledger.grants.supply.granted):
+            await within(deadline, self.placements.workers.settled([sandbox]))
+        if repaired:
+            ledger.repair(sandbox)
+        if depends_on_reserved(settings):
+            await within(deadline, self.node.catch_kubelet())
+        finished: list[Slot] = []
+        if holders := self._possible_init_containers(sandbox, container.name):
+            await within(deadline, self._find_finished(holders, finished))
+        if not finished and ledger.runs_short(sandbox, container, settings):
+            await within(deadline, self.reconciler.run_once())  # a holder may have gone without an event
+        return finished
+
+    def _possible_init_containers(self, sandbox: Sandbox, name: str) -> list[Slot]:
+        """CRI does not say which are init containers: they are those that have succeeded when a new name comes."""
+        if name in sandbox.slots and sandbox.slots[name].run.state not in (State.REFUSED, State.CREATING):
+            return []
+        return [slot for slot in sandbox.slots.values() if slot.name != name and self.ledger.grant(slot)]
+
+    async def _find_finished(self, holders: list[Slot], finished: list[Slot]) -> None:
+        for slot in holders:
+            run = slot.run
+            try:
+                seen = await self.runtime.container(run.id) if run.id else None
+                succeeded = seen is not None and seen.state is State.EXITED and seen.exit_code == 0
+            except NotFound:
+                succeeded = run.state is not State.CREATING
+            except RuntimeFailure:
+                continue
+            if succeeded and slot.run is run:
+                self.ledger.advance(slot, State.EXITED)
+                finished.append(slot)
+
+
+@dataclass(frozen=True, slots=True)
+class Creates:
+    ledger: Ledger
+    facts: Facts
+    style: BeforeRuntime
+    cgroups: ContainerCgroups
+    ancestors: AncestorWriter
+    neighbours: Neighbours
+    notices: Notices
+
+    async def create(self, asked: Pod, container: Container, pid: int, deadline: float) -> Decision:
+        """Raises Refused."""
+        if (pod := await self.facts.pod(asked, pid, deadline)) is None:
+            return Decision()
+        finished = await self.facts.gather(self.ledger.add_sandbox(pod, pid), container, deadline)
+        sandbox = self.ledger.sandboxes.get(pod.id) or self.ledger.add_sandbox(pod, pid)
+        decision = self._decide(sandbox, container, [slot for slot in finished if not slot.run.state.live])
+        if decision.patch and not self.style.starts_before_runc and not self.ledger.node.cgroup_v2:
+            await self.ancestors.raise_pod_quota(sandbox, deadline)  # cgroup v1 refuses a quota above the pod's
+        return decision
+
+    def _decide(self, sandbox: Sandbox, container: Container, finished: list[Slot]) -> Decision:
+        try:
+            slot = self.ledger.admit(sandbox, container, finished, described=self.style.sees_unified)
+        except Refused as refusal:
+            self.notices.refused(sandbox.pod, container.name, refusal)
+            raise
+        self.notices.decided(slot)
+        ticket, values = Ticket(slot, slot.run), slot.run.sent
+        parent = sandbox.pod.own_cgroup if sandbox.repaired else ""
+        if not values:
+            return Decision(ticket=ticket, parent=parent)
+        stamp = Stamp(1, container.resources, values, self.ledger.grant(slot), slot.run.container.memory_request)
+        moves = self.neighbours.move_in_reply(slot)
+        return Decision(self.cgroups.patch(values), encode(stamp).decode(), ticket, parent, moves)

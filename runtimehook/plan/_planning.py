@@ -1,0 +1,46 @@
+"""From what is asked for one container to its kernel values. Pure functions of what the ledger passes in."""
+
+from collections.abc import Callable
+
+from runtimehook.model.errors import INTERNAL_ERROR
+from runtimehook.model.node import Node
+from runtimehook.model.settings import NOTHING, UNSET, Cause, Setting, Values
+from runtimehook.plan.bandwidth import give_bandwidth
+from runtimehook.plan.budget import Share
+from runtimehook.plan.cpuset import give_cpus, give_mems, usable_cpus, usable_mems
+from runtimehook.plan.draft import Draft, Plan
+from runtimehook.plan.memory import give_memory
+from runtimehook.plan.slots import Slot
+
+# The settings that have logic of their own. A later function may read what an earlier one gave.
+_GIVERS = (give_cpus, give_mems, give_bandwidth, Draft.give_the_rest)
+
+
+def plan_of(draft: Draft, budget_refusal: Callable[[Share], str]) -> Plan:
+    share = memory_share(draft)
+    for give in _GIVERS:
+        give(draft)
+    if share and (refusal := budget_refusal(share)):
+        draft.refuse(Setting.MEMORY_MIN, refusal, Cause.BUDGET)
+    return draft.plan()
+
+
+def failed_plan(draft: Draft) -> Plan:
+    """The plan after a fault in our own code: nothing is given."""
+    for setting in draft.settings.asks:
+        draft.refuse(setting, INTERNAL_ERROR, Cause.INTERNAL)
+    return Plan(NOTHING, draft.outcomes)
+
+
+def memory_share(draft: Draft) -> Share | None:
+    """Gives the memory settings, and returns what the container then needs of memoryMinBudget."""
+    give_memory(draft)
+    size = draft.values.get(Setting.MEMORY_MIN)
+    return Share(size, draft.settings.asks[Setting.MEMORY_MIN].by_rule) if isinstance(size, int) and size else None
+
+
+def kubelet_values(node: Node, slot: Slot) -> Values:
+    """What the kernel would show without us. A runtime update cannot unset a value, so each has a spelling."""
+    placement = slot.sandbox.placement
+    lists = Values(cpuset=usable_cpus(node, placement), cpuset_mems=usable_mems(node, placement))
+    return UNSET | lists | slot.run.container.resources.values()

@@ -1,0 +1,96 @@
+import asyncio
+
+import pytest
+
+from runtimehook.engine.workers import Workers
+from runtimehook.host import systemd
+from tests.support.world import Gate, eventually
+
+
+@pytest.fixture
+async def make():
+    made = []
+
+    def make(results=(), gate=None, **options):
+        runs, results = [], list(results)
+
+        async def settle(key):
+            runs.append(key)
+            if gate:
+                await gate()
+            return results.pop(0) if results else True
+
+        made.append(Workers("test", settle, **options))
+        return made[-1], runs
+
+    yield make
+    for workers in made:
+        await workers.close()
+
+
+async def test_marks_during_a_run_make_one_more_run(make):
+    workers, runs = make(gate=(gate := Gate()))
+    workers.mark("a")
+    await gate.reached.wait()
+    for _ in range(3):
+        workers.mark("a")
+    gate.open()
+    await workers.settled(["a"])
+    assert (runs, workers.at_rest("a")) == (["a", "a"], True)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+async def test_a_mark_does_not_cancel_a_later_run(make, lazy):
+    workers, runs = make(lazy=lazy)
+    workers.mark_later("a", 0.05)
+    workers.mark("a")
+    await eventually(lambda: runs == ["a", "a"], timeout=5)
+
+
+@pytest.mark.parametrize("delays", [(0.01, 0.1), (0.1, 0.01)])
+async def test_of_two_later_runs_neither_is_lost(make, delays):
+    workers, runs = make()
+    for delay in delays:
+        workers.mark_later("a", delay)
+    await eventually(lambda: runs == ["a", "a"], timeout=5)
+
+
+async def test_a_failure_is_retried_until_it_ends(make):
+    workers, runs = make([False, False], first_retry=0.001)
+    workers.mark("a")
+    await eventually(lambda: workers.at_rest("a"))
+    assert runs == ["a"] * 3
+
+
+async def test_no_run_begins_for_a_key_that_is_not_ready(make):
+    ready = {"b"}
+    workers, runs = make(ready=ready.__contains__)
+    workers.mark("a")
+    await workers.run_once("b")
+    assert (runs, workers.busy("a")) == (["b"], True)
+    ready.add("a")
+    workers.resume("a")
+    await eventually(lambda: runs == ["b", "a"])
+
+
+async def test_closing_ends_runs_and_those_who_wait_for_them(make):
+    workers, runs = make(gate=(gate := Gate()))
+    waiting = asyncio.create_task(workers.run_once("a"))
+    await gate.reached.wait()
+    await workers.close()
+    await waiting
+    workers.mark("b")
+    assert (runs, workers.busy("a")) == (["a"], True)
+
+
+async def test_a_call_to_systemd_that_times_out_says_so(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(systemd, "_TIMEOUT", 0.05)
+    root, silent = tmp_path_factory.mktemp("r"), []
+    (root / "run/dbus").mkdir(parents=True)
+    server = await asyncio.start_unix_server(
+        lambda _, writer: silent.append(writer), root / "run/dbus/system_bus_socket"
+    )
+    with pytest.raises(systemd.SystemdError, match=r"timed out waiting for SetUnitProperties$"):
+        await systemd.Systemd(root).set_properties("a.slice", {})
+    for one in (*silent, server):
+        one.close()

@@ -53,6 +53,9 @@ class ContainerWriter:
 
     async def _settle(self, slot: Slot) -> bool:
         run = slot.run
+        if self._writable(slot) and not run.described and self._gives_back_unified(slot):
+            self._ledger.doubt([slot])  # before NRI 0.10, only CRI shows kubelet's `unified` values, to give back
+            return True
         try:
             on_host = slot.sandbox.placement != NOT_ON_HOST
             if self._writable(slot) and run.state is State.RUNNING and not run.cgroup and on_host:
@@ -72,6 +75,9 @@ class ContainerWriter:
                 self._cgroups.report(slot, dict.fromkeys(self._ledger.target(slot).settings(), f"not applied: {error}"))
             return not self._writable(slot)
 
+    def _gives_back_unified(self, slot: Slot) -> bool:
+        return not (slot.run.changed - self._ledger.wanted(slot).settings()).isdisjoint(UNIFIED)
+
     def _needs_runtime(self, slot: Slot) -> bool:
         if self._cgroups.unsent(slot):
             return True
@@ -80,9 +86,6 @@ class ContainerWriter:
 
     async def _update(self, slot: Slot) -> None:
         ledger, run = self._ledger, slot.run
-        if not run.described and (run.changed - ledger.wanted(slot).settings()) & UNIFIED.keys():
-            ledger.doubt([slot])  # before NRI 0.10, only CRI shows the `unified` values that we must give back
-            return
         if ledger.note_changing(slot).cpu_quota not in (None, run.sent.cpu_quota):
             # Before taking a turn, so that a slow systemd holds up no other container.
             await self._ancestors.raise_pod_quota(slot.sandbox, after(_FOR_SYSTEMD))

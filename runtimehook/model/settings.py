@@ -88,6 +88,7 @@ class Setting(StrEnum):
     MEMORY_LIMIT = "memoryLimit", Row(
         "memory.max", UNLIMITED, show_bytes, v1_file="memory.limit_in_bytes", cri_field=True,
     )
+    MEMORY_OOM_GROUP = "memoryOomGroup", Row("memory.oom.group", 0, _switch, wishes.switch)
     # fmt: on
 
     @cached_property

@@ -4,6 +4,7 @@ import pytest
 
 from runtimehook.host.systemd import SystemdError
 from tests.support.containerd import Failure
+from tests.support.kubelet import resources
 from tests.support.tree import GI, MI, write_tree
 from tests.support.world import TRUSTING, eventually, refusal
 
@@ -161,3 +162,24 @@ async def test_a_required_protection_whose_chain_is_broken_refuses_the_start(wor
     container = await world.kubelet.create(pod)
     assert f"not in effect: {BURSTABLE} holds 0, not 128Mi" in await refusal(world.kubelet.start(container))
     assert container not in world.first_seen
+
+
+@pytest.mark.parametrize("late", [False, True])
+async def test_oom_group_replaces_kubelets_outlasts_a_resize_and_is_given_back(world, late):
+    kubelets = {"unified": {"memory.oom.group": "1"}}
+    await world.configure(*([] if late else [{"memoryOomGroup": False}]))
+    container = await world.kubelet.run(await world.kubelet.pod(), cpu=1000, memory=256, **kubelets)
+    assert world.read(container, "memory.oom.group") == str(int(late))
+    await world.configure({"memoryOomGroup": False})
+    await world.kubelet.update(container, resources(2000, memory=256, **kubelets))
+    assert world.read(container, "memory.oom.group") == "0"
+    await world.configure()
+    assert world.read(container, "memory.oom.group") == "1"
+
+
+async def test_a_pod_may_ask_for_its_own_oom_group_where_the_kernel_has_one(make_world):
+    for v2, expected in ((True, ""), (False, "unsupported on cgroup v1")):
+        world = await make_world(v2=v2)
+        container = await world.kubelet.run(await world.kubelet.pod(ask={"memory-oom-group": "true"}))
+        assert await world.reason(container, "memoryOomGroup") == expected
+        assert world.read(container, "memory.oom.group") == ("1" if v2 else None)

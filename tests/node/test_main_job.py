@@ -156,3 +156,16 @@ def test_values_survive_a_restart_with_lost_records_and_a_resize_below_the_burst
     rig.expect(posixpath.dirname(folder), burst, "50000")
     assert rig.value(rig.folder("app", controller="cpuset"), "cpuset.cpus") == "2-3"
     assert rig.container_id("app") == container_id
+
+
+@on(node=V2, mismatched=False, gate="stable-healthy-proxy")
+def test_without_an_oom_group_a_kill_takes_one_process_and_the_container_lives(rig):
+    hog = {"limits": {"memory": "24Mi"}, "then": "dd if=/dev/zero of=/dev/null bs=64M count=1; echo dd=$?; sleep 9999"}
+    pods = pod("backend", ask={"memory-oom-group": "false"}, **hog), pod("control", **hog)
+    pods[1]["spec"]["restartPolicy"] = "Never"
+    rig.run(*pods)
+    rig.node.wait(lambda: "dd=137" in rig.node.logs("backend", "main"), "the shell to outlive its child")
+    folder = rig.folder("backend")
+    assert (rig.stat(folder, "memory.events", "oom_kill"), rig.value(folder, "memory.oom.group")) == (1, "0")
+    rig.node.wait(lambda: not rig.running("control"), "the control to be killed whole")
+    assert "dd=" not in rig.node.logs("control", "main")

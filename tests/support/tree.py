@@ -56,7 +56,7 @@ class Tree:
             return {"cpuset.cpus": self.cpus, "cpuset.mems": self.mems}
         if controller == "memory":
             return (
-                {"memory.min": 0, "memory.low": 0, "memory.high": "max", "memory.max": "max"}
+                {"memory.min": 0, "memory.low": 0, "memory.high": "max", "memory.oom.group": 0, "memory.max": "max"}
                 if self.v2
                 else {"memory.max": "max"}
             )

@@ -32,7 +32,7 @@ def test_a_state_folder_opens_whole():
 
 def test_a_config_opens_whole():
     config = ConfigFile(V1 / "config.yaml").load()
-    assert (set(config.rules[0].asks), config.rules[1].ignore) == (set(TERMS), True)
+    assert (set(config.rules[0].asks), config.rules[1].ignore) == (set(list(TERMS)[:8]), True)
     assert (str(config.limits.reserved_cpus), config.limits.min_shared_cpus, len(config.allowances)) == ("0-1", 2, 2)
     assert (config.koordinator, config.limits.repair_cgroup_parent, config.rules[2].priority) == (True, True, 100)
     assert list(config.limits.pools) == ["batch"]

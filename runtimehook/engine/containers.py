@@ -57,15 +57,10 @@ class ContainerWriter:
             self._ledger.doubt([slot])  # before NRI 0.10, only CRI shows kubelet's `unified` values, to give back
             return True
         try:
-            on_host = slot.sandbox.placement != NOT_ON_HOST
-            if self._writable(slot) and run.state is State.RUNNING and not run.cgroup and on_host:
-                async with self._turns:
-                    pid = (await self._runtime.container(run.id)).pid
-                if slot.run is run:
-                    self._cgroups.locate(slot, pid)
+            located = await self._locate(slot)
             if self._writable(slot) and self._needs_runtime(slot):
                 await self._update(slot)
-            return self._verify(slot)
+            return self._verify(slot) and located
         except (NotFound, ProcessGone):
             self._on_gone()
             return not self._writable(slot)
@@ -74,6 +69,21 @@ class ContainerWriter:
             if slot.run is run and self._writable(slot):
                 self._cgroups.report(slot, dict.fromkeys(self._ledger.target(slot).settings(), f"not applied: {error}"))
             return not self._writable(slot)
+
+    async def _locate(self, slot: Slot) -> bool:
+        """Finds a running container's cgroup. If the runtime fails to say, the update is still sent."""
+        run = slot.run
+        if run.cgroup or run.state is not State.RUNNING or slot.sandbox.placement == NOT_ON_HOST:
+            return True
+        try:
+            async with self._turns:
+                pid = (await self._runtime.container(run.id)).pid
+        except RuntimeFailure:
+            self._on_gone()
+            return not self._writable(slot)
+        if slot.run is run:
+            self._cgroups.locate(slot, pid)
+        return True
 
     def _gives_back_unified(self, slot: Slot) -> bool:
         return not (slot.run.changed - self._ledger.wanted(slot).settings()).isdisjoint(UNIFIED)

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from .host import NodeError, building, cache_dir, call, tail, which
 from .machine import free_port
@@ -71,6 +71,12 @@ class Cluster:
                 f"kubectl {' '.join(arguments)}: {done.stderr}\n{tail((self._folder / 'log').read_text(), 5)}"
             )
         return done.stdout
+
+    def apply(self, *pods: dict[str, Any], node: str = "node") -> None:
+        """With no `node`, the scheduler chooses one."""
+        for pod in pods:
+            pod["spec"] |= {"nodeName": node, "automountServiceAccountToken": False, "dnsPolicy": "Default"}
+        self.kubectl("apply", "-f", "-", input=json.dumps({"apiVersion": "v1", "kind": "List", "items": pods}))
 
     def kubeconfig(self, token: str) -> str:
         """The same port is the API server on the host and in the guest."""

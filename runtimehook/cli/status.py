@@ -36,7 +36,7 @@ def status(options: Common, name: str | None, as_json: bool) -> None:
     running, saved = is_locked(options.state_dir), RecordStore(options.state_dir).load()
     if not saved.used_before:
         raise OperatorError(f"no daemon has kept records in {options.state_dir}", "Start one, or set --state-dir.")
-    report = reporting.status(Host(options.host_root), saved, running, name)
+    report = reporting.status(Host(options.host_root), saved, running, name, with_rules=as_json or bool(name))
     if as_json:
         output.print_json(report)
     else:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from runtimehook.model.quantity import parse_api_quantity
-from runtimehook.model.workload import Notice, Pod, Requests
+from runtimehook.model.workload import Notice, Pod, Requests, share_pod_request
 
 if TYPE_CHECKING:
     from lightkube import AsyncClient
@@ -129,4 +129,7 @@ def _requests(pod: Pod, found: dict[str, Any]) -> Requests | None:
     ) in ("Deferred", "Infeasible")
     for one in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())) if pending else ():
         sizes[one["name"]] = memory(one.get("allocatedResources") or (one.get("resources") or {}).get("requests"))
-    return Requests(sizes, pending)
+    # While a pod-level resize waits, only the status has the request that kubelet has admitted.
+    whole = memory(((status if pending else spec).get("resources") or {}).get("requests"))
+    sidecars = (one for one in spec.get("initContainers", ()) if one.get("restartPolicy") == "Always")
+    return Requests(share_pod_request(whole, sizes, [one["name"] for one in (*sidecars, *spec["containers"])]), pending)

@@ -1,6 +1,6 @@
 """A container's create: gather the facts, then decide once, with no waiting."""
 
-import logging
+import asyncio
 from dataclasses import dataclass
 
 from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
@@ -22,8 +22,6 @@ from runtimehook.model.workload import Container, Pod, State
 from runtimehook.plan.cpuset import depends_on_reserved
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Run, Sandbox, Slot
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +52,10 @@ class Facts:
     async def pod(self, pod: Pod, pid: int, deadline: float) -> Pod | None:
         """The pod, with its sandbox id. None: the runtime has no such sandbox."""
         # The runtime's copy of the pod comes first: a later create may carry annotations edited since.
-        if not self.reconciler.synced or (pod.id not in self.ledger.sandboxes and not pid):
+        if pod.id not in self.ledger.sandboxes and not pid:
             await within(deadline, self.reconciler.run_once())
+        elif not self.reconciler.synced:
+            await within(deadline, self.reconciler.workers.settled([None]))
         if pod.id:
             return pod
         return next((one.pod for one in reversed(self.ledger.sandboxes.values()) if one.pod.uid == pod.uid), None)
@@ -75,17 +75,11 @@ class Facts:
         if depends_on_reserved(settings):
             await within(deadline, self.node.catch_kubelet())
         finished: list[Slot] = []
-        if holders := self._possible_init_containers(sandbox, container.name):
+        if holders := ledger.may_have_finished(sandbox, container):
             await within(deadline, self._find_finished(holders, finished))
         if not finished and ledger.runs_short(sandbox, container, settings):
             await within(deadline, self.reconciler.run_once())  # a holder may have gone without an event
         return finished
-
-    def _possible_init_containers(self, sandbox: Sandbox, name: str) -> list[Slot]:
-        """CRI does not say which are init containers: they are those that have succeeded when a new name comes."""
-        if name in sandbox.slots and sandbox.slots[name].run.state not in (State.REFUSED, State.CREATING):
-            return []
-        return [slot for slot in sandbox.slots.values() if slot.name != name and self.ledger.grant(slot)]
 
     async def _find_finished(self, holders: list[Slot], finished: list[Slot]) -> None:
         for slot in holders:
@@ -116,10 +110,18 @@ class Creates:
         """Raises Refused."""
         if (pod := await self.facts.pod(asked, pid, deadline)) is None:
             return Decision()
-        finished = await self.facts.gather(self.ledger.add_sandbox(pod, pid), container, deadline)
+        sandbox = self.ledger.sandboxes.get(pod.id)
+        if sandbox is None or sandbox.placement is None:
+            sandbox = self.ledger.add_sandbox(pod, pid)
+        finished = await self.facts.gather(sandbox, container, deadline)
         sandbox = self.ledger.sandboxes.get(pod.id) or self.ledger.add_sandbox(pod, pid)
-        decision = self._decide(sandbox, container, [slot for slot in finished if not slot.run.state.live])
+        # The controllers hear of it two turns of the loop later, when the front end has sent its message.
+        loop = asyncio.get_running_loop()
+        loop.call_soon(loop.call_soon, self.ledger.deliver)
+        with self.ledger.undelivered():
+            decision = self._decide(sandbox, container, [slot for slot in finished if not slot.run.state.live])
         if decision.patch and not self.style.starts_before_runc and not self.ledger.node.cgroup_v2:
+            self.ledger.deliver()
             await self.ancestors.raise_pod_quota(sandbox, deadline)  # cgroup v1 refuses a quota above the pod's
         return decision
 
@@ -134,6 +136,8 @@ class Creates:
         parent = sandbox.pod.own_cgroup if sandbox.repaired else ""
         if not values:
             return Decision(ticket=ticket, parent=parent)
-        stamp = Stamp(1, container.resources, values, self.ledger.grant(slot), slot.run.container.memory_request)
+        first = slot.first if slot.first != container.resources else None
+        request = slot.run.container.memory_request
+        stamp = Stamp(1, container.resources, values, self.ledger.grant(slot), request, container.id, first)
         moves = self.neighbours.move_in_reply(slot)
         return Decision(self.cgroups.patch(values), encode(stamp).decode(), ticket, parent, moves)

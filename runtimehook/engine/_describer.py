@@ -68,6 +68,8 @@ class Describer:
                 continue  # something happened meanwhile, so the answer is out of date
             if seen.id != run.id or seen.name != slot.name:
                 raise RuntimeFailure("ContainerStatus: the reply is about another container")
+            if ledger.confirm(slot, seen):
+                return
             memory = ledger.described(slot, seen, container_record(ledger, slot))
             if seen.state is State.RUNNING and slot.sandbox.placement != NOT_ON_HOST:
                 with suppress(ProcessGone):

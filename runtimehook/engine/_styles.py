@@ -10,6 +10,7 @@ from runtimehook.engine.workers import Workers
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.settings import Setting, Values
 from runtimehook.model.workload import UNIFIED, Resources, State
+from runtimehook.plan._updates import Phase
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Sandbox, Slot
 
@@ -108,7 +109,7 @@ class InsideRuntime(BeforeRuntime):
         return bool(offered) and (hidden or run.progress.stale or unaided != offered)
 
     def link_broke(self) -> None:
-        self._ledger.lose_outcome(self._ledger.slots())
+        self._ledger.lose_outcome([slot for slot in self._ledger.slots() if slot.run.progress.phase is not Phase.IDLE])
 
 
 def style_of(frontend: Frontend, ledger: Ledger, cgroups: ContainerCgroups, updates: Workers[Slot]) -> BeforeRuntime:

@@ -37,6 +37,7 @@ class Barrier:
         ledger, container_id = self._ledger, slot.run.id
         if slot.run.state not in (State.CREATING, State.CREATED):
             return
+        ledger.review_outdated([slot.sandbox])
         ledger.advance(slot, State.CREATED)  # a start implies it, should that event have been lost
         if pid and slot.sandbox.placement != NOT_ON_HOST:
             with suppress(ProcessGone):

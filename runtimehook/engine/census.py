@@ -10,16 +10,18 @@ from runtimehook.plan.ledger import Ledger
 
 def census(ledger: Ledger, rules: Iterable[str], contested: int) -> NodeFigures:
     matches, unmet = Counter(dict.fromkeys(rules, 0)), Counter[str]()
-    changed, containers = 0, []
+    changed, containers, alike = 0, [], Counter[tuple[str, ...]]()
     for slot in ledger.slots():
         run, pod = slot.run, slot.sandbox.pod
         if not run.state.live:
             continue
-        matches.update(name for name, miss in slot.settings.rules.items() if not miss)
+        alike[slot.settings.matched] += 1
         unmet.update(ledger.plan(slot).refusals().keys() | run.problems.keys())
         changed += bool(run.changed)
         if run.state is State.RUNNING and run.cgroup:
             containers.append(Measured(pod.namespace, pod.name, slot.name, run.id, run.cgroup))
+    for names, count in alike.items():
+        matches.update(dict.fromkeys(names, count))
     sandboxes = ledger.sandboxes.values()
     return NodeFigures(
         rule_matches=matches,

@@ -102,7 +102,7 @@ def policy_of(config: Config) -> Policy:
 
     def policy(pod: Pod, container: Container) -> Settings:
         nonlocal question, answer
-        if question != (pod, container):
+        if question is None or question[0] is not pod or question[1] != container:
             question, answer = (pod, container), _settings_for(config, pod, container)
         return answer
 

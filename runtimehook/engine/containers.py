@@ -38,9 +38,12 @@ class ContainerWriter:
         self._ledger, self._cgroups, self._runtime, self._journal = ledger, cgroups, runtime, journal
         self._ancestors, self._on_gone = ancestors, on_gone
         self._turns = asyncio.Semaphore(_AT_ONCE)
-        self.workers: Workers[Slot] = Workers("containers", self._settle, ready=lambda slot: slot.run.progress.free)
+        self.workers: Workers[Slot] = Workers("containers", self._settle, ready=self._ready)
         ledger.subscribe(TargetChanged, self._target_changed)
         ledger.subscribe(PhaseChanged, lambda change: self.workers.resume(change.slot))
+
+    def _ready(self, slot: Slot) -> bool:
+        return slot.run.progress.free and slot.sandbox not in self._ledger.outdated
 
     def _target_changed(self, change: TargetChanged) -> None:
         slot = change.slot
@@ -49,7 +52,7 @@ class ContainerWriter:
 
     def _writable(self, slot: Slot) -> bool:
         # When another's call ends, or the runtime has described the container, the ledger marks the slot again.
-        return slot.run.state in _WRITABLE and slot.run.progress.free
+        return slot.run.state in _WRITABLE and self._ready(slot)
 
     async def _settle(self, slot: Slot) -> bool:
         run = slot.run

@@ -16,7 +16,7 @@ from runtimehook.engine.census import census
 from runtimehook.engine.configuration import Configuration, policy_of
 from runtimehook.engine.guard import guard
 from runtimehook.engine.journal import Journal
-from runtimehook.engine.workers import Workers, after, within
+from runtimehook.engine.workers import Workers, after, in_slices, within
 from runtimehook.host.machine import Host
 from runtimehook.model.cpuset import EMPTY
 from runtimehook.model.errors import Refused
@@ -102,6 +102,17 @@ class Engine:
 
         return await self._decide("update", {"id": container_id}, decide)
 
+    async def resize_pod(self, pod_id: str, resources: Resources) -> None:
+        """Takes the resources that kubelet is giving a pod's own cgroup. Raises Refused."""
+        if self.context and (sandbox := self.context.ledger.sandboxes.get(pod_id)):
+            with guard({"pod": str(sandbox.pod)}):
+                self.context.ledger.resize_pod(sandbox, resources)
+
+    def known_pod(self, pod_id: str) -> Pod | None:
+        """Spares a front end from decoding a pod again for each of its containers."""
+        sandbox = self.context.ledger.sandboxes.get(pod_id) if self.context else None
+        return sandbox.pod if sandbox else None
+
     def observe(self, event: Event) -> None:
         """Idempotent, for events in any order. Never waits."""
         if self.context:
@@ -111,6 +122,10 @@ class Engine:
     def reload(self) -> None:
         """Reads the config and the node again, and reconciles."""
         self._ticks.mark(None)
+
+    async def loaded(self) -> None:
+        """Waits until the config and the records have been read."""
+        await self._loaded.wait()
 
     async def tried(self) -> None:
         """Waits for the config, and for a first attempt to list the runtime."""
@@ -223,7 +238,10 @@ class Engine:
             self.context = await self._wire(config, node)
             self.context.reconciler.request()
         elif config and self.context and changed:
-            self.context.ledger.configure(self.context.ledger.node, config.limits, policy_of(config))
+            ledger = self.context.ledger
+            ledger.configure(ledger.node, config.limits, policy_of(config), gradually=True)
+            async for sandboxes in in_slices(ledger.outdated):
+                ledger.review_outdated(sandboxes)
         self._mark_record()
 
     async def _wire(self, config: Config, node: Node) -> Wiring:
@@ -249,7 +267,7 @@ class Engine:
         if self.context:
             self.context.describer.retry()
             await self.context.reconciler.run_once()
-            self.context.drift.check()
+            await self.context.drift.check()
         await self._journal.audit()
         return True
 
@@ -267,4 +285,5 @@ class Engine:
             endpoint=self.frontend.endpoint,
             reserved=grants.reserved if grants else EMPTY,
             pools=dict(grants.supply.pools) if grants else {},
+            rules=state.config.rule_records if state.config else (),
         )

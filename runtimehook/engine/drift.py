@@ -8,7 +8,7 @@ from functools import partial
 from runtimehook.engine._cgroups import ContainerCgroups
 from runtimehook.engine.ancestors import AncestorWriter
 from runtimehook.engine.guard import guard
-from runtimehook.engine.workers import Workers
+from runtimehook.engine.workers import Workers, in_slices
 from runtimehook.model.figures import Counts
 from runtimehook.model.workload import State
 from runtimehook.plan.ledger import Ledger
@@ -43,12 +43,12 @@ class Drift:
     def contested(self) -> int:
         return sum(dispute.repairs > _REPAIRS_IN_A_ROW for dispute in self._disputes.values())
 
-    def check(self) -> None:
+    async def check(self) -> None:
         ledger, ancestors, earlier = self._ledger, self._ancestors, self._disputes
-        self._disputes = {}
+        disputes: dict[Slot | str, _Dispute] = {}
 
         def found(key: Slot | str, kind: str, about: dict[str, object], repair: Callable[[], None]) -> None:
-            dispute = self._disputes[key] = earlier.get(key) or _Dispute()
+            dispute = disputes[key] = earlier.get(key) or _Dispute()
             if dispute.pause:
                 dispute.pause -= 1
                 return
@@ -61,14 +61,17 @@ class Drift:
                 log.info("drift found; repairing", about)
             repair()
 
-        for slot in ledger.slots():
-            if slot.run.state is State.RUNNING and slot.run.changed and self._updates.at_rest(slot):
-                with guard(slot.log_fields()):
-                    if faults := self._cgroups.faults(slot):
-                        about = {**slot.log_fields(), "settings": ",".join(faults)}
-                        found(slot, "container", about, partial(self._updates.mark, slot))
-        for path in ledger.ancestors.paths() if ledger.grants.is_open else ():
-            with guard({"cgroup": path}):
-                if ancestors.workers.at_rest(path) and (writes := ancestors.look(path)[1]):
-                    about = {"cgroup": path, "settings": ",".join(sorted(writes.settings()))}
-                    found(path, "ancestor", about, partial(ancestors.workers.mark, path))
+        async for slots in in_slices(ledger.slots()):
+            for slot in slots:
+                if slot.run.state is State.RUNNING and slot.run.changed and self._updates.at_rest(slot):
+                    with guard(slot.log_fields()):
+                        if faults := self._cgroups.faults(slot):
+                            about = {**slot.log_fields(), "settings": ",".join(faults)}
+                            found(slot, "container", about, partial(self._updates.mark, slot))
+        async for paths in in_slices(ledger.ancestors.paths() if ledger.grants.is_open else ()):
+            for path in paths:
+                with guard({"cgroup": path}):
+                    if ancestors.workers.at_rest(path) and (writes := ancestors.look(path)[1]):
+                        about = {"cgroup": path, "settings": ",".join(sorted(writes.settings()))}
+                        found(path, "ancestor", about, partial(ancestors.workers.mark, path))
+        self._disputes = disputes

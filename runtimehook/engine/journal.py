@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from runtimehook.engine.workers import Workers, after, within
+from runtimehook.engine.workers import Workers, after, in_slices, within
 from runtimehook.model.records import Record, encode
 from runtimehook.store.records import RecordStore
 
@@ -47,17 +47,19 @@ class Journal:
         for path in await asyncio.to_thread(self._store.spoiled, sizes):
             self.discard(path)
 
+    def _encode(self, path: Path, record: Record | None) -> None:
+        if record is None:
+            self._contents.pop(path, None)
+        elif (data := encode(record)) != self._contents.get(path):
+            self._contents[path] = data
+        else:
+            return
+        self._unwritten.add(path)
+
     async def _write(self, _: None) -> bool:
-        while self._marked:
-            (kind, key), make = self._marked.popitem()
-            path, record = self._store.path(kind, key), make(key)
-            if record is None:
-                self._contents.pop(path, None)
-            elif (data := encode(record)) != self._contents.get(path):
-                self._contents[path] = data
-            else:
-                continue
-            self._unwritten.add(path)
+        async for keys in in_slices(self._marked):
+            for kind, key in keys:
+                self._encode(self._store.path(kind, key), self._marked.pop((kind, key))(key))
         batch, self._unwritten = {path: self._contents.get(path) for path in self._unwritten}, set()
         failed = await asyncio.to_thread(self._store.write_all, batch) if batch else {}
         if failed and not self.workers.failing(None):

@@ -19,7 +19,9 @@ class Neighbours:
 
     def move_in_reply(self, owner: Slot) -> dict[str, Resources]:
         """The updates that ride in the reply to the owner's create, by container id."""
-        moves = self._style.moves_in_reply(self._grant(owner), self._others(owner))
+        if not (grant := self._grant(owner)):
+            return {}
+        moves = self._style.moves_in_reply(grant, self._others(owner))
         if moves:
             self._ledger.begin_moves(owner, moves)
         return {slot.run.id: Resources(cpuset_cpus=str(cpus)) for slot, cpus in moves.items()}

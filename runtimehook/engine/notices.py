@@ -76,7 +76,7 @@ class Notices:
     def _review(self, change: TargetChanged) -> None:
         """Announces what has changed for a container since its pod's owner was last told."""
         slot = change.slot
-        provisional = slot.recalled or slot.run.progress.before_update is not None
+        provisional = slot.recalled or slot.run.progress.before_update or slot.sandbox in self._ledger.outdated
         if provisional or not slot.run.state.live or not (slot.settings.asks or slot.told_grant):
             return
         pod, grant, refusals = slot.sandbox.pod, self._ledger.grant(slot), self._ledger.plan(slot).refusals()

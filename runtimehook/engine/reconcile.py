@@ -15,17 +15,18 @@ from runtimehook.engine._cgroups import ContainerCgroups
 from runtimehook.engine._node import NodeReader
 from runtimehook.engine.guard import guard
 from runtimehook.engine.journal import Journal
-from runtimehook.engine.workers import Workers
+from runtimehook.engine.workers import Workers, in_slices
 from runtimehook.host.locate import ProcessGone
 from runtimehook.host.machine import Host
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.node import NOT_ON_HOST
 from runtimehook.model.records import ContainerRecord, PodRecord
+from runtimehook.model.settings import Cause, Setting
 from runtimehook.model.workload import ListedContainer, Listing, SeenContainer, SeenPod, State
 from runtimehook.plan._changes import Heard
 from runtimehook.plan._updates import Phase
 from runtimehook.plan.ledger import Ledger
-from runtimehook.plan.recall import Recollection
+from runtimehook.plan.recall import Recollection, believed_stamp
 from runtimehook.plan.records import container_record
 from runtimehook.plan.slots import Sandbox, Slot
 from runtimehook.store.records import Saved
@@ -104,12 +105,15 @@ class Reconciler:
                 unknown += [one for one in _between_runs(listing) if one.pod_id in live and self._may_keep_cpus(one)]
             if unknown:
                 await self._node.catch_kubelet()
+            if not self.synced:
+                await self._recall(live, unknown)
+                unknown = [one for one in unknown if one.id not in ledger.by_id or one.state is State.EXITED]
             pods, unread_pods = await self._describe(self._runtime.pod, live - ledger.sandboxes.keys())
             containers, unread = await self._describe(self._runtime.container, [one.id for one in unknown])
             with self._own_changes():
                 self._release(live, listing)
-                self._add_pods(pods, unread_pods)
-                self._adopt(containers, [one for one in unknown if one.id in unread])
+            await self._add_pods(pods, unread_pods)
+            await self._adopt(containers, [one for one in unknown if one.id in unread])
             missed = [one for one in unknown if one.id in unread or one.pod_id not in ledger.sandboxes]
             self.unread = {one.id: one for one in missed if one.id not in ledger.by_id}
             self._complete &= not self.unread
@@ -204,49 +208,81 @@ class Reconciler:
         ledger = self._ledger
         ended = [one.run.id for one in ledger.grants.held if isinstance(one, Slot) and one.run.state is State.EXITED]
         for seen in (await self._describe(self._runtime.container, filter(None, ended)))[0]:
-            new_names = (one for one in listing.containers if one.pod_id == seen.pod_id and one.attempt == 0)
-            followed = any(0 < seen.finished_at < one.created_at for one in new_names)
-            if followed and seen.exit_code == 0 and (slot := ledger.by_id.get(seen.id)):
+            if seen.exit_code or (slot := ledger.by_id.get(seen.id)) is None:
+                continue
+            later = [
+                one for one in listing.containers if one.pod_id == seen.pod_id and 0 < seen.finished_at < one.created_at
+            ]
+            # When kubelet runs all of a pod's containers again, their attempts may go on counting.
+            if any(one.attempt == 0 for one in later) or (later and ledger.is_overdrawn_with(slot)):
                 ledger.finish(slot)
 
-    def _add_pods(self, pods: list[SeenPod], unread: set[str]) -> None:
+    async def _recall(self, live: set[str], unknown: list[ListedContainer]) -> None:
+        """At the start, takes from the records all that has nothing to do with grants. The describer checks it."""
+        ledger, saved = self._ledger, self._saved.pods
+        await self._add_pods(
+            [], {one for one in live - ledger.sandboxes.keys() if one in saved and saved[one].placement}
+        )
+        records = ((one, self._record(one.pod_id, one.id)) for one in unknown)
+        await self._adopt([], [one for one, record in records if record and not _concerns_grants(record)])
+
+    async def _add_pods(self, pods: list[SeenPod], unread: set[str]) -> None:
         ledger, records = self._ledger, self._saved.pods
         recorded = [SeenPod(records[pod_id].pod, 0) for pod_id in unread & records.keys()]
         self._complete &= len(recorded) == len(unread)
-        for seen in (*pods, *recorded):
-            if seen.pod.id in self._heard and seen.pod.id not in ledger.sandboxes:
-                self._complete = False
-                continue
-            with guard({"pod": str(seen.pod)}):
-                saved = records.get(seen.pod.id)
-                placement = saved.placement if saved else None
-                with suppress(ProcessGone):
-                    placement = self._host.place(seen)
-                ledger.found_sandbox(seen.pod, placement, repaired=bool(saved and saved.repaired))
+        async for part in in_slices([*pods, *recorded]):
+            with self._own_changes():
+                for seen in part:
+                    if seen.pod.id in self._heard and seen.pod.id not in ledger.sandboxes:
+                        self._complete = False
+                        continue
+                    with guard({"pod": str(seen.pod)}):
+                        saved = records.get(seen.pod.id)
+                        placement = saved.placement if saved else None
+                        with suppress(ProcessGone):
+                            placement = self._host.place(seen)
+                        ledger.found_sandbox(seen.pod, placement, saved)
 
-    def _adopt(self, containers: list[SeenContainer], unread: list[ListedContainer]) -> None:
-        ledger = self._ledger
-        found: list[tuple[Sandbox, Recollection]] = []
-        wiped = not self.synced and not self._saved.used_before and any(seen.stamp for seen in containers)
-        for seen in containers:
-            sandbox = ledger.sandboxes.get(seen.pod_id)
-            if sandbox and not self._in_use(seen.pod_id, seen.name, seen.id):
+    async def _adopt(self, containers: list[SeenContainer], unread: list[ListedContainer]) -> None:
+        """Takes in containers as the runtime has described them, and unread ones as their records do."""
+        ledger, found = self._ledger, list[tuple[Sandbox, Recollection]]()
+        described = [(seen, sandbox) for seen in containers if (sandbox := ledger.sandboxes.get(seen.pod_id))]
+        lost = self._saved.lost
+        if not self.synced and not self._saved.used_before:
+            lost = any(believed_stamp(sandbox.pod, seen) for seen, sandbox in described)
+        async for part in in_slices(described):
+            for seen, sandbox in part:
                 with guard({"pod": str(sandbox.pod), "container": seen.name}):
-                    record = self._record(seen.pod_id, seen.id)
-                    memory = Recollection(sandbox.pod, seen, record, self._saved.lost or wiped)
+                    memory = Recollection(sandbox.pod, seen, self._record(seen.pod_id, seen.id), lost)
                     if seen.state.live or seen.id in ledger.by_id or memory.keeps_grant:
                         found.append((sandbox, memory))
-        for listed in unread:
-            sandbox, record = ledger.sandboxes.get(listed.pod_id), self._record(listed.pod_id, listed.id)
-            if sandbox and record and not self._in_use(listed.pod_id, listed.name, listed.id):
-                found.append((sandbox, Recollection.of_record(sandbox.pod, record, listed.state)))
-        pids = {seen.id: seen.pid for seen in containers}
-        for slot, (_, memory) in zip(ledger.adopt(found), found, strict=True):
-            if slot.run.state is State.RUNNING and slot.run.id in pids and slot.sandbox.placement != NOT_ON_HOST:
-                with guard(slot.log_fields()), suppress(ProcessGone):
-                    self._cgroups.locate(slot, pids[slot.run.id])
-                if not memory.known and self._cgroups.unsent(slot):
-                    ledger.note_late(slot)
+        async for listed in in_slices(unread):
+            for one in listed:
+                if (sandbox := ledger.sandboxes.get(one.pod_id)) and (record := self._record(one.pod_id, one.id)):
+                    found.append((sandbox, Recollection.of_record(sandbox.pod, record, one.state)))
+        # All possible holders come at once, for the ledger to judge between them; then those with memory.min.
+        pids, reserved = {seen.id: seen.pid for seen in containers}, ledger.grants.reserved
+        holders = {sandbox for sandbox, memory in found if memory.grant(reserved)[0]}
+        self._take([one for one in found if one[0] in holders], pids)
+        others = sorted((one for one in found if one[0] not in holders), key=lambda one: not one[1].spec.memory_min)
+        async for some in in_slices(others):
+            self._take(some, pids)
+
+    def _take(self, found: list[tuple[Sandbox, Recollection]], pids: dict[str, int]) -> None:
+        ledger = self._ledger
+        with self._own_changes():
+            found = [
+                (sandbox, memory)
+                for sandbox, memory in found
+                if ledger.sandboxes.get(sandbox.pod.id) is sandbox
+                and not self._in_use(sandbox.pod.id, memory.run.container.name, memory.run.id)
+            ]
+            for slot, (_, memory) in zip(ledger.adopt(found) if found else (), found, strict=True):
+                if slot.run.state is State.RUNNING and slot.run.id in pids and slot.sandbox.placement != NOT_ON_HOST:
+                    with guard(slot.log_fields()), suppress(ProcessGone):
+                        self._cgroups.locate(slot, pids[slot.run.id])
+                    if not memory.known and self._cgroups.unsent(slot):
+                        ledger.note_late(slot)
 
     def _record(self, pod_id: str, container_id: str) -> ContainerRecord | None:
         if slot := self._ledger.by_id.get(container_id):
@@ -266,6 +302,12 @@ class Reconciler:
         ledger.open(self._host.kubepods() if lost else ())
         saved.pods.clear()
         log.info("in step with the runtime", {"pods": len(ledger.sandboxes), "containers": len(ledger.by_id)})
+
+
+def _concerns_grants(record: ContainerRecord) -> bool:
+    """The record of a holder or a waiter may lag behind a preemption or a promotion."""
+    outcome = record.outcomes.get(Setting.CPUSET)
+    return bool(record.grant or (outcome and outcome.cause == Cause.SHORTAGE))
 
 
 def _in_call(slot: Slot) -> bool:

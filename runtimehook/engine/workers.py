@@ -1,14 +1,18 @@
 """Background work that is marked rather than queued: one run at a time for each key, on the state of that moment."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Generic, TypeVar
 
 from runtimehook.engine.guard import guard
 
 K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
 _MOMENT = 0.005
+# How many runs begin, or entries of a big job are handled, before the loop turns to other work.
+SLICE = 32
 
 
 @dataclass(slots=True)
@@ -49,6 +53,7 @@ class Workers(Generic[K]):
         self._first_retry, self._longest_retry = first_retry, longest_retry
         self._jobs: dict[K, _Job] = {}
         self._later: dict[K, _Later] = {}
+        self._starts = asyncio.Semaphore(SLICE)
         self._closed = False
 
     def mark(self, key: K) -> None:
@@ -148,6 +153,9 @@ class Workers(Generic[K]):
             job.timer = asyncio.get_running_loop().call_later(delay, self.mark, key)
 
     async def _run(self, key: K, job: _Job) -> None:
+        if len(self._jobs) > SLICE:
+            async with self._starts:
+                await asyncio.sleep(0)
         if self._ready(key):
             goal, succeeded = job.marked, False
             with guard({"in": self._name}):
@@ -167,6 +175,14 @@ async def within(deadline: float, waiting: Awaitable[object]) -> bool:
     except TimeoutError:
         return False
     return True
+
+
+async def in_slices(items: Iterable[T]) -> AsyncIterator[list[T]]:
+    """A big job in parts, between which the loop answers calls."""
+    remaining = iter(list(items))
+    while part := list(islice(remaining, SLICE)):
+        yield part
+        await asyncio.sleep(0)
 
 
 def after(seconds: float) -> float:

@@ -1,5 +1,6 @@
 """The CRI proxy. It decodes only the calls that it edits or follows; the rest pass as bytes."""
 
+import asyncio
 from functools import partial
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ from runtimehook.frontends import relay
 from runtimehook.frontends.relay import Forward
 from runtimehook.model.errors import Refused
 from runtimehook.model.records import STAMP_KEY
-from runtimehook.model.workload import PLAIN_PATH, Container
+from runtimehook.model.workload import PLAIN_PATH, Container, Pod
 from runtimehook.wire import cri_pb2 as cri
 
 M = TypeVar("M", bound=Message)
@@ -47,6 +48,13 @@ def _id(data: bytes) -> str:
     return ref.id if ref else ""
 
 
+def _pod_of(create: bytes) -> Pod | None:
+    request = _decode(cri.CreateContainerRequest, create)
+    if request is None or not request.pod_sandbox_id:
+        return None
+    return pod_from(request.pod_sandbox_id, request.sandbox_config, request.sandbox_config.linux)
+
+
 def _rejected(error: BaseException) -> bool:
     """Whether a call certainly did not happen."""
     return isinstance(error, grpc.aio.AioRpcError) and error.code() not in _CUT_OFF
@@ -60,6 +68,7 @@ class Proxy(grpc.GenericRpcHandler):
             "CreateContainer": self._create,
             "StartContainer": self._start,
             "UpdateContainerResources": self._update,
+            "UpdatePodSandboxResources": self._resize_pod,
             "StopContainer": partial(self._follow, calls.Exited),
             "RemoveContainer": partial(self._follow, calls.Exited),
             "StopPodSandbox": partial(self._follow, calls.SandboxDown),
@@ -90,28 +99,28 @@ class Proxy(grpc.GenericRpcHandler):
         return reply
 
     async def _create(self, data: bytes, forward: Forward) -> bytes:
-        request = _decode(cri.CreateContainerRequest, data)
-        if request is None or not request.pod_sandbox_id:
+        request = _decode(cri.ShallowCreateRequest, data)
+        if request is None or not (pod := self._engine.known_pod(request.pod_sandbox_id) or _pod_of(data)):
             return await forward(data)
         config, resources = request.config, resources_from(request.config.linux.resources)
-        pod = pod_from(request.pod_sandbox_id, request.sandbox_config, request.sandbox_config.linux)
         decision = await self._engine.create(pod, Container.requested(config.metadata.name, resources))
         if decision.patch:
             config.linux.resources.MergeFrom(resources_to(decision.patch))
             config.annotations[STAMP_KEY] = decision.stamp
-        if decision.parent:
-            request.sandbox_config.linux.cgroup_parent = decision.parent + PLAIN_PATH
-        if decision.patch or decision.parent:
             data = request.SerializeToString()
+        if decision.parent and (whole := _decode(cri.CreateContainerRequest, data)):
+            whole.sandbox_config.linux.cgroup_parent = decision.parent + PLAIN_PATH
+            data = whole.SerializeToString()
         try:
             reply = await forward(data)
         except BaseException as error:
             self._engine.observe(calls.CreateFailed(decision.ticket, maybe=not _rejected(error)))
             raise
         created = _id(reply)
-        self._engine.observe(
+        outcome = (
             calls.Created(created, decision.ticket) if created else calls.CreateFailed(decision.ticket, maybe=True)
         )
+        asyncio.get_running_loop().call_soon(self._engine.observe, outcome)  # after the reply, and before the next call
         return reply
 
     async def _start(self, data: bytes, forward: Forward) -> bytes:
@@ -137,6 +146,12 @@ class Proxy(grpc.GenericRpcHandler):
             raise
         self._engine.observe(calls.Updated(container_id))
         return reply
+
+    async def _resize_pod(self, data: bytes, forward: Forward) -> bytes:
+        # kubelet goes on with the resize where the runtime does not implement this call, so its answer does not matter.
+        if request := _decode(cri.UpdatePodSandboxResourcesRequest, data):
+            await self._engine.resize_pod(request.pod_sandbox_id, resources_from(request.resources))
+        return await forward(data)
 
     async def _follow(
         self, event: type[calls.Started | calls.Exited | calls.SandboxDown], data: bytes, forward: Forward

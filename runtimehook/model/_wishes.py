@@ -32,6 +32,15 @@ class Bound:
 
 
 @dataclass(frozen=True, slots=True)
+class PodCpus:
+    """What `exclusive` becomes in a pod with pod-level resources: one grant that its containers share."""
+
+    count: int
+    required: bool
+    priority: int
+
+
+@dataclass(frozen=True, slots=True)
 class Throttle:
     """A memory.high this far along the way from the request to the limit."""
 
@@ -39,7 +48,7 @@ class Throttle:
 
 
 # A number is millicores for the quota, microseconds for the period, bytes for memory, and 0 or 1 for a switch.
-Wish = CpuSet | Keyword | Pool | Bound | Throttle | Percent | int
+Wish = CpuSet | Keyword | Pool | Bound | PodCpus | Throttle | Percent | int
 
 
 def one_of(choices: Mapping[str, T]) -> Callable[[str], T]:

@@ -12,9 +12,9 @@ from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import InvalidValue
 from runtimehook.model.node import Cgroup, Placement
 from runtimehook.model.settings import NOTHING, Outcome, Setting, Values
-from runtimehook.model.workload import Container, Pod, Resources, State
+from runtimehook.model.workload import STAMP_KEY as STAMP_KEY
+from runtimehook.model.workload import Container, Figure, Pod, Qos, Resources, State
 
-STAMP_KEY = "runtimehook.io/stamp"
 T = TypeVar("T")
 
 
@@ -30,6 +30,9 @@ class Stamp(_Stored, frozen=True):
     values: Values
     grant: CpuSet = EMPTY
     memory_request: int | None = None
+    # The container's id, where the front end knows it. A tenant cannot, and so cannot forge this stamp.
+    id: str = ""
+    first: Resources | None = None  # see ContainerRecord
 
 
 class ContainerRecord(_Stored, frozen=True):
@@ -46,8 +49,10 @@ class ContainerRecord(_Stored, frozen=True):
     cgroup: Cgroup | None = None
     grant: CpuSet = EMPTY
     late: bool = False
-    rules: dict[str, str] = {}
+    rules: dict[str, str] = {}  # only from earlier releases; the daemon record has the rules now
     waiting_resize: str = ""
+    # kubelet's values at the first create of this name in the sandbox, before any resize.
+    first: Resources | None = None
 
 
 class PodRecord(_Stored, frozen=True):
@@ -58,6 +63,9 @@ class PodRecord(_Stored, frozen=True):
     placement: Placement | None = None
     containers: tuple[ContainerRecord, ...] = ()
     repaired: bool = False
+    # Set for a pod with pod-level resources; and the sandbox's resources after a pod-level resize.
+    overdrawn: frozenset[Figure] = frozenset()
+    reported: Resources | None = None
 
 
 class Holding(_Stored, frozen=True):
@@ -75,6 +83,16 @@ class AncestorRecord(_Stored, frozen=True):
     holdings: dict[Setting, Holding]
 
 
+class RuleRecord(_Stored, frozen=True):
+    """What a rule matches, from which `status` says why it did or did not."""
+
+    name: str
+    namespaces: tuple[str, ...] = ("*",)
+    labels: dict[str, tuple[str, ...]] = {}
+    containers: tuple[str, ...] = ("*",)
+    qos_classes: tuple[Qos, ...] = ()
+
+
 class DaemonRecord(_Stored, frozen=True):
     FOLDER: ClassVar[str] = "node"
 
@@ -86,6 +104,7 @@ class DaemonRecord(_Stored, frozen=True):
     endpoint: str = ""
     reserved: CpuSet = EMPTY
     pools: dict[str, CpuSet] = {}
+    rules: tuple[RuleRecord, ...] = ()
 
 
 class ConfigRecord(_Stored, frozen=True):

@@ -215,6 +215,8 @@ class Ask:
     cause: Cause = Cause.NOT_ALLOWED  # of the refusal
     # To the lifted quota that CPUs of the pod's own imply.
     gives_way: bool = False
+    # An annotation without beyondRequest: it gets no more than its pod pays for.
+    capped: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -229,6 +231,7 @@ class Settings:
     memory_request: int | None = None  # where it is not the one in the pod's spec
     # Each rule's first failing key; empty for a rule that matches.
     rules: Mapping[str, str] = field(default_factory=dict)
+    matched: tuple[str, ...] = ()  # the names of those that do
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True):

@@ -1,8 +1,9 @@
 """Pods and containers as kubelet describes them and as the runtime reports them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import StrEnum
+from functools import cached_property
 
 from msgspec import Struct
 from msgspec.structs import asdict
@@ -10,10 +11,11 @@ from msgspec.structs import asdict
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.errors import InvalidValue
 from runtimehook.model.quantity import UNLIMITED, ceil_div
-from runtimehook.model.settings import Setting, Value, Values, kernel_text
+from runtimehook.model.settings import Setting, Value, Values, annotation_name, kernel_text
 
 DEFAULT_PERIOD = 100_000
 MIN_QUOTA = 1000  # the kernel refuses less
+MOST_SHARES = 262144  # 256 CPUs
 UNIFIED = {setting: setting.row.file for setting in Setting if not setting.row.cri_field}
 # containerd takes a cgroup parent for a systemd slice by its last element alone, so this makes it a plain path.
 PLAIN_PATH = "/."
@@ -39,9 +41,17 @@ class State(StrEnum):
         return self is not State.EXITED and self is not State.REFUSED
 
 
+class Figure(StrEnum):
+    """What CRI states both of a sandbox and of its containers."""
+
+    CPU_REQUEST = "cpuRequest"
+    CPU_LIMIT = "cpuLimit"
+    MEMORY_LIMIT = "memoryLimit"
+
+
 def shares_for(millicores: int) -> int:
     """kubelet's conversion of a CPU request."""
-    return min(max(millicores * 1024 // 1000, 2), 262144)
+    return min(max(millicores * 1024 // 1000, 2), MOST_SHARES)
 
 
 def quota_for(millicores: int, period: int) -> int:
@@ -126,13 +136,38 @@ CPU_BURST = "koordinator.sh/cpuBurst"
 KOORDINATOR_KEYS = (RESOURCE_STATUS, BATCH_SPEC, MEMORY_QOS, CPU_BURST)
 
 
+DOMAIN = "runtimehook.io"
+STAMP_KEY = f"{DOMAIN}/stamp"
+MOST_UNKNOWN = 4
+_KEY_OF = {annotation_name(key): str(key) for key in (*(one for one in Setting if one.row.parse), "require")}
+_POD_WIDE = {f"{DOMAIN}/{name}": key for name, key in _KEY_OF.items()}
+_PER_CONTAINER = {f"{name}.{DOMAIN}": key for name, key in _KEY_OF.items()}
+_PREFIXES = (*_POD_WIDE, *_PER_CONTAINER, *KOORDINATOR_KEYS, STAMP_KEY)
+
+
+def split_annotation(name: str) -> tuple[str, str | None] | None:
+    """The rule key that an annotation sets, and its container; None for that if it is for the whole pod."""
+    if name in _POD_WIDE:
+        return _POD_WIDE[name], None
+    prefix, _, container = name.partition("/")
+    return (_PER_CONTAINER[prefix], container) if prefix in _PER_CONTAINER else None
+
+
 def own_annotations(annotations: Mapping[str, str]) -> dict[str, str]:
-    """Only the annotations meant for us. The others can be large and can hold secrets, so they are never kept."""
-    keys = (key for key in annotations if key in KOORDINATOR_KEYS or "runtimehook" in key.lower().replace("-", ""))
-    return {key: annotations[key] for key in keys}
+    """Only the annotations meant for us. The others can be large and can hold secrets, so they are never kept.
+
+    Of those that look like ours and are not, a few are kept, for a warning.
+    """
+    kept, unknown = {}, 0
+    for name in sorted(annotations):
+        if name.startswith(_PREFIXES) and (split_annotation(name) or name in (*KOORDINATOR_KEYS, STAMP_KEY)):
+            kept[name] = annotations[name]
+        elif unknown < MOST_UNKNOWN and "runtimehook" in name.lower().replace("-", ""):
+            kept[name], unknown = annotations[name], unknown + 1
+    return kept
 
 
-class Pod(Struct, frozen=True, omit_defaults=True, rename="camel"):
+class Pod(Struct, frozen=True, omit_defaults=True, rename="camel", dict=True):
     """One sandbox of a pod. `id` is the runtime's, and is empty until the sandbox exists."""
 
     id: str
@@ -152,7 +187,12 @@ class Pod(Struct, frozen=True, omit_defaults=True, rename="camel"):
     def own_cgroup(self) -> str:
         return self.cgroup_parent.removesuffix(PLAIN_PATH)
 
-    @property
+    @cached_property
+    def derived(self) -> dict[object, object]:
+        """Where other layers keep what they have worked out from this pod, so that it goes when the pod does."""
+        return {}
+
+    @cached_property
     def qos(self) -> Qos | None:
         """CRI has no QoS field, but kubelet names the pod's cgroup after the class."""
         match = _POD_CGROUP.search(self.cgroup_parent)
@@ -173,6 +213,23 @@ class Container(Struct, frozen=True, omit_defaults=True, rename="camel"):
     @classmethod
     def requested(cls, name: str, resources: Resources, container_id: str = "") -> "Container":
         return cls(name, resources, container_id, pinned=bool(resources.cpuset_cpus))
+
+
+def cpu_request(pod: Pod, resources: Resources) -> int:
+    """Millicores. Shares cannot express more than 256 CPUs, but in a Guaranteed pod the limit says the same."""
+    if resources.cpu_shares == MOST_SHARES and pod.qos is Qos.GUARANTEED and resources.cpu_quota > 0:
+        return resources.cpu_limit
+    return resources.cpu_request
+
+
+def share_pod_request(pod_request: int, own: Mapping[str, int], lasting: Collection[str]) -> dict[str, int]:
+    """Memory requests by container, where those that state none split what is left of a pod-level request.
+
+    `lasting` are those that run together: all but the init containers that finish.
+    """
+    left = max(pod_request - sum(own[name] for name in lasting), 0)
+    takers = {name for name in lasting if not own[name]}
+    return {name: left // len(takers) if name in takers else request for name, request in own.items()}
 
 
 def memory_request(pod: Pod, container: Container) -> int | None:
@@ -219,6 +276,8 @@ class SeenContainer(Struct, frozen=True):
     requested: Resources = Resources()
     spec: Resources = Resources()
     stamp: str = ""
+    # The stamp is not in the create request. NRI put it in the spec, or else containerd copied it from the pod.
+    stamp_in_spec_only: bool = False
 
 
 class ListedContainer(Struct, frozen=True):

@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from msgspec.structs import replace
@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.node import Node
 from runtimehook.model.quantity import UNLIMITED, amount_of
-from runtimehook.model.settings import NOTHING, Limits, Settings, Values
-from runtimehook.model.workload import Container, Pod, State
+from runtimehook.model.settings import NOTHING, Limits, Setting, Settings, Values
+from runtimehook.model.workload import Container, Figure, Pod, Qos, Resources, State
+from runtimehook.plan import _account as account
 from runtimehook.plan import _planning as planning
 from runtimehook.plan._changes import (
     AncestorChanged,
@@ -73,6 +74,9 @@ class Book:
         self._others: deque[Change] = deque()
         self._subscribers: defaultdict[type, list[Callable[[Any], None]]] = defaultdict(list)
         self._changing = False
+        self._unsummed: set[Sandbox] = set()
+        # The sandboxes to which a new config has not been applied yet.
+        self.outdated: dict[Sandbox, None] = {}
         self.configure(node, limits, policy)
 
     def subscribe(self, kind: type[C], subscriber: Callable[[C], None]) -> None:
@@ -80,11 +84,34 @@ class Book:
         self._subscribers[kind].append(subscriber)
 
     @publishing
-    def configure(self, node: Node, limits: Limits, policy: Policy) -> None:
+    def configure(self, node: Node, limits: Limits, policy: Policy, gradually: bool = False) -> None:
+        """With `gradually`, only the holders of grants are reviewed now, and the rest by `review_outdated`."""
         self.node, self.limits, self._policy = node, limits, policy
         self._budget.resize(amount_of(limits.memory_min_budget, node.memory or UNLIMITED))
         self.grants.configure(node, limits)
-        self._review(self.slots())
+        self.outdated = dict.fromkeys(self.sandboxes.values())
+        holders = dict.fromkeys(slot.sandbox for slot in members(self.grants.held))
+        self.review_outdated(holders if gradually else self.outdated)
+
+    @publishing
+    def review_outdated(self, sandboxes: Iterable[Sandbox]) -> None:
+        due = [sandbox for sandbox in sandboxes if sandbox in self.outdated]
+        for sandbox in due:
+            del self.outdated[sandbox]
+        self._review(slot for sandbox in due for slot in sandbox.slots.values())
+
+    @contextmanager
+    def undelivered(self) -> Iterator[None]:
+        """Changes in the block wait for `deliver`, or for the next change, so that a call can be answered first."""
+        self._changing = True
+        try:
+            yield
+        finally:
+            self._changing = False
+
+    @publishing
+    def deliver(self) -> None:
+        pass
 
     def slots(self) -> Iterator[Slot]:
         return (slot for sandbox in self.sandboxes.values() for slot in sandbox.slots.values())
@@ -103,6 +130,8 @@ class Book:
             draft.grant = self.grant(slot)
             if not slot.finished and (claim := claim_of(draft)) and len(draft.grant) < claim.count:
                 draft.shortage = self.grants.shortage(holder_of(slot, slot.settings), claim)
+            if self._supply.granted and not draft.grant:
+                draft.pod_cpus = self._pod_cpus(slot)
             slot.plan = self._plan(slot, draft)
         return slot.plan
 
@@ -131,6 +160,7 @@ class Book:
 
     def _deliver(self) -> None:
         """The one place from which subscribers are called."""
+        self._sum_up_all()
         while self._subscribers and (change := self._next_change()):
             for subscriber in self._subscribers[type(change)]:
                 with self._guard({"in": "subscriber"}):
@@ -139,6 +169,7 @@ class Book:
         self._others.clear()
 
     def _next_change(self) -> Change | None:
+        self._sum_up_all()
         if self._heard:
             heard, self._heard = self._heard, set()
             return Heard(heard)
@@ -156,6 +187,9 @@ class Book:
     def _with_request(self, sandbox: Sandbox, container: Container) -> Container:
         if sandbox.requests is not None:
             return replace(container, memory_request=sandbox.requests.get(container.name, 0))
+        others = (slot.run.container.resources for slot in sandbox.slots.values())
+        if sandbox.pod.qos is Qos.BURSTABLE and account.is_ephemeral(sandbox.pod, container.resources, others):
+            return replace(container, memory_request=0)
         earlier = sandbox.slots.get(container.name)
         return replace(container, memory_request=earlier.run.container.memory_request) if earlier else container
 
@@ -190,16 +224,19 @@ class Book:
         """Renews a slot's claims on the memory budget and on CPUs. Returns those whose share has changed."""
         if slot.run.state is State.REFUSED:
             return set()
-        slot.settings = settings or self._policy(slot.sandbox.pod, slot.run.container)
+        slot.settings = settings or self._settings(slot.sandbox, slot.run.container, slot.sandbox.account)
         draft, live = self._draft(slot, slot.settings, slot.run.container), slot.run.state.live
         present, pod_wide = self.holds(slot), is_pod_wide(slot.settings)
-        if present and not slot.finished and not pod_wide:
+        if present and pod_wide:
+            self.grants.claim(slot.sandbox, claim_of(draft))
+            self.grants.hand_over(slot, slot.sandbox)
+        elif present and not slot.finished:
             self.grants.claim(slot, claim_of(draft, live), confinement(draft))
         else:
             self.grants.release(slot)
-        if present and pod_wide:
-            self.grants.claim(slot.sandbox, claim_of(draft))
-        elif not any(is_pod_wide(other.settings) for other in slot.sandbox.slots.values()):
+        if self.grants.claims(slot.sandbox) and not any(
+            is_pod_wide(one.settings) for one in slot.sandbox.slots.values()
+        ):
             self.grants.release(slot.sandbox)
         share = None
         with self._guard(slot.log_fields()):
@@ -208,14 +245,78 @@ class Book:
             share = self._budget.covering(slot, share)
         return {slot} | self._budget.claim(slot, share)
 
-    def _review(self, slots: Iterable[Slot], already: Iterable[Slot] = ()) -> None:
-        for sandbox in self._renew(slots, already):
-            self._sum_up(sandbox)
+    def _settings(self, sandbox: Sandbox, container: Container, paid: account.Account) -> Settings:
+        asked = self._policy(sandbox.pod, container)
+        if not sandbox.overdrawn:
+            return asked
+        return account.held_to(paid, sandbox.overdrawn, sandbox.pod, container.resources, asked)
 
-    def _renew(self, slots: Iterable[Slot], already: Iterable[Slot]) -> set[Sandbox]:
-        """Renews these slots' claims, and marks everybody whom that affects. Returns whose sums may have changed."""
-        affected = set(already).union(*map(self._claim, slots)).union(members(self.grants.settle()))
-        summed = {slot.sandbox for slot in affected}
+    def _settings_if(self, sandbox: Sandbox, container: Container) -> Settings:
+        """The settings that a new or resized container would have."""
+        return self._settings(sandbox, container, self._account(sandbox, container))
+
+    def _account(self, sandbox: Sandbox, container: Container | None = None) -> account.Account:
+        """With `container` in place of the one of that name, if it is given."""
+        if not sandbox.overdrawn:
+            return sandbox.account
+        pod, slots = sandbox.pod, sandbox.slots
+        present = {
+            name: (slot.run.container, slot.run.state.live)
+            for name, slot in slots.items()
+            if not slot.finished and slot.run.state is not State.REFUSED
+        }
+        if container:
+            present[container.name] = container, True
+        found = [
+            account.Member(_first(slots.get(name), one), one.resources, self._policy(pod, one), live)
+            for name, (one, live) in present.items()
+        ]
+        return account.account_of(pod, sandbox.reported, sandbox.overdrawn, found)
+
+    def _overdraft(self, sandbox: Sandbox, container: Container | None = None) -> frozenset[Figure]:
+        """The figures in which the pod's containers, with this one, would newly exceed the sandbox's own."""
+        slots = [slot for slot in sandbox.slots.values() if slot.run.state.live or slot in self.grants.held]
+        if any(slot.first is None for slot in slots):
+            return frozenset()
+        present = {slot.name: slot.run.container for slot in slots if slot.run.state.live or container}
+        if container:
+            present[container.name] = container
+        # The sandbox's resources are of the time of its making, unless a resize has been reported since.
+        parts = [
+            one.resources if sandbox.reported else _first(sandbox.slots.get(name), one) for name, one in present.items()
+        ]
+        return account.overdrawn(sandbox.pod, sandbox.reported or sandbox.pod.resources, parts) - sandbox.overdrawn
+
+    def _overdraw(self, sandbox: Sandbox, container: Container | None = None) -> None:
+        if figures := self._overdraft(sandbox, container):
+            sandbox.overdrawn |= figures
+            sandbox.account = self._account(sandbox)
+            self._review(sandbox.slots.values())
+
+    def _pod_cpus(self, slot: Slot) -> CpuSet:
+        """The pod's exclusive CPUs, for a container that has no CPU time of its own to spend elsewhere."""
+        sandbox, ask = slot.sandbox, slot.settings.asks.get(Setting.CPUSET)
+        if ask and (ask.wish or ask.refusal):
+            return EMPTY
+        if sandbox.account.all_exclusive:
+            return self.grants.held[sandbox] if self.grants.met(sandbox) else EMPTY
+        if sandbox.pod.qos is Qos.GUARANTEED and account.is_ephemeral(sandbox.pod, slot.run.container.resources, ()):
+            return CpuSet.union(self.grants.held[one] for one in sandbox.slots.values() if self.grants.met(one))
+        return EMPTY
+
+    def _claim_all(self, slots: Iterable[Slot]) -> set[Slot]:
+        """In an overdrawn pod, a change to one container can change every other's part."""
+        due = dict.fromkeys(slots)
+        for sandbox in {slot.sandbox for slot in due if slot.sandbox.overdrawn}:
+            if (new := self._account(sandbox)) != sandbox.account:
+                sandbox.account = new
+                due |= dict.fromkeys(sandbox.slots.values())
+        return set().union(*map(self._claim, due))
+
+    def _review(self, slots: Iterable[Slot], already: Iterable[Slot] = ()) -> None:
+        """Renews these slots' claims, and marks everybody whom that affects."""
+        affected = self._claim_all(slots).union(already, members(self.grants.settle()))
+        self._unsummed.update(slot.sandbox for slot in affected)
         if self.grants.supply != self._supply:
             # Only cpusets follow the shared pool, and no ancestor depends on those.
             self._supply = self.grants.supply
@@ -225,11 +326,26 @@ class Book:
             slot.plan = None
             self.dirty_records.add(slot.sandbox.pod.id)
         self.dirty_slots |= affected
-        return summed
 
-    def _sum_up(self, sandbox: Sandbox) -> None:
-        live = [slot for slot in sandbox.slots.values() if slot.run.state.live]
-        self.ancestors.update(sandbox, [(slot.run, self.wanted(slot)) for slot in live])
+    def _sum_up_all(self) -> None:
+        while self._unsummed:
+            sandbox = self._unsummed.pop()
+            live = {slot: self.wanted(slot) for slot in sandbox.slots.values() if slot.run.state.live}
+            granted = CpuSet.union(map(self.grant, live)) if self._supply.granted else EMPTY
+            may_lift = not granted or not any(_only_pod_bounds(slot, live[slot], granted) for slot in live)
+            self.ancestors.update(sandbox, [(slot.run, wanted) for slot, wanted in live.items()], may_lift)
+
+
+def _first(slot: Slot | None, container: Container) -> Resources:
+    return slot.first if slot and slot.first else container.resources
+
+
+def _only_pod_bounds(slot: Slot, wanted: Values, granted: CpuSet) -> bool:
+    """Whether nothing but its pod's quota holds a container to what the pod pays for."""
+    if wanted.cpuset and wanted.cpuset <= granted:
+        return False
+    unlimited = slot.run.container.resources.quota == UNLIMITED and wanted.cpu_quota is None
+    return unlimited or slot.sandbox.account.cpu_limit > 0
 
 
 def holder_of(slot: Slot, settings: Settings) -> Slot | Sandbox:

@@ -37,20 +37,27 @@ class Recovery(Tracking):
                 self.dirty_slots.add(slot)
             slot.recalled = False
         if suspects is not None:
+            self._sum_up_all()
             self.ancestors.inherit(suspects)
 
     @publishing
     def adopt(self, found: list[tuple[Sandbox, Recollection]]) -> list[Slot]:
         """Takes in containers whose making or latest update we did not see."""
         memories: dict[Slot, Recollection] = {}
+        siblings: list[Slot] = []
         for sandbox, memory in found:
             slot = sandbox.slots.get(memory.run.container.name) or Slot(sandbox, memory.run)
             self._end_moves(slot.run, applied=False)
-            slot.previous = None
+            slot.previous, slot.first = None, slot.first or memory.first
             slot.recalled = memory.known and not self.grants.is_open
             memory.run.container = self._with_request(sandbox, memory.run.container)
             self._begin(slot, memory.run)
             memories[slot] = memory
+        for sandbox in {slot.sandbox for slot in memories}:
+            sandbox.overdrawn |= self._overdraft(sandbox)
+            if (paid := self._account(sandbox)) != sandbox.account:
+                sandbox.account = paid
+                siblings += (slot for slot in sandbox.slots.values() if slot not in memories)
         # The ledger knows better than the spec what a container holds that has claimed before.
         claimed = {holder for slot in memories for holder in (slot, slot.sandbox) if self.grants.claims(holder)}
         affected: set[Slot] = set()
@@ -67,11 +74,29 @@ class Recovery(Tracking):
         for slot in memories:
             if slot.run.progress.before_update is not None:
                 self.grants.begin(holder_of(slot, slot.settings))
-        self._review((), affected)
+        self._review(siblings, affected)
         for slot, memory in memories.items():
             memory.attribute(self.kubelet_values(slot), self.wanted(slot))
-        self._review(memories)
+        self._review([slot for slot, memory in memories.items() if memory.moved_on])
         return list(memories)
+
+    @publishing
+    def confirm(self, slot: Slot, seen: SeenContainer) -> bool:
+        """Takes a description that says what the ledger knew. Returns False if it says anything else."""
+        run = slot.run
+        same_state = seen.state is run.state or (seen.state, run.state) == (State.CREATED, State.STARTING)
+        if not same_state or run.progress.before_update is not None:
+            return False
+        if seen.spec.values() != run.container.resources.values() | run.sent:
+            return False
+        hidden = seen.requested.unified.keys() - run.container.resources.unified.keys()
+        if hidden and seen.stamp_in_spec_only:
+            return False  # kubelet sent values that NRI did not show us
+        run.described = True
+        if slot.first is None:
+            slot.first = Recollection(slot.sandbox.pod, seen, None, records_lost=False).first
+            self._overdraw(slot.sandbox)
+        return self._step(slot, Step.DESCRIBED)
 
     @publishing
     def described(self, slot: Slot, seen: SeenContainer, record: ContainerRecord) -> Recollection:

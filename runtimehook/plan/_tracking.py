@@ -7,11 +7,12 @@ from msgspec.structs import replace
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import Refused
 from runtimehook.model.settings import Setting, Values
-from runtimehook.model.workload import Resources, State
+from runtimehook.model.workload import Resources, State, cpu_request
+from runtimehook.plan._account import outgrows
 from runtimehook.plan._book import Book, holder_of, publishing
 from runtimehook.plan._changes import CameLate, PhaseChanged, Resized, ResizeRefused
 from runtimehook.plan._updates import TRANSITIONS, Phase, Step, advance
-from runtimehook.plan.slots import Run, Slot
+from runtimehook.plan.slots import Run, Sandbox, Slot
 
 
 class Tracking(Book):
@@ -20,10 +21,12 @@ class Tracking(Book):
         if not (self.grant(slot) and Setting.CPUSET in slot.settings.require and self.limits.enforce):
             return
         container = slot.run.container
-        if Setting.CPUSET in self.plan(slot).refusals() and resources.cpu_request <= container.resources.cpu_request:
+        pod = slot.sandbox.pod
+        grows = cpu_request(pod, resources) > cpu_request(pod, container.resources)
+        if Setting.CPUSET in self.plan(slot).refusals() and not grows:
             return  # it is short of CPUs already, and this resize does not make that worse
         container = replace(container, resources=resources)
-        outcome = self._try(slot, self._policy(slot.sandbox.pod, container), container).outcomes[Setting.CPUSET]
+        outcome = self._try(slot, self._settings_if(slot.sandbox, container), container).outcomes[Setting.CPUSET]
         if outcome.state != "given":
             raise Refused({Setting.CPUSET: outcome.reason})
 
@@ -36,18 +39,36 @@ class Tracking(Book):
     @publishing
     def begin_resize(self, slot: Slot, asked: Resources) -> None:
         """Checks and claims in one step. Both the old and the new values stay claimed until `end_resize`."""
-        before = slot.run.container.resources
+        sandbox, before = slot.sandbox, slot.run.container.resources
         resources = before.updated(asked)
-        try:
-            self.check_resize(slot, resources)
-        except Refused as refusal:
-            self._others.append(ResizeRefused(slot, first=not slot.waiting_resize))
-            self._set_waiting(slot, f"a resize to {resources.cpu_request}m of CPU waits: {refusal}")
-            raise
+        self.review_outdated([sandbox])
+        if sandbox.reported and (
+            resources.cpu_quota > before.cpu_quota or resources.memory_limit > before.memory_limit
+        ):
+            if outgrows(sandbox.pod, sandbox.reported, resources):
+                sandbox.reported = None  # we missed a later report, or refused it
+            else:
+                self._overdraw(sandbox, replace(slot.run.container, resources=resources))
+        self._check_or_wait(slot, resources, cpu_request(sandbox.pod, resources))
         self._step(slot, Step.RESIZE_BEGAN, before_update=before)
         self.grants.begin(holder_of(slot, slot.settings))
         self.resize(slot, resources)
         self._others.append(Resized(slot.sandbox))
+
+    @publishing
+    def resize_pod(self, sandbox: Sandbox, resources: Resources) -> None:
+        """kubelet is resizing the pod's own cgroup. Raises Refused if a required grant could not follow."""
+        before, sandbox.reported = sandbox.reported, (sandbox.reported or sandbox.pod.resources).updated(resources)
+        try:
+            for slot in sandbox.slots.values() if self.grants.met(sandbox) else ():
+                if holder_of(slot, slot.settings) is sandbox:
+                    self._check_or_wait(slot, slot.run.container.resources, cpu_request(sandbox.pod, resources))
+        except Refused:
+            sandbox.reported = before
+            raise
+        self.dirty_records.add(sandbox.pod.id)
+        self._review(sandbox.slots.values())
+        self._others.append(Resized(sandbox))
 
     @publishing
     def offer_resize(self, slot: Slot) -> Values:
@@ -150,7 +171,7 @@ class Tracking(Book):
         run.changed |= values.settings()
         self.dirty_records.add(slot.sandbox.pod.id)
         if quota_moved:
-            self._sum_up(slot.sandbox)
+            self._unsummed.add(slot.sandbox)
 
     @publishing
     def note_verified(self, slot: Slot) -> None:
@@ -185,6 +206,14 @@ class Tracking(Book):
         restored = self.kubelet_values(slot).only(run.changed)
         return bool(run.changed) and (run.state is State.RUNNING or run.sent.only(run.changed) != restored)
 
+    def _check_or_wait(self, slot: Slot, resources: Resources, millicores: int) -> None:
+        try:
+            self.check_resize(slot, resources)
+        except Refused as refusal:
+            self._others.append(ResizeRefused(slot, first=not slot.waiting_resize))
+            self._set_waiting(slot, f"a resize to {millicores}m of CPU waits: {refusal}")
+            raise
+
     def _step(self, slot: Slot, step: Step, **carried: object) -> bool:
         """Feeds the update machine. Returns whether it took the step."""
         self._hear_of(slot)
@@ -201,7 +230,7 @@ class Tracking(Book):
     def _roll_back(self, slot: Slot, before: Resources) -> set[Slot]:
         """Gives a slot the values and the very CPUs that it had before a resize."""
         slot.run.container = replace(slot.run.container, resources=before)
-        affected = self._claim(slot)
+        affected = self._claim_all([slot])
         self.grants.abort(holder_of(slot, slot.settings))
         return affected
 
@@ -216,4 +245,4 @@ class Tracking(Book):
         if reason != slot.waiting_resize:
             slot.waiting_resize = reason
             self.dirty_records.add(slot.sandbox.pod.id)
-            self._sum_up(slot.sandbox)
+            self._unsummed.add(slot.sandbox)

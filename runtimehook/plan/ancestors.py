@@ -48,7 +48,7 @@ def _quota(rate: int, period: int) -> int:
     return UNLIMITED if rate >= UNLIMITED else ceil_div(rate * period, _SECOND)
 
 
-def _bandwidth(sandbox: Sandbox, runs: list[tuple[Run, Values]]) -> _Bandwidth:
+def _bandwidth(sandbox: Sandbox, runs: list[tuple[Run, Values]], may_lift: bool) -> _Bandwidth:
     quota = kubelets = burst = 0
     raised = False
     for run, wanted in runs:
@@ -61,9 +61,14 @@ def _bandwidth(sandbox: Sandbox, runs: list[tuple[Run, Values]]) -> _Bandwidth:
         ours = max(
             _rate(v.cpu_quota, v.cpu_period or original.period) if v.cpu_quota else own for v in (wanted, run.sent)
         )
+        if ours == UNLIMITED and not may_lift:
+            ours = own
         raised |= ours > own
         quota, kubelets = quota + ours, kubelets + own
-    declared = sandbox.pod.resources
+    if paid := sandbox.account.cpu_limit * _SECOND // 1000:
+        # Each container that inherits the pod's limit has the whole of it, so their sum is not the pod's.
+        quota, kubelets = UNLIMITED if quota >= UNLIMITED else paid + max(quota - kubelets, 0), paid
+    declared = sandbox.reported or sandbox.pod.resources
     limited = all(one.quota != UNLIMITED for one in (declared, *(run.container.resources for run, _ in runs)))
     waiting = any(slot.waiting_resize for slot in sandbox.slots.values())
     return _Bandwidth(quota, raised, kubelets, _rate(declared.quota, declared.period), burst, limited, waiting)
@@ -116,8 +121,8 @@ class Ancestors:
         self._inherited = self.paths()
         self.dirty |= self._inherited
 
-    def update(self, sandbox: Sandbox, runs: list[tuple[Run, Values]]) -> None:
-        """Takes what a sandbox's live containers are to have."""
+    def update(self, sandbox: Sandbox, runs: list[tuple[Run, Values]], may_lift: bool = True) -> None:
+        """Takes what a sandbox's live containers are to have. Without `may_lift`, the pod keeps a quota."""
         shares = {
             (path, setting): size
             for setting in PROTECTIONS
@@ -137,7 +142,7 @@ class Ancestors:
         path = pod_cgroup(sandbox)
         if path is None or (not runs and self._pods.get(path, (None,))[0] is not sandbox):
             return  # an earlier sandbox of a pod shares its cgroup with the present one
-        old, new = self._pods.pop(path, None), _bandwidth(sandbox, runs)
+        old, new = self._pods.pop(path, None), _bandwidth(sandbox, runs, may_lift)
         if runs:
             self._pods[path] = sandbox, new
         if (old is None or old[1] != new) and (new.raised or new.burst or path in self._holdings):

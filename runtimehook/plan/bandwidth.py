@@ -1,9 +1,16 @@
 """A container's CFS shares, quota, period and burst."""
 
+from runtimehook.model._wishes import PodCpus
 from runtimehook.model.quantity import UNLIMITED, Percent
 from runtimehook.model.settings import Cause, Setting
 from runtimehook.model.workload import MIN_QUOTA, quota_for
 from runtimehook.plan.draft import Draft
+
+
+def _has_smaller_limit(draft: Draft) -> bool:
+    """A container that shares its pod's grant keeps a limit of its own that is less than the whole."""
+    ask = draft.settings.asks[Setting.CPUSET]
+    return isinstance(ask.wish, PodCpus) and draft.container.resources.cpu_limit < ask.wish.count * 1000
 
 
 def give_bandwidth(draft: Draft) -> None:
@@ -15,7 +22,7 @@ def give_bandwidth(draft: Draft) -> None:
     if isinstance(millicores, int) and not (draft.placed and draft.settings.asks[Setting.CPU_QUOTA].gives_way):
         quota = UNLIMITED if millicores == UNLIMITED else quota_for(millicores, original.period)
         draft.give(Setting.CPU_QUOTA, quota)
-    elif draft.placed and not draft.obstacle(Setting.CPU_QUOTA):
+    elif draft.placed and not draft.obstacle(Setting.CPU_QUOTA) and not _has_smaller_limit(draft):
         # Its CPUs are its limit. A quota of the same size would still throttle it now and then.
         quota = UNLIMITED
         draft.imply(Setting.CPU_QUOTA, quota, "exclusive CPUs" if draft.grant else "the scheduler's cpuset")
@@ -33,7 +40,7 @@ def give_bandwidth(draft: Draft) -> None:
     burst = draft.wish(Setting.CPU_BURST)
     if not isinstance(burst, Percent):
         return
-    if draft.grant and draft.placed:
+    if draft.grant and draft.placed and not _has_smaller_limit(draft):
         draft.skip(Setting.CPU_BURST, "exclusive CPUs need no burst")
     elif quota == UNLIMITED:
         draft.skip(Setting.CPU_BURST, "there is no quota to burst above")

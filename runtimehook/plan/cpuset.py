@@ -1,10 +1,12 @@
 """Which CPUs and memory nodes a container gets."""
 
+from runtimehook.model._wishes import PodCpus
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import no_such_pool
 from runtimehook.model.node import Node, Placement
 from runtimehook.model.quantity import show_bytes
 from runtimehook.model.settings import Bound, Cause, Keyword, Pool, Setting, Settings
+from runtimehook.model.workload import cpu_request
 from runtimehook.plan.draft import Draft
 from runtimehook.plan.grants import Claim
 
@@ -22,7 +24,7 @@ def usable_mems(node: Node, placement: Placement | None) -> CpuSet:
 def is_pod_wide(settings: Settings) -> bool:
     """Whether the grant that is asked for is one that all the pod's containers share."""
     ask = settings.asks.get(Setting.CPUSET)
-    return ask is not None and isinstance(ask.wish, Bound) and ask.wish.exclusive
+    return ask is not None and (isinstance(ask.wish, PodCpus) or (isinstance(ask.wish, Bound) and ask.wish.exclusive))
 
 
 def asks_for_grant(settings: Settings) -> bool:
@@ -44,7 +46,9 @@ def claim_of(draft: Draft, live: bool = True) -> Claim | None:
     if isinstance(wish, Bound):
         # With no CPU usable but its own, it gets exactly those or nothing. The scheduler's word is not preempted.
         return Claim(len(wish.cpus), wish.cpus & usable, settings.priority, required=True, exact=True)
-    count = draft.container.resources.cpu_request // 1000
+    if isinstance(wish, PodCpus):
+        return Claim(wish.count, usable, wish.priority, wish.required)
+    count = cpu_request(draft.pod, draft.container.resources) // 1000
     return Claim(count, usable, settings.priority, Setting.CPUSET in settings.require, live)
 
 
@@ -73,13 +77,18 @@ def give_cpus(draft: Draft) -> None:
     elif isinstance(wish, Bound) and (draft.node.no_grants or not wish.exclusive or not wish.cpus <= usable):
         _give_list(draft, wish.cpus, usable, draft.node.no_grants if wish.exclusive else "")
         draft.placed = Setting.CPUSET in draft.values
-    elif wish is Keyword.EXCLUSIVE and draft.node.no_grants:
+    elif (wish is Keyword.EXCLUSIVE or isinstance(wish, PodCpus)) and draft.node.no_grants:
         draft.refuse(Setting.CPUSET, draft.node.no_grants, Cause.UNSUPPORTED)
-    elif wish is Keyword.EXCLUSIVE or isinstance(wish, Bound):
+    elif wish is Keyword.EXCLUSIVE or isinstance(wish, Bound | PodCpus):
         _give_grant(draft)
     elif wish is Keyword.SHARED:
         draft.give(Setting.CPUSET, shared)
-    if granted and Setting.CPUSET not in draft.values and not draft.obstacle(Setting.CPUSET):
+    if Setting.CPUSET in draft.values or not granted or draft.obstacle(Setting.CPUSET):
+        return
+    if draft.pod_cpus:
+        draft.outcomes.pop(Setting.CPUSET, None)
+        draft.imply(Setting.CPUSET, draft.pod_cpus, "its pod's exclusive CPUs")
+    else:
         draft.imply(Setting.CPUSET, shared | draft.grant, "the shared pool")
 
 

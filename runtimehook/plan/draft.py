@@ -37,6 +37,8 @@ class Draft:
     placed: bool = False
     values: dict[Setting, Value] = field(default_factory=dict)
     outcomes: dict[Setting, Outcome] = field(default_factory=dict)
+    # Its pod's exclusive CPUs, where the pod pays for no others that it could run on.
+    pod_cpus: CpuSet = EMPTY
 
     @property
     def memory_limit(self) -> int:

@@ -128,6 +128,14 @@ class Grants(Generic[K]):
     def claimed(self, key: K) -> CpuSet:
         return self.held.get(key, EMPTY) | self._pending.get(key, _SETTLED).kept
 
+    def hand_over(self, key: K, heir: K) -> None:
+        """The holder has gone, and its CPUs go to another claimant before anybody else can have them."""
+        cpus = self.held.get(key, EMPTY)
+        self.release(key)
+        if cpus and heir in self._claims:
+            self._hold(heir, self.held.get(heir, EMPTY) | cpus)
+            self._due = True
+
     def release(self, key: K) -> None:
         """The holder has gone."""
         self.claim(key, None)

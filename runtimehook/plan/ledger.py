@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from runtimehook.model.cpuset import EMPTY
 from runtimehook.model.errors import Refused
 from runtimehook.model.node import V2, Cgroup, Node, Placement, Topology
+from runtimehook.model.records import PodRecord
 from runtimehook.model.settings import NOTHING, Setting, Settings
 from runtimehook.model.workload import PLAIN_PATH, Container, Pod, Resources, State
 from runtimehook.plan._book import Guard as Guard
@@ -49,12 +50,14 @@ class Ledger(Recovery):
         return sandbox
 
     @publishing
-    def found_sandbox(self, pod: Pod, placement: Placement | None, repaired: bool) -> None:
+    def found_sandbox(self, pod: Pod, placement: Placement | None, record: PodRecord | None) -> None:
         """The runtime lists a sandbox that we did not see being made."""
         sandbox = self.add_sandbox(pod)
         if placement:
             self.place(sandbox, placement)
-        if repaired:
+        if record:
+            sandbox.overdrawn, sandbox.reported = record.overdrawn, record.reported
+        if record and record.repaired:
             self.repair(sandbox)
 
     @publishing
@@ -76,6 +79,7 @@ class Ledger(Recovery):
     @publishing
     def drop_sandbox(self, sandbox: Sandbox) -> None:
         del self.sandboxes[sandbox.pod.id]
+        self.outdated.pop(sandbox, None)
         self._heard.add(sandbox.pod.id)
         self.dirty_records.add(sandbox.pod.id)
         self._drop(list(sandbox.slots.values()))
@@ -100,8 +104,27 @@ class Ledger(Recovery):
         settings = self._policy(pod, Container(name, _ONE_CPU))
         return settings.asks.keys() & settings.require if self.limits.enforce else set()
 
+    def may_have_finished(self, sandbox: Sandbox, container: Container) -> list[Slot]:
+        """The pod's containers that a create may show to be finished init containers, where that matters.
+
+        CRI does not say which those are. They have succeeded when a new name comes. When kubelet runs all of a pod's
+        containers again, the sign is a name that has finished before, or that the pod could not otherwise afford.
+        """
+        others = [slot for slot in sandbox.slots.values() if slot.name != container.name and not slot.finished]
+        if others and self._overdraft(sandbox, container):
+            return [slot for slot in others if slot.run.state.live or self.grant(slot)]
+        own = sandbox.slots.get(container.name)
+        begins = own is None or own.finished or own.run.state in _NEVER_RAN
+        return [slot for slot in others if slot in self.grants.held] if begins else []
+
+    def is_overdrawn_with(self, slot: Slot) -> bool:
+        """Whether the pod cannot afford this container's grant beside those that run."""
+        return bool(self._overdraft(slot.sandbox, slot.run.container))
+
     def runs_short(self, sandbox: Sandbox, container: Container, settings: Settings) -> bool:
         """Whether a new container would wait for exclusive CPUs, or take them from another."""
+        if not asks_for_grant(settings):
+            return False
         slot = sandbox.slots.get(container.name) or Slot(sandbox, Run(container, State.REFUSED))
         claim = claim_of(self._draft(slot, settings, container))
         return claim is not None and not self.grants.fits(holder_of(slot, settings), claim)
@@ -113,14 +136,18 @@ class Ledger(Recovery):
         """Begins a new run of a slot. `finished` are the pod's init containers. A refusal costs nobody anything."""
         slot = sandbox.slots.get(container.name) or Slot(sandbox, Run(container, State.REFUSED))
         self._hear_of(slot)
+        self._heard.add(sandbox.pod.id)
         self._end_moves(slot.run, applied=False)
         container = self._with_request(sandbox, container)
-        settings = self._policy(sandbox.pod, container)
         for done in finished:
             done.finished = True
             sandbox.inherited |= self.grants.held.get(done, EMPTY)
             self.grants.release(done)
-        inherited = sandbox.inherited if slot.run.state in _NEVER_RAN else EMPTY
+        if sandbox in self.outdated:
+            self.review_outdated([sandbox])
+        self._overdraw(sandbox, container)
+        settings = self._settings_if(sandbox, container)
+        inherited = sandbox.inherited if slot.finished or slot.run.state in _NEVER_RAN else EMPTY
         if settings.require and self.limits.enforce:
             trial = self._try(slot, settings, container, inherited)
             if unmet := {key: why for key, why in trial.refusals().items() if key in settings.require}:
@@ -135,14 +162,13 @@ class Ledger(Recovery):
             self.grants.begin(slot)  # the create may fail, and then the earlier run keeps its CPUs
         self._begin(slot, Run(container, State.CREATING))
         slot.run.progress, slot.run.described, slot.waiting_resize = Progress(Phase.CREATING), described, ""
-        affected = self._claim(slot, settings)
+        slot.first = slot.first or container.resources
+        affected = self._claim_all([slot]) if sandbox.overdrawn else self._claim(slot, settings)
         if self.grants.claims(holder := holder_of(slot, settings)):
             self.grants.serve(holder, inherited)
-        touched = self._renew(finished, affected)
+        self._review(finished, affected)
         slot.run.sent = self.wanted(slot)
         slot.run.changed = slot.run.sent.settings()
-        for one in touched:
-            self._sum_up(one)
         return slot
 
     @publishing

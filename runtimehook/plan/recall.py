@@ -17,7 +17,7 @@ from runtimehook.plan.slots import Run
 
 class Recollection:
     def __init__(self, pod: Pod, seen: SeenContainer, record: ContainerRecord | None, records_lost: bool) -> None:
-        stamp = _stamp(pod, seen)
+        stamp = believed_stamp(pod, seen)
         created = stamp.original if stamp else seen.requested
         self.spec = seen.spec.values()
         # A reply that never reached the runtime leaves a record of values of which the spec has none.
@@ -34,6 +34,8 @@ class Recollection:
         request = record.container.memory_request if record else stamp.memory_request if stamp else None
         self.run = Run(Container(seen.name, original, seen.id, bool(created.cpuset_cpus), request), seen.state)
         self.run.described = True
+        self.first: Resources | None = (record.first if record else None) or (stamp.first if stamp else None) or created
+        self.moved_on = False  # kubelet's values are not what they were thought to be
         self._granted = record.grant if record else stamp.grant if stamp else EMPTY
         # Of a container that has exited. With no record, one that succeeded is taken for an init container.
         self.keeps_grant = bool(self._granted and (record or seen.exit_code))
@@ -48,7 +50,7 @@ class Recollection:
         spec = resources.updated(Resources.carrying(record.sent))
         memory = cls(pod, SeenContainer(container.id, pod.id, container.name, state, spec=spec), record, False)
         run = memory.run
-        run.container, run.described = container, False
+        run.container, run.described, memory.first = container, False, record.first
         if state.live:
             run.cgroup = record.cgroup
             # The earlier daemon may have stopped in the middle of a resize, with the old and the new CPUs on record.
@@ -90,17 +92,38 @@ class Recollection:
         run.sent = self.spec.only(ours)
         run.changed = frozenset(ours) | (changed - theirs)  # a write that was cut off, or a burst on v1, is in no spec
         updated = run.container.resources.updated(Resources.carrying(self.spec.only(theirs)))
+        self.moved_on = updated != run.container.resources
         run.container = replace(run.container, resources=updated)
 
 
-def _stamp(pod: Pod, seen: SeenContainer) -> Stamp | None:
-    # containerd can be set to copy a pod's annotations to its containers, and a tenant writes those.
-    if not seen.stamp or pod.annotations.get(STAMP_KEY) == seen.stamp:
-        return None
+def believed_stamp(pod: Pod, seen: SeenContainer) -> Stamp | None:
+    """The container's stamp, if a daemon wrote it for this container.
+
+    containerd can be set to copy a pod's annotations into its containers' specs, and a tenant writes those.
+    """
     try:
-        return decode(seen.stamp, Stamp)
+        stamp = decode(seen.stamp, Stamp) if seen.stamp else None
     except InvalidValue:
         return None
+    if stamp is None or stamp.id:
+        return stamp if stamp and stamp.id == seen.id else None
+    if pod.annotations.get(STAMP_KEY) == seen.stamp:
+        return None
+    return stamp if not seen.stamp_in_spec_only or _borne_out(stamp, seen) else None
+
+
+def _borne_out(stamp: Stamp, seen: SeenContainer) -> bool:
+    """Earlier releases put no id in a stamp. Theirs has kubelet's true request, and the spec shows the edit."""
+    requested, spec = seen.requested.values(), seen.spec.values()
+    if replace(stamp.original, unified={}) != replace(seen.requested, unified={}) or stamp.first:
+        return False
+    if stamp.memory_request and not (spec.memory_min or spec.memory_low or spec.memory_high):
+        return False
+    edited = {setting for setting in stamp.values.settings() if spec.get(setting) != requested.get(setting)}
+    resized = (spec.cpu_shares, spec.memory_limit) != (requested.cpu_shares, requested.memory_limit)
+    if resized and seen.requested.cpu_request and spec.cpu_quota != UNLIMITED:
+        edited -= {Setting.CPU_QUOTA, Setting.CPU_SHARES, Setting.MEMORY_LIMIT}  # kubelet may have changed these
+    return bool(edited)
 
 
 def without_replay(asked: Resources, last_reply: str, original: Resources) -> tuple[Resources, frozenset[Setting]]:

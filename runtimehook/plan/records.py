@@ -10,7 +10,9 @@ def pod_record(ledger: Ledger, pod_id: str) -> PodRecord | None:
     if sandbox is None:
         return None
     containers = tuple(container_record(ledger, slot) for slot in sandbox.slots.values())
-    return PodRecord(1, sandbox.pod, sandbox.placement, containers, sandbox.repaired)
+    return PodRecord(
+        1, sandbox.pod, sandbox.placement, containers, sandbox.repaired, sandbox.overdrawn, sandbox.reported
+    )
 
 
 def container_record(ledger: Ledger, slot: Slot) -> ContainerRecord:
@@ -29,6 +31,6 @@ def container_record(ledger: Ledger, slot: Slot) -> ContainerRecord:
         cgroup=run.cgroup,
         grant=ledger.claimed(slot),
         late=run.late,
-        rules=dict(settings.rules),
         waiting_resize=slot.waiting_resize,
+        first=slot.first if slot.first != run.container.resources else None,
     )

@@ -7,7 +7,8 @@ from operator import attrgetter
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.node import Cgroup, Placement
 from runtimehook.model.settings import NOTHING, Setting, Settings, Values
-from runtimehook.model.workload import Container, Pod, Resources, State
+from runtimehook.model.workload import Container, Figure, Pod, Resources, State
+from runtimehook.plan._account import Account
 from runtimehook.plan._updates import Progress
 from runtimehook.plan.draft import Plan
 
@@ -85,6 +86,10 @@ class Sandbox:
     requests_due: float | None = None
     # The CPUs of its finished init containers, which its later containers get first.
     inherited: CpuSet = EMPTY
+    # See `_account`. `reported` are its resources after a pod-level resize.
+    overdrawn: frozenset[Figure] = frozenset()
+    reported: Resources | None = None
+    account: Account = field(default_factory=Account)
 
 
 @dataclass(eq=False, slots=True)
@@ -106,6 +111,8 @@ class Slot:
     recalled: bool = False
     # Why the resize that kubelet keeps retrying is refused; empty when none is.
     waiting_resize: str = ""
+    # kubelet's values at its first create, of which the sandbox's own are the sum. None: not known yet.
+    first: Resources | None = None
 
     @property
     def name(self) -> str:

@@ -5,13 +5,15 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import partial
+from functools import cached_property, partial
+from itertools import islice
 from typing import TypeVar
 
 from runtimehook.model._wishes import flag, one_of
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.errors import InvalidValue, no_such_pool, quote
 from runtimehook.model.quantity import Amount, Percent, parse_memory, parse_percent
+from runtimehook.model.records import RuleRecord
 from runtimehook.model.settings import PROTECTIONS, Ask, Limits, Pool, Setting
 from runtimehook.model.workload import Pod, Qos
 from runtimehook.policy import document, vocabulary
@@ -60,6 +62,17 @@ class Match:
     containers: Globs = ANY
     qos_classes: tuple[Qos, ...] = ()
 
+    @classmethod
+    def of_record(cls, record: RuleRecord) -> "Match":
+        labels = {key: Globs.of(*patterns) for key, patterns in record.labels.items()}
+        return cls(Globs.of(*record.namespaces), labels, Globs.of(*record.containers), record.qos_classes)
+
+    def takes(self, pod: Pod) -> bool:
+        """Whether it matches the pod, whatever the container. The same as `miss`, without the cost of the words."""
+        if not self.namespaces.regex.match(pod.namespace) or (self.qos_classes and pod.qos not in self.qos_classes):
+            return False
+        return all(key in pod.labels and pod.labels[key] in wanted for key, wanted in self.labels.items())
+
     def miss(self, pod: Pod, container: str | None) -> str:
         """The first key that does not match, and why; empty when all do. None stands for any container."""
         if pod.namespace not in self.namespaces:
@@ -97,7 +110,7 @@ class Allowance:
     beyond_request: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Config:
     limits: Limits = _DEFAULT_LIMITS
     allowances: tuple[Allowance, ...] = (Allowance(),)
@@ -108,13 +121,30 @@ class Config:
     def mode(self) -> str:
         return "enforce" if self.limits.enforce else "observe"
 
+    @cached_property
+    def matches(self) -> dict[str, Match]:
+        return {rule.name: rule.match for rule in self.rules}
+
+    @cached_property
+    def rule_records(self) -> tuple[RuleRecord, ...]:
+        return tuple(
+            RuleRecord(
+                name,
+                match.namespaces.patterns,
+                {key: globs.patterns for key, globs in match.labels.items()},
+                match.containers.patterns,
+                match.qos_classes,
+            )
+            for name, match in self.matches.items()
+        )
+
     def observing(self) -> "Config":
         return replace(self, limits=replace(self.limits, enforce=False))
 
 
 def parse(data: bytes) -> Config:
     """Raises DocumentError at the first fault."""
-    documents = document.load(data)
+    documents = list(islice(document.stream(data), 2))
     if len(documents) > 1:
         raise documents[1].error("a second document begins here; keep the config in one, without '---' between")
     top = documents[0].fields(_TOP_KEYS) if documents else {}
@@ -146,7 +176,8 @@ def warnings(config: Config) -> list[DocumentError]:
     found = []
     for rule in config.rules:
         generous = [str(key) for key, ask in rule.asks.items() if vocabulary.may_exceed_request(key, ask.wish)]
-        generous += ["priority"] * ((rule.priority or 0) > 0)
+        if (rule.priority or 0) > 0:
+            generous.append("priority")
         generous_keys = "ignore" if rule.ignore else ", ".join(generous)
         if generous_keys and "*" in rule.match.namespaces.patterns:
             problem = (

@@ -15,6 +15,7 @@ from runtimehook.model.errors import InvalidValue, quote, suggest
 MAX_BYTES = 8 * 1024 * 1024
 MAX_DEPTH = 64
 MAX_VALUES = 500_000  # counted with every alias expanded
+MAX_DOCUMENTS = 20_000
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
 _PASTED = {
@@ -84,13 +85,16 @@ class Entry:
 
 def load(data: bytes) -> list[Entry]:
     """The file's documents, without the empty ones."""
+    return list(stream(data))
+
+
+def stream(data: bytes) -> Iterator[Entry]:
+    """The same, one at a time, so that a fault in one is reported before the next is read."""
     if len(data) > MAX_BYTES:
         raise DocumentError(1, "", f"the file is larger than {MAX_BYTES // 2**20} MiB")
-    events = yaml.parse(data, Loader=_LOADER)
+    builder = _Builder(yaml.parse(data, Loader=_LOADER))
     try:
-        documents = [
-            _Builder(events).entry(next(events), 0) for event in events if isinstance(event, yaml.DocumentStartEvent)
-        ]
+        yield from (document for document in builder.documents() if document.value is not None)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "; quote values that start with * or %" if "token" in str(error) else ""
@@ -98,7 +102,6 @@ def load(data: bytes) -> list[Entry]:
     except yaml.reader.ReaderError as error:
         line = data[: error.position].count(b"\n") + 1
         raise DocumentError(line, "", f"not text ({error.reason}); save the file as UTF-8") from error
-    return [document for document in documents if document.value is not None]
 
 
 def _unseen(data: bytes, failed: int) -> DocumentError | None:
@@ -119,28 +122,40 @@ class _Builder:
     def __init__(self, events: Iterator[yaml.Event]) -> None:
         self._events = events
         self._anchors: dict[str | None, Entry] = {}
+        # Values in the present document; and those that aliases stand for, in all of them.
+        self._values = self._aliased = 0
 
-    def entry(self, event: yaml.Event, depth: int) -> Entry:
-        assert isinstance(event, yaml.NodeEvent)
-        line = _line(event)
-        if depth > MAX_DEPTH:
-            raise DocumentError(line, "", f"nested more than {MAX_DEPTH} levels deep")
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise DocumentError(line, "", f"*{event.anchor} names no anchor; quote a value that starts with *")
-            return self._anchors[event.anchor]
+    def documents(self) -> Iterator[Entry]:
+        starts = (event for event in self._events if isinstance(event, yaml.DocumentStartEvent))
+        for count, start in enumerate(starts):
+            if count == MAX_DOCUMENTS:
+                raise DocumentError(_line(start), "", f"more than {MAX_DOCUMENTS} documents")
+            self._anchors, self._values = {}, 0
+            yield self._entry(next(self._events), 0)
+
+    def _entry(self, event: yaml.Event, depth: int) -> Entry:
+        line, before = _line(event), self._values
+        self._values += 1
         if isinstance(event, yaml.ScalarEvent):
             entry = Entry(None if not event.style and event.value in _NULLS else event.value, line)
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise DocumentError(line, "", f"*{event.anchor} names no anchor; quote a value that starts with *")
+            entry = self._anchors[event.anchor]
+            self._values, self._aliased = before + entry.size, self._aliased + entry.size
         else:
+            assert isinstance(event, yaml.CollectionStartEvent)
             children = []
             while not isinstance(child := next(self._events), yaml.CollectionEndEvent):
-                children.append(self.entry(child, depth + 1))
-            size = 1 + sum(child.size for child in children)
-            if size > MAX_VALUES:
-                raise DocumentError(line, "", f"more than {MAX_VALUES} values once aliases are expanded")
+                if depth == MAX_DEPTH:
+                    raise DocumentError(_line(child), "", f"nested more than {MAX_DEPTH} levels deep")
+                children.append(self._entry(child, depth + 1))
             is_list = isinstance(event, yaml.SequenceStartEvent)
-            entry = Entry(children if is_list else _mapping(children), line, size=size)
-        self._anchors[event.anchor] = entry
+            entry = Entry(children if is_list else _mapping(children), line, size=self._values - before)
+        if self._values > MAX_VALUES or self._aliased > MAX_VALUES:
+            raise DocumentError(line, "", f"more than {MAX_VALUES} values once aliases are expanded")
+        if event.anchor:
+            self._anchors[event.anchor] = entry
         return entry
 
 

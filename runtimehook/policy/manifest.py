@@ -1,7 +1,7 @@
 """Kubernetes manifests, turned into what kubelet would send to the runtime."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from runtimehook.model.errors import quote
@@ -13,11 +13,13 @@ from runtimehook.model.workload import (
     Resources,
     own_annotations,
     quota_for,
+    share_pod_request,
     shares_for,
 )
 from runtimehook.policy import document
 from runtimehook.policy.document import Entry
 
+_NONE = Resources()
 _TEMPLATES = {
     "Pod": (),
     "PodTemplate": ("template",),
@@ -38,20 +40,36 @@ class ContainerSpec:
     # An init container that is not a sidecar ends before the next container is made.
     finishes: bool
 
-    def container(self) -> Container:
-        quota = quota_for(self.cpu_limit, DEFAULT_PERIOD) if self.cpu_limit else 0
-        return Container(self.name, Resources(DEFAULT_PERIOD, quota, shares_for(self.cpu_request), self.memory_limit))
+    def container(self, pod: Resources = _NONE) -> Container:
+        """`pod` has the pod-level limits, which kubelet gives to a container that has none of its own."""
+        cpu_limit = self.cpu_limit or (pod.cpu_limit if pod.cpu_quota else 0)
+        memory_limit = self.memory_limit or pod.memory_limit
+        return Container(self.name, _resources(self.cpu_request or cpu_limit, cpu_limit, memory_limit))
+
+
+def _resources(cpu_request: int, cpu_limit: int, memory_limit: int) -> Resources:
+    quota = quota_for(cpu_limit, DEFAULT_PERIOD) if cpu_limit else 0
+    return Resources(DEFAULT_PERIOD, quota, shares_for(cpu_request), memory_limit)
 
 
 @dataclass(frozen=True, slots=True)
 class PodSpec:
     pod: Pod
     containers: tuple[ContainerSpec, ...]
+    # From pod-level `resources`.
+    limits: Resources = _NONE
+    memory_request: int = 0
+
+    def memory_requests(self) -> dict[str, int]:
+        lasting = [one.name for one in self.containers if not one.finishes]
+        return share_pod_request(
+            self.memory_request, {one.name: one.memory_request for one in self.containers}, lasting
+        )
 
 
 def read_pods(data: bytes, namespace: str) -> list[PodSpec]:
     """Every pod or pod template in a file. Objects of other kinds are passed over. Raises DocumentError."""
-    objects = (one for entry in document.load(data) for one in _objects(entry))
+    objects = (one for entry in document.stream(data) for one in _objects(entry))
     workloads = [one for one in objects if one.at("kind").text() in _TEMPLATES]
     return [_pod(entry, f"pod{index}", namespace) for index, entry in enumerate(workloads)]
 
@@ -84,6 +102,8 @@ def _pod(entry: Entry, pod_id: str, namespace: str) -> PodSpec:
         *(_container(item, init=True) for item in template.at("spec", "initContainers").items()),
         *(_container(item, init=False) for item in main.items()),
     )
+    stated = _stated(template.at("spec"))
+    whole = _whole_pod(stated, containers)
     pod = Pod(
         id=pod_id,
         uid=pod_id,
@@ -91,13 +111,35 @@ def _pod(entry: Entry, pod_id: str, namespace: str) -> PodSpec:
         name=_text(entry.at("metadata", "name")) or _text(entry.at("metadata", "generateName")) or "unnamed",
         labels=_texts(template.at("metadata", "labels")),
         annotations=own_annotations(_texts(template.at("metadata", "annotations"))),
-        cgroup_parent=f"/kubepods/{_qos_level(containers)}{pod_id}",
+        cgroup_parent=f"/kubepods/{_qos_level([whole] if any(stated) else containers)}{pod_id}",
         handler=_text(template.at("spec", "runtimeClassName")),
+        resources=_resources(whole.cpu_request, whole.cpu_limit, whole.memory_limit),
     )
-    return PodSpec(pod, containers)
+    _, cpu_limit, _, memory_limit = stated
+    limits = _resources(0, cpu_limit or 0, memory_limit or 0)
+    return PodSpec(pod, containers, limits, whole.memory_request if any(stated) else 0)
 
 
-def _qos_level(containers: tuple[ContainerSpec, ...]) -> str:
+def _whole_pod(stated: list[int | None], containers: Sequence[ContainerSpec]) -> ContainerSpec:
+    """The pod's own figures: the pod-level ones, or else the most that its containers need at once."""
+
+    def peak(field: str) -> int:
+        most = lasting = 0
+        for one in containers:
+            most = max(most, lasting + getattr(one, field))
+            lasting += 0 if one.finishes else getattr(one, field)
+        return most
+
+    amounts: list[int] = []
+    for resource, request, limit in zip(("cpu", "memory"), stated[::2], stated[1::2], strict=True):
+        # The API server fills in a missing pod-level request from the containers' requests, or else from the limit.
+        filled = peak(f"{resource}_request") or limit or 0
+        amounts += [filled if request is None else request, limit or peak(f"{resource}_limit")]
+    cpu_request, cpu_limit, memory_request, memory_limit = amounts
+    return ContainerSpec("", cpu_request, cpu_limit, memory_request, memory_limit, finishes=False)
+
+
+def _qos_level(containers: Sequence[ContainerSpec]) -> str:
     pairs = [pair for c in containers for pair in ((c.cpu_request, c.cpu_limit), (c.memory_request, c.memory_limit))]
     if all(request == limit > 0 for request, limit in pairs):
         return ""
@@ -109,13 +151,20 @@ def _memory(text: str) -> int:
     return parse_api_quantity(text) if re.fullmatch("[0-9]{10,}m", text) else parse_bytes(text)
 
 
-def _container(entry: Entry, init: bool) -> ContainerSpec:
+def _stated(entry: Entry) -> list[int | None]:
+    """The CPU request and limit, and the memory request and limit, of a pod or a container."""
     amounts = []
     for resource, parser in (("cpu", parse_millicores), ("memory", _memory)):
-        request, limit = (entry.at("resources", side, resource) for side in ("requests", "limits"))
-        most = 0 if limit.value is None else limit.parse(parser)
-        # The API server fills in a missing request from the limit.
-        amounts += [most if request.value is None else request.parse(parser), most]
-    cpu_request, cpu_limit, memory_request, memory_limit = amounts
+        for side in ("requests", "limits"):
+            amount = entry.at("resources", side, resource)
+            amounts.append(None if amount.value is None else amount.parse(parser))
+    return amounts
+
+
+def _container(entry: Entry, init: bool) -> ContainerSpec:
+    cpu, cpu_limit, memory, memory_limit = _stated(entry)
+    cpu_limit, memory_limit = cpu_limit or 0, memory_limit or 0
+    # The API server fills in a missing request from the limit.
+    cpu_request, memory_request = cpu_limit if cpu is None else cpu, memory_limit if memory is None else memory
     finishes = init and _text(entry.at("restartPolicy")) != "Always"
     return ContainerSpec(entry.at("name").text(), cpu_request, cpu_limit, memory_request, memory_limit, finishes)

@@ -7,7 +7,7 @@ from runtimehook.model._wishes import parse_list as parse_list
 from runtimehook.model.errors import InvalidValue, quote, suggest
 from runtimehook.model.quantity import show_bytes
 from runtimehook.model.settings import Ask, Cause, Ceiling, Keyword, Setting, Wish, annotation_name
-from runtimehook.model.workload import Container, Pod, Qos, memory_request
+from runtimehook.model.workload import MOST_SHARES, Container, Pod, Qos, cpu_request, memory_request
 
 REQUIRE = "require"
 NEEDS_PERMISSION = "which needs beyondRequest in allowAnnotations"
@@ -18,10 +18,15 @@ def _refused(ask: Ask, why: str, cause: Cause = Cause.NOT_ALLOWED) -> Ask:
     return replace(ask, wish=None, refusal=why, cause=cause)
 
 
-def whole_cpus_only(ask: Ask, container: Container, pod_wide: bool) -> Ask:
+def whole_cpus_only(ask: Ask, container: Container, pod_wide: bool, pod: Pod | None = None) -> Ask:
     """`exclusive` passes over a sidecar with a fractional request, unless it was asked for that very container."""
-    request = container.resources.cpu_request
-    if ask.wish is not Keyword.EXCLUSIVE or (request and request % 1000 == 0):
+    if ask.wish is not Keyword.EXCLUSIVE:
+        return ask
+    resources = container.resources
+    request = cpu_request(pod, resources) if pod else resources.cpu_request
+    if resources.cpu_shares == MOST_SHARES and request != resources.cpu_limit:
+        return replace(ask, note=f"its CPU request may be larger: the runtime is told of no more than {request}m")
+    if request and request % 1000 == 0:
         return ask
     why = f"the CPU request of {request}m is not a whole number of CPUs" if request else "there is no CPU request"
     return replace(ask, wish=None, note=why) if pod_wide else _refused(ask, why, Cause.DOES_NOT_FIT)

@@ -15,6 +15,7 @@ from runtimehook.model.settings import Setting
 from runtimehook.model.workload import State
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.records import container_record
+from runtimehook.plan.slots import Slot
 from runtimehook.policy.config import Config
 from runtimehook.policy.manifest import PodSpec
 from runtimehook.policy.resolve import DOMAIN, needs_requests, settings_for
@@ -90,26 +91,32 @@ def _pod(ledger: Ledger, spec: PodSpec, uses_api: bool) -> ExplainedPod:
     placement = Placement(Cgroup({V2: pod.cgroup_parent}), inside_pod=True, has_burst=True)
     ledger.place(sandbox, NOT_ON_HOST if is_sandboxed(pod.handler) else placement)
     if uses_api:
-        ledger.learn_requests(sandbox, {one.name: one.memory_request for one in spec.containers})
+        ledger.learn_requests(sandbox, spec.memory_requests())
     for one in spec.containers:
         refusal = ""
         try:
             finished = [slot for slot in sandbox.slots.values() if slot.run.state is State.EXITED]
-            ledger.admit(sandbox, replace(one.container(), id=f"{pod.id}/{one.name}"), finished)
+            ledger.admit(sandbox, replace(one.container(spec.limits), id=f"{pod.id}/{one.name}"), finished)
         except Refused as error:
             refusal = str(error)
         slot = sandbox.slots[one.name]
-        record = container_record(ledger, slot)
-        containers.append(
-            ExplainedContainer(
-                one.name, not refusal, refusal, record.ignored_by, setting_rows(record), record.rules, record.warnings
-            )
-        )
+        containers.append(_container(ledger, slot, refusal))
         if one.finishes and not refusal:
             ledger.advance(slot, State.EXITED)
+    # A later container of a pod with pod-level resources changes what the earlier ones get.
+    for index, one in enumerate(spec.containers):
+        if (slot := sandbox.slots[one.name]).run.state.live and not containers[index].refusal:
+            containers[index] = _container(ledger, slot, "")
     names = [one.name for one in spec.containers]
     for key in pod.annotations:
         prefix, _, name = key.partition("/")
         if prefix.endswith(f".{DOMAIN}") and name not in names:
             containers[0].warnings += (f"the annotation {quote(key)} names no container; {suggest(name, names)}",)
     return ExplainedPod(pod.namespace, pod.name, str(pod.qos), uses_api, containers)
+
+
+def _container(ledger: Ledger, slot: Slot, refusal: str) -> ExplainedContainer:
+    record, rules = container_record(ledger, slot), dict(slot.settings.rules)
+    return ExplainedContainer(
+        slot.name, not refusal, refusal, record.ignored_by, setting_rows(record), rules, record.warnings
+    )

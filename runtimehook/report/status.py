@@ -12,6 +12,7 @@ from runtimehook.model.records import ContainerRecord, DaemonRecord, PodRecord
 from runtimehook.model.settings import NOTHING, Setting
 from runtimehook.model.workload import State
 from runtimehook.plan.compare import differences
+from runtimehook.policy.config import Match
 from runtimehook.report.rows import SettingRow, setting_rows, text_of
 from runtimehook.store.records import Saved
 
@@ -73,13 +74,15 @@ class Status(Struct, rename="camel"):
         return sound and not any(row.state in ("differs", "refused") for row in rows)
 
 
-def status(host: Host, saved: Saved, running: bool, wanted: str | None) -> Status:
+def status(host: Host, saved: Saved, running: bool, wanted: str | None, with_rules: bool = True) -> Status:
+    """Without `with_rules`, no container says which rules match it: that grows with rules times containers."""
     daemon = saved.daemon or DaemonRecord(1, "", "")
     records = sorted(saved.pods.values(), key=lambda record: str(record.pod))
     chosen = [record for record in records if wanted in (None, str(record.pod), record.pod.name)]
     if wanted and not chosen:
         hint = suggest(wanted, [str(record.pod) for record in records]) if 0 < len(records) < 500 else ""
         raise OperatorError(f"there is no record of a pod called {quote(wanted)}", hint)
+    matches = {rule.name: Match.of_record(rule) for rule in daemon.rules} if with_rules else {}
     return Status(
         daemon_running=running,
         frontend=daemon.frontend,
@@ -87,14 +90,16 @@ def status(host: Host, saved: Saved, running: bool, wanted: str | None) -> Statu
         config_hash=daemon.config_digest,
         config_error=daemon.config_error,
         damaged_records=list(map(str, saved.damaged)),
-        pods=[_pod(host, record, daemon.mode == "observe") for record in chosen],
+        pods=[_pod(host, record, daemon.mode == "observe", matches) for record in chosen],
         cpus=_cpu_map(host.topology(), daemon, records),
     )
 
 
-def _pod(host: Host, record: PodRecord, observing: bool) -> PodStatus:
+def _pod(host: Host, record: PodRecord, observing: bool, matches: dict[str, Match]) -> PodStatus:
     pod, outside = record.pod, bool(record.placement and record.placement.misplaces(record.pod))
     containers = [_container(host, one, observing) for one in record.containers]
+    for one in containers:
+        one.rules = one.rules or {name: match.miss(pod, one.name) for name, match in matches.items()}
     return PodStatus(pod.namespace, pod.name, pod.id, pod.qos, outside, record.repaired, containers)
 
 

@@ -155,6 +155,22 @@ class CreateContainerRequest(_message.Message):
     sandbox_config: PodConfig
     def __init__(self, pod_sandbox_id: _Optional[str] = ..., config: _Optional[_Union[ContainerConfig, _Mapping]] = ..., sandbox_config: _Optional[_Union[PodConfig, _Mapping]] = ...) -> None: ...
 
+class ShallowCreateRequest(_message.Message):
+    __slots__ = ("pod_sandbox_id", "config")
+    POD_SANDBOX_ID_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    pod_sandbox_id: str
+    config: ContainerConfig
+    def __init__(self, pod_sandbox_id: _Optional[str] = ..., config: _Optional[_Union[ContainerConfig, _Mapping]] = ...) -> None: ...
+
+class UpdatePodSandboxResourcesRequest(_message.Message):
+    __slots__ = ("pod_sandbox_id", "resources")
+    POD_SANDBOX_ID_FIELD_NUMBER: _ClassVar[int]
+    RESOURCES_FIELD_NUMBER: _ClassVar[int]
+    pod_sandbox_id: str
+    resources: Resources
+    def __init__(self, pod_sandbox_id: _Optional[str] = ..., resources: _Optional[_Union[Resources, _Mapping]] = ...) -> None: ...
+
 class UpdateContainerResourcesRequest(_message.Message):
     __slots__ = ("container_id", "linux")
     CONTAINER_ID_FIELD_NUMBER: _ClassVar[int]

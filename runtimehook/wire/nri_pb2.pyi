@@ -240,3 +240,39 @@ class UpdateContainerResponse(_message.Message):
     UPDATE_FIELD_NUMBER: _ClassVar[int]
     update: _containers.RepeatedCompositeFieldContainer[Update]
     def __init__(self, update: _Optional[_Iterable[_Union[Update, _Mapping]]] = ...) -> None: ...
+
+class ShallowEvent(_message.Message):
+    __slots__ = ("pod", "container", "linux_resources")
+    POD_FIELD_NUMBER: _ClassVar[int]
+    CONTAINER_FIELD_NUMBER: _ClassVar[int]
+    LINUX_RESOURCES_FIELD_NUMBER: _ClassVar[int]
+    pod: bytes
+    container: Container
+    linux_resources: Resources
+    def __init__(self, pod: _Optional[bytes] = ..., container: _Optional[_Union[Container, _Mapping]] = ..., linux_resources: _Optional[_Union[Resources, _Mapping]] = ...) -> None: ...
+
+class ShallowStateChange(_message.Message):
+    __slots__ = ("event", "pod", "container")
+    EVENT_FIELD_NUMBER: _ClassVar[int]
+    POD_FIELD_NUMBER: _ClassVar[int]
+    CONTAINER_FIELD_NUMBER: _ClassVar[int]
+    event: int
+    pod: bytes
+    container: Container
+    def __init__(self, event: _Optional[int] = ..., pod: _Optional[bytes] = ..., container: _Optional[_Union[Container, _Mapping]] = ...) -> None: ...
+
+class PodRef(_message.Message):
+    __slots__ = ("id", "pid")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    pid: int
+    def __init__(self, id: _Optional[str] = ..., pid: _Optional[int] = ...) -> None: ...
+
+class UpdatePodSandboxRequest(_message.Message):
+    __slots__ = ("pod", "linux_resources")
+    POD_FIELD_NUMBER: _ClassVar[int]
+    LINUX_RESOURCES_FIELD_NUMBER: _ClassVar[int]
+    pod: PodRef
+    linux_resources: Resources
+    def __init__(self, pod: _Optional[_Union[PodRef, _Mapping]] = ..., linux_resources: _Optional[_Union[Resources, _Mapping]] = ...) -> None: ...

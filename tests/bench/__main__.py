@@ -3,6 +3,8 @@
 import asyncio
 import sys
 import tempfile
+from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 
 import click
@@ -11,14 +13,14 @@ from tests.bench import measures
 from tests.bench.stage import Target, listener, staged
 from tests.support.world import eventually
 
-GROUPS = ("calls", "scale", "grant", "idle", "allocation")
+GROUPS = ("calls", "nri", "scale", "input", "grant", "idle", "allocation")
 
 
-async def _calls(size, rounds, peer, runtime):
-    async with staged("proxy", size, runtime_socket=runtime) as stage:
+async def _calls(staged, size, rounds, peer):
+    async with staged("proxy", size, runtime_socket=peer and Path(f"{peer}.runtime")) as stage:
         targets = [stage.direct, await stage.relay(), stage.ours]
         if peer:
-            print(f"Waiting for a proxy on {peer} that forwards to {runtime}", file=sys.stderr)
+            print(f"Waiting for a proxy on {peer} that forwards to {stage.runtime_socket}", file=sys.stderr)
             await eventually(lambda: listener(peer), 600)
             targets.append(Target("peer", peer))
         yield measures.relayed("Added to a pass-through call", "Version", targets, rounds, "bare relay", 1.25)
@@ -27,15 +29,35 @@ async def _calls(size, rounds, peer, runtime):
         yield await measures.create(stage, targets, rounds)
 
 
-async def _rows(groups, size, rounds, peer, runtime):
+async def _nri(staged, size, rounds, peer):
+    async with AsyncExitStack() as stack:
+        stages = {"runtimehook": await stack.enter_async_context(staged("nri", size))}
+        if peer:
+            theirs = staged("nri", size, runtime_socket=peer / "containerd.sock", daemon=False)
+            stages["peer"] = await stack.enter_async_context(theirs)
+            print(f"Waiting for an NRI plugin to register at {peer}/nri.sock", file=sys.stderr)
+            stages["peer"].direct.timed("Registered")
+        return await measures.nri_create(stages, rounds)
+
+
+async def _rows(staged, groups, size, rounds, peer, nri_peer):
     if "calls" in groups:
-        async for rows in _calls(size, rounds, peer, runtime):
+        async for rows in _calls(staged, size, rounds, peer):
             yield rows
+    if "nri" in groups:
+        yield await _nri(staged, size, rounds, nri_peer)
+    if "input" in groups:
+        async with staged("nri", 0) as plain, staged("nri", 0) as noisy:
+            yield await measures.noisy_pod(plain, noisy)
+        async with staged("nri", size * 2) as few, staged("nri", size * 2, other_rules=1000) as many:
+            yield await measures.many_rules(few, many)
     for frontend in ("proxy", "nri"):
         if "scale" in groups:
             async with staged(frontend, size) as small, staged(frontend, size * 10) as large:
                 yield await measures.scaling(small, large, rounds)
-                yield await measures.synchronize(large) if frontend == "nri" else ()
+                if frontend == "nri":
+                    yield await measures.restart(small, large)
+                    yield await measures.stalls(large)
         if "grant" in groups:
             async with staged(frontend, size, label="plain") as stage:
                 yield await measures.grant(stage)
@@ -48,12 +70,23 @@ async def _rows(groups, size, rounds, peer, runtime):
             yield measures.allocation(Path(folder), rounds)
 
 
-async def _print(*arguments):
-    print("| Measure | Figure | Target | Met |\n|---|---|---|---|")
-    async for rows in _rows(*arguments):
-        for row in rows:
-            met = {True: "yes", False: "NO", None: ""}[row.met]
-            print(f"| {row.measure} | {row.figure} | {row.target} | {met} |", flush=True)
+async def _print(against, groups, size, rounds, *peers):
+    print("| Measure | Figure | Target | Met | Other checkout |\n|---|---|---|---|---|")
+    for group in groups:
+        theirs = {}
+        if against and group != "allocation":  # that one runs in this process
+            async for rows in _rows(partial(staged, checkout=against), [group], size, rounds, None, None):
+                theirs |= {row.measure: row.figure for row in rows}
+        async for rows in _rows(staged, [group], size, rounds, *peers):
+            for row in rows:
+                met = {True: "yes", False: "NO", None: ""}[row.met]
+                print(
+                    f"| {row.measure} | {row.figure} | {row.target} | {met} | {theirs.get(row.measure, '')} |",
+                    flush=True,
+                )
+
+
+_FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
 
 
 @click.command()
@@ -61,16 +94,19 @@ async def _print(*arguments):
 @click.option("--containers", type=click.IntRange(2), default=250, show_default=True, help="On the stand-in node.")
 @click.option("--rounds", type=click.IntRange(1), default=1000, show_default=True, help="Timings of each kind.")
 @click.option("--peer", type=click.Path(path_type=Path), metavar="SOCKET", help="Another CRI proxy, which you start.")
-def main(groups, containers, rounds, peer):
-    """Measure runtimehook, a bare relay and a peer in one interleaved run.
+@click.option("--nri-peer", type=_FOLDER, metavar="DIR", help="For another NRI plugin, which you start.")
+@click.option("--against", type=_FOLDER, metavar="DIR", help="Another checkout, whose daemon runs each group first.")
+def main(groups, containers, rounds, peer, nri_peer, against):
+    """Measure runtimehook, a bare relay and peers in one interleaved run.
 
-    The peer must forward to the stand-in runtime, which listens on SOCKET.runtime.
+    A proxy must forward to the stand-in runtime, which listens on SOCKET.runtime. A plugin must connect to
+    DIR/nri.sock, and set a cpuset, a quota and memory.min at each create.
     """
     peer = peer and peer.absolute()
-    runtime = peer and Path(f"{peer}.runtime")
-    if runtime and listener(runtime):
-        raise click.UsageError(f"something is already listening on {runtime}")
-    asyncio.run(_print(groups or GROUPS, containers, rounds, peer, runtime))
+    for runtime in filter(None, (peer and Path(f"{peer}.runtime"), nri_peer and nri_peer / "nri.sock")):
+        if listener(runtime):
+            raise click.UsageError(f"something is already listening on {runtime}")
+    asyncio.run(_print(against, groups or GROUPS, containers, rounds, peer, nri_peer))
 
 
 if __name__ == "__main__":

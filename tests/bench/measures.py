@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import signal
 import statistics
 import time
 from typing import NamedTuple
@@ -84,7 +85,32 @@ async def _creator(stage, target, label):
 
 async def create(stage, targets, rounds):
     runs = {one.name: await _creator(stage, one, "set" if one is stage.ours else "other") for one in targets}
-    return _against("Added to a create with three settings", _added(_interleave(runs, rounds)), _ms, "peer", 1.5)
+    measure, added = "Added to a create with three settings", _added(_interleave(runs, rounds))
+    ratio = added["runtimehook"][0] / added["bare relay"][0]
+    return [*_against(measure, added, _ms, "peer", 1.5), _ratio(f"{measure}: runtimehook / bare relay", ratio, 1.3)]
+
+
+def _ratio(measure, ratio, most, detail=""):
+    return Row(measure, f"{ratio:.2f}{detail and f' ({detail})'}", f"at most {most}", ratio <= most)
+
+
+async def nri_create(stages, rounds):
+    """Round trips as the runtime sees them. `stages` are by the name of their plugin."""
+    runs = {name: await _creator(stage, stage.ours, "set") for name, stage in stages.items()}
+    for stage in stages.values():
+        stage.measured()
+    _interleave(runs, rounds)
+    trips = {name: stage.measured()["seconds"] for name, stage in stages.items()}
+    creates, events = (
+        {name: _spread(trips[name][call]) for name in stages} for call in ("CreateContainer", "StateChange")
+    )
+    rows = [Row(f"NRI create round trip: {name}", _ms(figure)) for name, figure in creates.items()]
+    rows += [Row(f"NRI round trip with no decision: {name}", _ms(figure)) for name, figure in events.items()]
+    ours = creates["runtimehook"][0]
+    rows.append(_ratio("NRI create / an event with no decision", ours / events["runtimehook"][0], 1.4))
+    if "peer" in creates:
+        rows.append(Row("NRI create: runtimehook / peer", f"{ours / creates['peer'][0]:.2f}"))
+    return rows
 
 
 def steady_cpu(targets, rounds):
@@ -111,24 +137,87 @@ async def scaling(small, large, rounds):
     seconds = _interleave(runs, rounds)
     if small.frontend == "proxy":
         few, many = (_spread(seconds[size], _spread(seconds[size, "direct"])) for size in stages)
-        rows = []
     else:
         trips = [stage.measured()["seconds"] for stage in stages.values()]
         few, many = (_spread(one["CreateContainer"]) for one in trips)
-        rows = [Row("NRI CreateContainer round trip", _ms(few), "0.5 ms (p99 5)", few[0] <= 0.5 and few[1] <= 5)]
-        rows += [Row("NRI round trip of an event that needs no decision", _ms(_spread(trips[0]["StateChange"])))]
-    ratio = many[0] / few[0]
-    figure = f"{ratio:.2f} ({many[0]:.2f} ms / {few[0]:.2f} ms)"
-    return [*rows, Row(f"Create with ten times the containers, {small.frontend}", figure, "at most 1.3", ratio <= 1.3)]
+    detail = f"{many[0]:.2f} ms / {few[0]:.2f} ms"
+    return [_ratio(f"Create with ten times the containers, {small.frontend}", many[0] / few[0], 1.3, detail)]
 
 
-async def synchronize(stage):
-    stage.measured()
-    serving = await stage.start_daemon()
-    answered = sum(stage.measured()["seconds"]["Synchronize"])
+async def restart(small, large):
+    large.measured()
+    few, many = await small.start_daemon(), await large.start_daemon()
+    answered = sum(large.measured()["seconds"]["Synchronize"])
     return [
         Row("Synchronize with ten times the containers", f"{answered * 1e3:.0f} ms", "under 1 s", answered < 1),
-        Row("Start to serving with ten times the containers, nri", f"{serving:.2f} s"),
+        _ratio("NRI start to serving with ten times the containers", many / few, 2, f"{many:.2f} s / {few:.2f} s"),
+        Row("The same start, until every container is known", f"{large.listed_after:.2f} s"),
+    ]
+
+
+async def _longest_stall(stage, disturb):
+    """The daemon's loop answers /healthz itself."""
+
+    async def probe():
+        while True:
+            began = time.perf_counter()
+            reader, writer = await asyncio.open_connection("127.0.0.1", stage.port)
+            writer.write(b"GET /healthz HTTP/1.0\r\n\r\n")
+            await reader.read()
+            writer.close()
+            waits.append(time.perf_counter() - began)
+            await asyncio.sleep(0.01)
+
+    await stage.at_rest()
+    waits, probing = [], asyncio.create_task(probe())
+    await asyncio.to_thread(disturb)
+    await stage.at_rest()
+    probing.cancel()
+    return max(waits)
+
+
+async def stalls(stage):
+    def reconnect():
+        stage.direct.timed("Disconnect")
+        stage.direct.timed("Registered")
+
+    def reload():
+        config = stage.folder / "config.yaml"
+        config.write_text(config.read_text().replace("1500m", "1400m"))
+        stage.daemon.send_signal(signal.SIGHUP)
+        time.sleep(0.3)
+
+    seconds = {job.__name__: await _longest_stall(stage, job) for job in (reconnect, reload)}
+    return [
+        Row(f"Longest stall in a {name} with ten times the containers", f"{most * 1e3:.0f} ms", "200 ms", most <= 0.2)
+        for name, most in seconds.items()
+    ]
+
+
+async def noisy_pod(plain, noisy):
+    """One pod of 50 containers, with and without as many unknown annotations as the API server allows."""
+    pods, daemons = [], []
+    for stage, count in ((plain, 0), (noisy, 17_000)):
+        spent = cpu_seconds(stage.daemon.pid)
+        await stage.populate(50, "set", per_pod=50, annotations={f"runtimehook{n:x}": "" for n in range(count)})
+        await stage.at_rest()
+        pods.append(cpu_seconds(stage.daemon.pid) - spent)
+        await stage.start_daemon()
+        daemons.append(stage.listed_after)
+    return [
+        _ratio(f"{what} with 17,000 annotations / with none", slow / fast, 2, f"{slow:.2f} s / {fast:.2f} s")
+        for what, (fast, slow) in (("The daemon's start", daemons), ("The daemon's CPU for a pod's start", pods))
+    ]
+
+
+async def many_rules(few, many):
+    for stage in (few, many):
+        await stage.at_rest()
+    more = footprint(many.daemon.pid).resident - footprint(few.daemon.pid).resident
+    records = sum(path.stat().st_size for path in (many.folder / "state").rglob("*.json")) / 2**20
+    return [
+        Row("Resident with 1,000 rules and twice the containers", f"{more:+.1f} MiB", "+20 MiB", more <= 20),
+        Row("Their records", f"{records:.1f} MiB"),
     ]
 
 

@@ -76,6 +76,11 @@ class BenchRuntime(NriContainerd):
         await self._registered.wait()
         self._registered.clear()
 
+    async def Disconnect(self, request):
+        """Not CRI: drops the plugin, as a missed deadline does."""
+        for plugin in self.plugins:
+            plugin.close()
+
     async def Measured(self, request):
         """Not CRI: NRI's round trips and the updates to each container, since the last time of asking."""
         report = {"seconds": self._seconds, "updates": list(self._updates.values())}

@@ -76,15 +76,16 @@ def container_config(pod, name):
 
 
 class Stage:
-    def __init__(self, stack, frontend, runtime_socket):
-        self._stack, self.frontend = stack, frontend
+    def __init__(self, stack, frontend, runtime_socket, checkout):
+        self._stack, self.frontend, self._checkout = stack, frontend, checkout
         # In memory, as sysfs, the cgroups and /run are.
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rh-", dir="/dev/shm")))
         self.tree = Tree(self.folder / "host", cores=16)
         self.runtime_socket = runtime_socket or self.folder / "containerd.sock"
         self.direct = Target("direct", self.runtime_socket)
         self.ours = Target("runtimehook", self.folder / "cri.sock") if frontend == "proxy" else self.direct
-        self.daemon = None
+        self.daemon, self.port = None, free_port()
+        self.listed_after = 0  # seconds from the daemon's start until it knew every container
 
     async def spawn(self, *arguments, **options):
         process = await asyncio.create_subprocess_exec(sys.executable, "-m", *map(str, arguments), **options)
@@ -100,8 +101,10 @@ class Stage:
             await _end(self.daemon)
         log, began = self.folder / "log", time.perf_counter()
         with log.open("w") as out:
-            command = ("runtimehook", self.frontend, "--metrics-address", f"127.0.0.1:{free_port()}")
-            self.daemon = await self.spawn(*command, env=environment(paths), stdout=DEVNULL, stderr=out)
+            command = ("runtimehook", self.frontend, "--metrics-address", f"127.0.0.1:{self.port}")
+            self.daemon = await self.spawn(
+                *command, env=environment(paths), stdout=DEVNULL, stderr=out, cwd=self._checkout
+            )
         if self.frontend == "proxy":
             await eventually(lambda: listener(self.ours.path))
             Target("first", self.ours.path).timed("Version")
@@ -109,6 +112,7 @@ class Stage:
             self.direct.timed("Registered")
         serving = time.perf_counter() - began
         await eventually(lambda: "in step with the runtime" in log.read_text(), 120)
+        self.listed_after = time.perf_counter() - began
         return serving
 
     async def relay(self):
@@ -121,11 +125,18 @@ class Stage:
         self._stack.push_async_callback(kubelet.channel.close)
         return kubelet
 
-    async def populate(self, count, label):
+    async def at_rest(self):
+        """Waits until the daemon has done its background work."""
+        before = -1
+        while (spent := cpu_seconds(self.daemon.pid)) - before > 0.02:
+            before = spent
+            await asyncio.sleep(0.3)
+
+    async def populate(self, count, label, per_pod=_PER_POD, **details):
         kubelet = self.kubelet(self.ours)
-        for number in range(count // _PER_POD):
-            pod = await kubelet.pod(f"app-{number}", labels={"bench": label})
-            for name in map("c{}".format, range(_PER_POD)):
+        for _ in range(count // per_pod):
+            pod = await kubelet.pod(f"app-{time.time_ns()}", labels={"bench": label}, **details)
+            for name in map("c{}".format, range(per_pod)):
                 await kubelet.run(pod, name, config=container_config(pod, name), cpu=2000, memory=64)
 
     def measured(self):
@@ -133,14 +144,16 @@ class Stage:
 
 
 @asynccontextmanager
-async def staged(frontend, containers, label="set", runtime_socket=None):
+async def staged(frontend, containers, label="set", runtime_socket=None, checkout=None, other_rules=0, daemon=True):
     """With the label `set`, every container has a cpuset, a quota and memory.min."""
     async with AsyncExitStack() as stack:
-        stage = Stage(stack, frontend, runtime_socket)
-        (stage.folder / "config.yaml").write_text(yaml.safe_dump({"rules": _RULES}))
+        stage = Stage(stack, frontend, runtime_socket, checkout)
+        others = [{"match": {"namespaces": [f"team-{number}"]}, "cpuBurst": "10%"} for number in range(other_rules)]
+        (stage.folder / "config.yaml").write_text(yaml.safe_dump({"rules": [*others, *_RULES]}))
         await stage.spawn("tests.bench.runtime", stage.tree.root, stage.runtime_socket)
         await eventually(lambda: listener(stage.runtime_socket))
-        await stage.start_daemon()
+        if daemon:
+            await stage.start_daemon()
         await stage.populate(containers, label)
         yield stage
 

@@ -4,10 +4,10 @@ import json
 import posixpath
 
 import pytest
-from testnode import probe
+from testnode import IMAGE, probe
 from testnode.cluster import KUBELET_CONF, Cluster
 
-from tests.node.rig import PROJECT, on, pod, rule
+from tests.node.rig import PROJECT, container, on, pod, rule
 from tests.support.tree import MI
 
 BURSTABLE = {"requests": {"cpu": "200m", "memory": "100Mi"}, "limits": {"cpu": "1", "memory": "256Mi"}}
@@ -24,8 +24,7 @@ def use(rig, kubeconfig):
 @on(node="stable", mismatched=False, usual="proxy")
 def test_requests_resizes_events_and_rbac_with_a_real_api_server(rig):
     def apply(manifest):
-        manifest["spec"] |= {"nodeName": "node", "automountServiceAccountToken": False, "dnsPolicy": "Default"}
-        cluster.kubectl("apply", "-f", "-", input=json.dumps(manifest))
+        cluster.apply(manifest)
         name = manifest["metadata"]["name"]
         output = probe.report(rig.node, name, "main")
         cluster.kubectl("wait", "pod", name, "--for", "condition=Ready", "--timeout", "60s")  # the API lags the node
@@ -55,12 +54,12 @@ def test_requests_resizes_events_and_rbac_with_a_real_api_server(rig):
         described("pinned", "SettingRefused", "cpu-period: it goes beyond the pod's request")
         assert "ready=yes" in cluster.kubectl("logs", "pinned")
         assert cluster.kubectl("exec", "pinned", "--", "cat", "/sys/fs/cgroup/cpuset.cpus") == "2-3\n"
-        container = rig.container_id("pinned")
+        first_id = rig.container_id("pinned")
         resize("pinned", requests={"memory": "150Mi"}, limits={"cpu": "2"})
         expect("pinned", {"cpu.max": "200000 100000", "memory.min": 120 * MI, "cpuset.cpus": "2-3"})
         resize("pinned", requests={"memory": "50Mi"})
         expect("pinned", {"memory.min": 40 * MI})
-        assert rig.container_id("pinned") == container
+        assert rig.container_id("pinned") == first_id
 
         assert apply(pod("db", ask={"cpuset": "exclusive"}, limits={"cpu": "2", "memory": "64Mi"}))["cpus"] == "4-5"
         for count, cpus in (("4", "4-7"), ("2", "4-5")):
@@ -84,3 +83,30 @@ def test_requests_resizes_events_and_rbac_with_a_real_api_server(rig):
 
         cluster.stop_api_server()
         assert rig.run(pod("static", **BURSTABLE))[0]["memory.min"] == "0"
+
+
+@pytest.mark.spoils
+@on(node="stable", mismatched=False, usual="nri")
+def test_pod_level_resources_and_a_debug_container_get_what_the_pod_pays_for(rig):
+    ask = {"cpuset": "exclusive", "memory-min": "50%"}
+    whole = pod("whole", container("a"), container("b"), ask=ask)
+    whole["spec"]["resources"] = dict.fromkeys(("requests", "limits"), {"cpu": "2", "memory": "128Mi"})  # noqa: RUF024
+    cheap = pod("cheap", container("a"), container("b"), ask=ask)
+    cheap["spec"]["resources"] = {"requests": {"cpu": "100m"}, "limits": {"cpu": "2"}}
+    with Cluster(rig.node) as cluster:
+        cluster.join()
+        cluster.apply(whole)
+        shared = [rig.first_output("whole", name) for name in "ab"]
+        assert [(seen["cpus"], seen["cpu.max"]) for seen in shared] == [("2-3", "max 100000")] * 2
+        for name in "ab":
+            rig.expect(rig.folder("whole", name), "memory.min", str(32 * MI))
+        rig.expect(posixpath.dirname(rig.folder("whole", "a")), "memory.min", str(64 * MI))
+
+        cluster.apply(cheap, pod("db", ask=ask, limits={"cpu": "1", "memory": "64Mi"}))
+        assert rig.first_output("db")["cpus"] == "4"
+        for name in "ab":
+            rig.expect(rig.folder("cheap", name), "cpuset.cpus.effective", "0-1,5-7")
+            assert rig.value(rig.folder("cheap", name), "cpu.max") == "200000 100000"
+        cluster.kubectl("debug", "db", "--image", IMAGE, "--container", "debugger", "--", *probe.command())
+        assert rig.first_output("db", "debugger")["cpus"] == "4"
+        assert "request unknown" not in rig.log().partition("container=debugger")[2]

@@ -65,6 +65,7 @@ class FakeContainerd(grpc.GenericRpcHandler):
         self.received = []
         self.on_start = lambda container: None
         self.ignore_updates = False
+        self.copies_pod_annotations = False  # as with pod_annotations = ["*"]
         self.other_handlers = {}
         self._serial = itertools.count(100)
         self._server = None
@@ -85,6 +86,7 @@ class FakeContainerd(grpc.GenericRpcHandler):
         if name in self.handlers or not hasattr(self, name):
             return self.handlers.get(name)
         kind = {"RunPodSandbox": cri.RunPod, "CreateContainer": cri.Create, "UpdateContainerResources": cri.Update}
+        kind["UpdatePodSandboxResources"] = cri.UpdatePod
 
         async def handle(data, context):
             self.received.append((name, data))
@@ -217,6 +219,8 @@ class FakeContainerd(grpc.GenericRpcHandler):
         box = self._new(request, request.sandbox_config.linux.cgroup_parent)
         box.spec = cri.Resources()
         box.spec.CopyFrom(request.config.linux.resources)
+        if self.copies_pod_annotations:
+            box.annotations.update(request.sandbox_config.annotations)
         await self.creating(box)
         return cri.Id(id=box.id)
 
@@ -261,6 +265,9 @@ class FakeContainerd(grpc.GenericRpcHandler):
         if "write" in self.before:
             await self.before["write"](request)
         self.apply_update(self._get(self.containers, request.container_id), request.linux)
+
+    async def UpdatePodSandboxResources(self, request):
+        pass
 
     async def ListPodSandbox(self, request):
         return cri.Pods(

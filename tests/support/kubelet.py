@@ -69,7 +69,7 @@ class Kubelet:
             log_directory=f"/var/log/pods/{namespace}_{name}_{uid}",
             labels=details.get("labels"),
             annotations=annotations | details.get("annotations", {}),
-            linux={"cgroup_parent": parent, "resources": resources(cpu)},
+            linux={"cgroup_parent": parent, "resources": details.get("resources", resources(cpu))},
         )
         config.linux.security_context.namespace_options.MergeFrom(cri.Namespaces(**HOST_NETWORK))
         self.make_cgroup(parent, cpu)
@@ -98,6 +98,9 @@ class Kubelet:
 
     async def update(self, container_id, linux):
         await self.call("UpdateContainerResources", cri.Update(container_id=container_id, linux=linux))
+
+    async def resize_pod(self, pod, linux):
+        await self.call("UpdatePodSandboxResources", cri.UpdatePod(pod_sandbox_id=pod.id, resources=linux))
 
     async def stop(self, container_id):
         await self.call("StopContainer", cri.Id(id=container_id))

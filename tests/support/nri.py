@@ -90,6 +90,7 @@ class NriContainerd(FakeContainerd):
         super().__init__(tree, socket, mismatched)
         self.nri_socket = socket.with_name("nri.sock")
         self.modern = False
+        self.version = "v1.7.24"
         self.timeout = 20  # generous, so that a busy machine fails no test; those on deadlines lower it
         self.connections, self.plugins, self.replies = [], [], []
         self.dropped = 0
@@ -135,10 +136,10 @@ class NriContainerd(FakeContainerd):
 
     async def configure(self, connection):
         stated = int(self.timeout * 1000) if self.modern else 0
-        request = nri.Configure(runtime_name="containerd", runtime_version="v1.7.24", request_timeout=stated)
+        request = nri.Configure(runtime_name="containerd", runtime_version=self.version, request_timeout=stated)
         reply = await connection.call("Configure", request, self.timeout)
         connection.events = nri.Configured.FromString(reply.payload).events
-        assert 0 < connection.events <= 0x7FF
+        assert 0 < connection.events <= (0x7FF if self.version < "v2.2" else 0x3FFF)
 
     async def shake_hands(self, connection):
         await self.register(connection)
@@ -235,6 +236,14 @@ class NriContainerd(FakeContainerd):
         box = self._get(self.containers, request.id)
         await super().RemoveContainer(request)
         await self._event("RemoveContainer", box)
+
+    async def UpdatePodSandboxResources(self, request):
+        pod = describe_pod(self._get(self.pods, request.pod_sandbox_id))
+        for plugin in (plugin for plugin in self.plugins if plugin.events & 0x800):
+            async with self.lock:
+                event = nri.Event(pod=pod, linux_resources=to_nri(request.resources, True))
+                if (status := (await plugin.call("UpdatePodSandbox", event, self.timeout)).status).code:
+                    raise Failure(status.message)
 
     async def UpdateContainerResources(self, request):
         box = self._get(self.containers, request.container_id)

@@ -24,7 +24,7 @@ _INDEX = "90"
 _RETRY_SECONDS = 0.5
 # The runtime takes one registration at a time, and describes every container before it synchronizes us.
 _HANDSHAKE_SECONDS = 60
-_FIRST_LIST_SECONDS = 5
+_CONFIG_SECONDS = 30
 _DRAIN_SECONDS = 10
 _BEAT = 0.05
 _MAX_CALLS = 64  # the runtime makes one at a time
@@ -38,9 +38,9 @@ class Link:
 
     async def run(self) -> None:
         self._engine.link_error = "not registered with the runtime yet"
-        # Once registered we hold up every pod on the node, so the slow part of starting comes first.
+        # Without the config we could not refuse what `require` forbids. The runtime's containers can be read later.
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._engine.tried(), _FIRST_LIST_SECONDS)
+            await asyncio.wait_for(self._engine.loaded(), _CONFIG_SECONDS)
         while True:
             reason = "an internal error"
             with guard({"in": "nri"}):

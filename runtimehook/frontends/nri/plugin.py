@@ -1,5 +1,7 @@
 """NRI's Plugin service, as engine calls."""
 
+import re
+
 from google.protobuf.message import Message
 
 from runtimehook.engine import calls
@@ -28,6 +30,9 @@ _EVENTS = (
     "RemoveContainer",
 )
 _BY_NUMBER = dict(enumerate(_EVENTS, 1))
+# Event 12, UpdatePodSandbox. containerd knows it from 2.2, and sends it from 2.3.
+_POD_RESIZES, _POD_RESIZES_FROM = 1 << 11, (2, 2)
+_NO_RESOURCES = nri.Resources()
 
 
 def _deadlines(timeout: float) -> calls.Deadlines:
@@ -94,11 +99,14 @@ class Plugin:
         reply: Message | None = None
         try:
             if method in _EVENTS:
-                event = nri.Event.FromString(payload)
+                event = nri.ShallowEvent.FromString(payload)
                 reply = await self._event(method, event.pod, event.container, event.linux_resources)
             elif method == "StateChange":
-                change = nri.StateChange.FromString(payload)
-                await self._event(_BY_NUMBER.get(change.event, ""), change.pod, change.container, nri.Resources())
+                change = nri.ShallowStateChange.FromString(payload)
+                await self._event(_BY_NUMBER.get(change.event, ""), change.pod, change.container, _NO_RESOURCES)
+            elif method == "UpdatePodSandbox":
+                resize = nri.UpdatePodSandboxRequest.FromString(payload)
+                await self._engine.resize_pod(resize.pod.id, _resources_from(resize.linux_resources))
             elif method == "Configure":
                 reply = self._configure(nri.ConfigureRequest.FromString(payload), request.timeout_nano)
             elif method == "Synchronize":
@@ -115,7 +123,10 @@ class Plugin:
         self.timeout = min(stated, _LONGEST_TIMEOUT) if stated > 0 else DEFAULT_TIMEOUT
         self.runtime = f"{request.runtime_name} {request.runtime_version}"
         self._engine.frontend.deadlines = _deadlines(self.timeout)
-        return nri.ConfigureResponse(events=2 ** len(_EVENTS) - 1)
+        events, release = 2 ** len(_EVENTS) - 1, tuple(map(int, re.findall("[0-9]{1,4}", request.runtime_version)[:2]))
+        if request.runtime_name == "containerd" and release >= _POD_RESIZES_FROM:
+            events |= _POD_RESIZES
+        return nri.ConfigureResponse(events=events)
 
     def _synchronize(self, request: nri.SynchronizeRequest) -> nri.SynchronizeResponse:
         if not request.more:
@@ -123,7 +134,7 @@ class Plugin:
             self._engine.observe(calls.Unsure())
         return nri.SynchronizeResponse(more=request.more)
 
-    async def _event(self, name: str, pod: nri.Pod, container: nri.Container, asked: nri.Resources) -> Message | None:
+    async def _event(self, name: str, pod: bytes, container: nri.Container, asked: nri.Resources) -> Message | None:
         engine = self._engine
         match name:
             case "CreateContainer":
@@ -131,11 +142,11 @@ class Plugin:
             case "UpdateContainer":
                 return await self._update(container.id, asked)
             case "StartContainer":
-                await engine.start(container.id, container.pid, lambda: (_pod_from(pod), container.name))
+                await engine.start(container.id, container.pid, lambda: (self._pod(pod)[0], container.name))
             case "RunPodSandbox":
-                engine.observe(calls.SandboxUp(_pod_from(pod), pod.pid))
+                engine.observe(calls.SandboxUp(*self._pod(pod)))
             case "StopPodSandbox" | "RemovePodSandbox":
-                engine.observe(calls.SandboxDown(pod.id))
+                engine.observe(calls.SandboxDown(nri.PodRef.FromString(pod).id))
             case "PostCreateContainer":
                 engine.observe(calls.Created(container.id))
             case "PostStartContainer":
@@ -146,9 +157,15 @@ class Plugin:
                 engine.observe(calls.Exited(container.id))
         return None
 
-    async def _create(self, pod: nri.Pod, container: nri.Container) -> nri.CreateContainerResponse:
+    def _pod(self, data: bytes) -> tuple[Pod, int]:
+        """The pod, and its pause process."""
+        ref = nri.PodRef.FromString(data)
+        return self._engine.known_pod(ref.id) or _pod_from(nri.Pod.FromString(data)), ref.pid
+
+    async def _create(self, data: bytes, container: nri.Container) -> nri.CreateContainerResponse:
         requested = Container.requested(container.name, _resources_from(container.linux.resources), container.id)
-        decision = await self._engine.create(_pod_from(pod), requested, pod.pid)
+        pod, pid = self._pod(data)
+        decision = await self._engine.create(pod, requested, pid)
         reply = nri.CreateContainerResponse()
         if decision.patch:
             _fill(reply.adjust.linux.resources, decision.patch)

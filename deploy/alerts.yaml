@@ -27,6 +27,11 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "An ancestor of {{ $labels.namespace }}/{{ $labels.pod }} holds too little memory.min."}
+      - alert: RuntimehookIsolationBroken
+        expr: runtimehook_container_isolated == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "The host can run on the CPUs of {{ $labels.namespace }}/{{ $labels.pod }}. `runtimehook status` says why."}
       - alert: RuntimehookContested
         expr: runtimehook_cgroups_contested > 0
         for: 10m

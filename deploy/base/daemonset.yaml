@@ -64,6 +64,10 @@ spec:
             - {name: proc, mountPath: /host/proc, readOnly: true}
             - {name: devices, mountPath: /host/sys/devices, readOnly: true}
             - {name: cgroup, mountPath: /host/sys/fs/cgroup}
+            # For cpuIsolation. irqbalance makes its folder anew at each restart, hence the whole of /run.
+            - {name: interrupts, mountPath: /host/proc/irq}
+            - {name: work-queues, mountPath: /host/sys/devices/virtual/workqueue}
+            - {name: run, mountPath: /host/var/run, readOnly: true, mountPropagation: HostToContainer}
             - {name: last-good-config, mountPath: /host/var/lib/runtimehook}
       volumes:
         - {name: config, configMap: {name: runtimehook}}
@@ -76,4 +80,7 @@ spec:
         - {name: proc, hostPath: {path: /proc, type: Directory}}
         - {name: devices, hostPath: {path: /sys/devices, type: Directory}}
         - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+        - {name: interrupts, hostPath: {path: /proc/irq, type: Directory}}
+        - {name: work-queues, hostPath: {path: /sys/devices/virtual/workqueue, type: Directory}}
+        - {name: run, hostPath: {path: /run, type: Directory}}
         - {name: last-good-config, hostPath: {path: /var/lib/runtimehook, type: DirectoryOrCreate}}

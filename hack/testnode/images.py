@@ -20,7 +20,7 @@ def ensure_image(name: str, progress: Progress = report) -> Path:
     ensure_tools(progress)
     sources = [Path(__file__).with_name(source).read_bytes() for source in _SOURCES]
     key = digest(recipe.suite, recipe.kubelet, sources, given and (str(given), given.stat().st_mtime_ns))
-    image = cache_dir() / f"{name}-{key}"
+    image = cache_dir() / f"{recipe.suite}-{key}"  # nodes that differ only in how they boot share one
     if image.is_dir():
         return image
     if not given and not which("micromamba"):

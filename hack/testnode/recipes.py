@@ -1,4 +1,4 @@
-"""The three nodes."""
+"""The nodes."""
 
 from dataclasses import dataclass
 
@@ -24,6 +24,15 @@ RECIPES = {
             "bookworm",
             "1.25.3",
             cgroup_v2=False,
+            has_nri=False,
+            containerd_config=2,
+            kubelet_flags=("--container-runtime=remote",),
+        ),
+        Recipe(
+            "older",
+            "bookworm",
+            "1.25.3",
+            cgroup_v2=True,
             has_nri=False,
             containerd_config=2,
             kubelet_flags=("--container-runtime=remote",),

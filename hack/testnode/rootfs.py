@@ -13,6 +13,7 @@ PACKAGES = (
     "initramfs-tools",  # Never run, but the kernel depends on some such tool, and images.py disarms this one.
     "iproute2",
     "iptables",
+    "irqbalance",
     "kmod",
     "linux-image-cloud-amd64",
     "openssh-server",
@@ -116,6 +117,7 @@ def customize(root: Path, kubelet: Path) -> None:
     wanted = units / "multi-user.target.wants"
     (wanted / "node-network.service").symlink_to("../node-network.service")
     (wanted / "containerd.service").unlink(missing_ok=True)  # A reset starts it, once it has a configuration.
+    (wanted / "irqbalance.service").unlink(missing_ok=True)  # The tests that need it start it.
     for generator in (root / "usr/lib/systemd/system-generators").iterdir():
         generator.unlink()  # They run again on every daemon-reload, and none has anything to do here.
     shutil.copyfile(kubelet, root / "usr/bin/kubelet")

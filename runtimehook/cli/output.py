@@ -39,6 +39,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], indent: int = 0)
 
 def human(setting: Setting, text: str | None) -> str:
     """A report's value, with its unit."""
+    if text and text in setting.row.words:
+        return show(setting, setting.row.words.index(text))
     return show(setting, int(text)) if text and text.isdigit() and setting.controller != "cpuset" else text or "-"
 
 

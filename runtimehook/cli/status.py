@@ -2,8 +2,8 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import cycle
+from collections.abc import Collection, Iterator
+from itertools import cycle, islice
 from string import ascii_uppercase
 
 import click
@@ -16,11 +16,13 @@ from runtimehook.model.errors import OperatorError
 from runtimehook.model.quantity import show_bytes
 from runtimehook.model.settings import Setting
 from runtimehook.report import status as reporting
+from runtimehook.report._occupants import Occupants
 from runtimehook.report.status import ContainerStatus, NumaMap, Status
 from runtimehook.store.lock import is_locked
 from runtimehook.store.records import RecordStore
 
 _MARKS = {"shared": ".", "reserved": "r", "isolated": "i"}
+_NAMED = 5
 
 
 @click.command()
@@ -30,7 +32,8 @@ _MARKS = {"shared": ".", "reserved": "r", "isolated": "i"}
 def status(options: Common, name: str | None, as_json: bool) -> None:
     """Compare what each container should have with what the kernel holds.
 
-    For one pod, also say where each setting comes from and why each rule did or did not match.
+    For one pod, also say where each setting comes from and why each rule did or did not match, and what can
+    still run or fire on its exclusive CPUs.
     """
     options = options.as_installed()
     running, saved = is_locked(options.state_dir), RecordStore(options.state_dir).load()
@@ -110,9 +113,31 @@ def _print_pods(report: Status) -> None:
             else:
                 ignored = container.ignored_by
                 output.say(f"  ignored by {ignored}" if ignored else "  no rule or annotation asks for anything")
+            if container.on_its_cpus:
+                _print_occupants(container.exclusive_cpus, container.on_its_cpus)
             output.print_rules(container.rules)
             for warning in container.warnings:
                 output.say(f"  warning: {warning}")
+
+
+def _print_occupants(cpus: str, found: Occupants) -> None:
+    def some(names: Collection[str]) -> str:
+        return ", ".join(islice(names, _NAMED)) + (", ..." if len(names) > _NAMED else "")
+
+    threads = {
+        "other user threads": found.user_threads,
+        "unbound kernel threads": found.unbound_kernel_threads,
+        "per-CPU kernel threads": found.per_cpu_kernel_threads,
+    }
+    interrupts = {"movable interrupts": found.movable_interrupts, "unmovable interrupts": found.unmovable_interrupts}
+    rows = [(kind, str(sum(names.values())), some(names)) for kind, names in threads.items()]
+    rows += [(kind, str(len(names)), some(names)) for kind, names in interrupts.items()]
+    rows.append(("unbound work queues", "yes" if found.work_queues else "no", ""))
+    if found.shared_siblings:
+        rows.append(("shared sibling threads", "yes", f"CPU {found.shared_siblings}"))
+    partition = f" The partition's state is: {found.partition}." if found.partition else ""
+    output.say(f"  What can still run or fire on CPU {cpus}, by the kernel's word.{partition}")
+    output.table((), rows, indent=4)
 
 
 def _print_map(nodes: list[NumaMap]) -> None:

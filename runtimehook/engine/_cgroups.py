@@ -4,8 +4,10 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from runtimehook.host.machine import Host
-from runtimehook.model.node import NOT_ON_HOST
+from runtimehook.model.node import NOT_ON_HOST, V2
 from runtimehook.model.settings import Setting, Values
 from runtimehook.model.workload import UNIFIED, Resources
 from runtimehook.plan.compare import differences
@@ -24,7 +26,10 @@ class ContainerCgroups:
 
     def in_request(self, values: Values) -> Values:
         """Those of the values that can travel through the runtime."""
-        return values if self._ledger.node.cgroup_v2 else values.only(_IN_V1_REQUEST)
+        node = self._ledger.node
+        if not node.cgroup_v2:
+            return values.only(_IN_V1_REQUEST)
+        return values if node.partitions or values.cpu_isolation is None else replace(values, cpu_isolation=None)
 
     def patch(self, values: Values) -> Resources:
         return Resources.carrying(self.in_request(values))
@@ -44,7 +49,13 @@ class ContainerCgroups:
         if faults and not self._cgroups.exists(cgroup):
             self._on_gone()
             return {}
+        if Setting.CPU_ISOLATION in faults and self._ledger.node.partitions:
+            state = self._cgroups.partitions.state(cgroup.of(V2) or "")
+            faults[Setting.CPU_ISOLATION] = f"not applied: cpuset.cpus.partition reads {state or 'nothing'}"
         return faults
+
+    def fault(self, slot: Slot, setting: Setting) -> str:
+        return self.faults(slot).get(setting, "")
 
     def locate(self, slot: Slot, pid: int) -> None:
         """Raises ProcessGone."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
 from runtimehook.engine._cgroups import ContainerCgroups
+from runtimehook.engine._isolation import Isolator
 from runtimehook.engine._node import NodeReader
 from runtimehook.engine._placements import Placements
 from runtimehook.engine._styles import BeforeRuntime
@@ -105,6 +106,7 @@ class Creates:
     ancestors: AncestorWriter
     neighbours: Neighbours
     notices: Notices
+    isolator: Isolator
 
     async def create(self, asked: Pod, container: Container, pid: int, deadline: float) -> Decision:
         """Raises Refused."""
@@ -123,6 +125,9 @@ class Creates:
         if decision.patch and not self.style.starts_before_runc and not self.ledger.node.cgroup_v2:
             self.ledger.deliver()
             await self.ancestors.raise_pod_quota(sandbox, deadline)  # cgroup v1 refuses a quota above the pod's
+        if isinstance(ticket := decision.ticket, Ticket) and ticket.run.sent.cpu_isolation:
+            self.ledger.deliver()
+            await self.isolator.prepare(ticket.slot, deadline)  # under NRI, runc has run by the time of the start
         return decision
 
     def _decide(self, sandbox: Sandbox, container: Container, finished: list[Slot]) -> Decision:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from runtimehook.engine._cgroups import ContainerCgroups
+from runtimehook.engine._isolation import Isolator
 from runtimehook.engine._styles import BeforeRuntime
 from runtimehook.engine.ancestors import AncestorWriter
 from runtimehook.engine.calls import Deadlines, Decision
@@ -25,6 +26,7 @@ class Resizes:
     ancestors: AncestorWriter
     requests: RequestFetcher
     journal: Journal
+    isolator: Isolator
 
     async def update(self, slot: Slot, asked: Resources, last_reply: str, deadlines: Deadlines) -> Decision:
         """Raises Refused."""
@@ -44,6 +46,7 @@ class Resizes:
         await self.ancestors.lower_pod_burst(slot.sandbox, deadline)
         if ledger.claimed(slot) != claimed:
             await within(deadline, self.journal.flush())  # the next daemon must know of the new CPUs
+            await self.isolator.prepare(slot, deadline, masks=True)
         if slot.run is not run or run.progress.phase is not Phase.RESIZING:
             return Decision()
 

@@ -10,6 +10,7 @@ from runtimehook.clients.kubernetes import Api
 from runtimehook.engine._cgroups import ContainerCgroups
 from runtimehook.engine._creates import Creates, Facts
 from runtimehook.engine._describer import Describer
+from runtimehook.engine._isolation import Isolator
 from runtimehook.engine._node import NodeReader
 from runtimehook.engine._outcomes import Outcomes
 from runtimehook.engine._placements import Placements
@@ -61,7 +62,8 @@ class Wiring:
         ledger.subscribe(RecordChanged, lambda change: journal.mark(PodRecord, change.pod_id, make_record))
         cgroups = ContainerCgroups(ledger, host, relist)
         ancestors = AncestorWriter(ledger, host, journal)
-        containers = ContainerWriter(ledger, cgroups, runtime, journal, ancestors, relist)
+        self.isolator = isolator = Isolator(ledger, host, cgroups, journal, saved, counts)
+        containers = ContainerWriter(ledger, cgroups, runtime, journal, ancestors, isolator, relist)
         placements = Placements(ledger, host, runtime)
         requests = RequestFetcher(ledger, api, needs_requests)
         notices = Notices(ledger, counts, api)
@@ -74,9 +76,9 @@ class Wiring:
         style = style_of(frontend, ledger, cgroups, containers.workers)
         neighbours = Neighbours(ledger, host.cgroups, style, self.reconciler)
         facts = Facts(ledger, runtime, style, node, self.reconciler, placements, requests, self.repairer)
-        self.creates = Creates(ledger, facts, style, cgroups, ancestors, neighbours, notices)
-        self.barrier = Barrier(ledger, cgroups, ancestors, neighbours, style)
-        self.resizes = Resizes(ledger, style, cgroups, ancestors, requests, journal)
+        self.creates = Creates(ledger, facts, style, cgroups, ancestors, neighbours, notices, isolator)
+        self.barrier = Barrier(ledger, cgroups, ancestors, neighbours, style, isolator)
+        self.resizes = Resizes(ledger, style, cgroups, ancestors, requests, journal, isolator)
         self.lifecycle = Lifecycle(ledger, style, self.reconciler)
 
         self._workers: tuple[Workers[Any], ...] = (
@@ -85,6 +87,7 @@ class Wiring:
             placements.workers,
             containers.workers,
             ancestors.workers,
+            isolator.workers,
             requests.workers,
             notices.reporting,
             notices.workers,

@@ -4,6 +4,7 @@ import logging
 from contextlib import suppress
 
 from runtimehook.engine._cgroups import ContainerCgroups
+from runtimehook.engine._isolation import Isolator
 from runtimehook.engine._styles import BeforeRuntime
 from runtimehook.engine.ancestors import AncestorWriter
 from runtimehook.engine.neighbours import Neighbours
@@ -28,9 +29,10 @@ class Barrier:
         ancestors: AncestorWriter,
         neighbours: Neighbours,
         style: BeforeRuntime,
+        isolator: Isolator,
     ) -> None:
         self._ledger, self._cgroups, self._ancestors = ledger, cgroups, ancestors
-        self._neighbours, self._style = neighbours, style
+        self._neighbours, self._style, self._isolator = neighbours, style, isolator
 
     async def start(self, slot: Slot, pid: int, deadline: float) -> None:
         """Waits, until the deadline at most. Raises Refused if a required setting does not hold then."""
@@ -59,14 +61,19 @@ class Barrier:
         ancestors, sandbox, wanted = self._ancestors, slot.sandbox, self._ledger.wanted(slot)
         # Other pods keep adding to shared ancestors; this start answers only for what was needed when it began.
         needed = ancestors.needs(sandbox, wanted)
+        await self._isolator.prepare(slot, deadline, masks=True)
+        unmet = {}
+        if why := self._isolator.obstacle(slot):
+            unmet[Setting.CPU_ISOLATION] = why
+        if wanted.cpu_isolation:
+            self._cgroups.report(slot, unmet.copy())  # with no partition to rely on, the neighbours must leave first
         # Background workers do all three at once. A wait that begins after the deadline ends at once.
         left = await within(deadline, self._neighbours.leave(slot))
         updated = await within(deadline, self._style.updated([slot]))
         written = await within(deadline, ancestors.workers.settled(ancestors.above(sandbox, wanted)))
 
-        unmet = {}
         if sandbox.placement is None:
-            unmet = {setting: "the pod's cgroup has not been found" for setting in PROTECTIONS if wanted.get(setting)}
+            unmet |= {setting: "the pod's cgroup has not been found" for setting in PROTECTIONS if wanted.get(setting)}
         for (path, setting), (held, need) in ancestors.needs(sandbox, wanted).items():
             if held < min(need, needed.get((path, setting), (0, need))[1]):
                 why = f"not in effect: {path} holds {show(setting, held)}, not {show(setting, need)}"
@@ -79,7 +86,7 @@ class Barrier:
     def _check_own(self, slot: Slot) -> dict[Setting, str]:
         cgroups, run, target = self._cgroups, slot.run, self._ledger.target(slot)
         if run.cgroup is None:
-            unsent = (setting for setting, value in target.items() if run.sent.get(setting) != value)
+            unsent = (key for key, value in cgroups.in_request(target).items() if run.sent.get(key) != value)
             return {setting: run.problems.get(setting, "the runtime has not taken it yet") for setting in unsent}
         # Between runc's create and RUNNING, an update changes only the spec. The file is the only way in.
         if wrong := cgroups.faults(slot).keys() & _CPUSETS:

@@ -19,7 +19,8 @@ def census(ledger: Ledger, rules: Iterable[str], contested: int) -> NodeFigures:
         unmet.update(ledger.plan(slot).refusals().keys() | run.problems.keys())
         changed += bool(run.changed)
         if run.state is State.RUNNING and run.cgroup:
-            containers.append(Measured(pod.namespace, pod.name, slot.name, run.id, run.cgroup))
+            isolation = ledger.wanted(slot).cpu_isolation or 0
+            containers.append(Measured(pod.namespace, pod.name, slot.name, run.id, run.cgroup, isolation))
     for names, count in alike.items():
         matches.update(dict.fromkeys(names, count))
     sandboxes = ledger.sandboxes.values()
@@ -34,4 +35,5 @@ def census(ledger: Ledger, rules: Iterable[str], contested: int) -> NodeFigures:
         outside_pod=sum(bool(one.placement and one.placement.misplaces(one.pod)) for one in sandboxes),
         repaired=sum(one.repaired for one in sandboxes),
         containers=containers,
+        isolated_cpus=len(ledger.isolated.cpus),
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
 from runtimehook.engine._cgroups import ContainerCgroups
+from runtimehook.engine._isolation import Isolator
 from runtimehook.engine.ancestors import AncestorWriter
 from runtimehook.engine.journal import Journal
 from runtimehook.engine.workers import Workers, after
@@ -13,7 +14,7 @@ from runtimehook.host.locate import ProcessGone
 from runtimehook.model.node import NOT_ON_HOST
 from runtimehook.model.settings import show_all
 from runtimehook.model.workload import UNIFIED, State
-from runtimehook.plan._changes import PhaseChanged, TargetChanged
+from runtimehook.plan._changes import IsolationChanged, PhaseChanged, TargetChanged
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
 
@@ -22,6 +23,7 @@ _AT_ONCE = 10
 _WRITABLE = (State.CREATED, State.RUNNING)
 # Seconds that systemd gets to raise a pod's quota, before we write the file and update the container.
 _FOR_SYSTEMD = 1.0
+_FOR_ISOLATION = 5.0
 
 
 class ContainerWriter:
@@ -32,18 +34,21 @@ class ContainerWriter:
         runtime: Runtime,
         journal: Journal,
         ancestors: AncestorWriter,
+        isolator: Isolator,
         on_gone: Callable[[], None],
     ) -> None:
         """`on_gone` is called when a container may have exited unseen."""
         self._ledger, self._cgroups, self._runtime, self._journal = ledger, cgroups, runtime, journal
-        self._ancestors, self._on_gone = ancestors, on_gone
+        self._ancestors, self._isolator, self._on_gone = ancestors, isolator, on_gone
         self._turns = asyncio.Semaphore(_AT_ONCE)
         self.workers: Workers[Slot] = Workers("containers", self._settle, ready=self._ready)
         ledger.subscribe(TargetChanged, self._target_changed)
         ledger.subscribe(PhaseChanged, lambda change: self.workers.resume(change.slot))
+        ledger.subscribe(IsolationChanged, lambda _: self.workers.resume_all())
 
     def _ready(self, slot: Slot) -> bool:
-        return slot.run.progress.free and slot.sandbox not in self._ledger.outdated
+        ledger = self._ledger
+        return slot.run.progress.free and slot.sandbox not in ledger.outdated and not ledger.kernel_will_move(slot)
 
     def _target_changed(self, change: TargetChanged) -> None:
         slot = change.slot
@@ -61,6 +66,8 @@ class ContainerWriter:
             return True
         try:
             located = await self._locate(slot)
+            if self._writable(slot) and self._ledger.grant(slot) and run.state is State.RUNNING:
+                await self._isolator.prepare(slot, after(_FOR_ISOLATION))
             if self._writable(slot) and self._needs_runtime(slot):
                 await self._update(slot)
             return self._verify(slot) and located

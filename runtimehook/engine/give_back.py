@@ -34,4 +34,5 @@ def _left(engine: Engine) -> list[str]:
         return [engine.unready]
     ledger = engine.context.ledger
     changed = (slot for slot in ledger.slots() if slot.run.state.live and ledger.still_changed(slot))
-    return [*(f"{slot.sandbox.pod}/{slot.name}" for slot in changed), *sorted(ledger.ancestors.paths())]
+    containers = [f"{slot.sandbox.pod}/{slot.name}" for slot in changed]
+    return [*containers, *sorted(ledger.ancestors.paths()), *engine.context.isolator.left]

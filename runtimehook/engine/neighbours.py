@@ -3,7 +3,7 @@
 from runtimehook.engine._styles import BeforeRuntime
 from runtimehook.engine.reconcile import Reconciler
 from runtimehook.host.cgroups import Cgroups
-from runtimehook.model.cpuset import CpuSet
+from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.settings import Setting
 from runtimehook.model.workload import Resources, State
 from runtimehook.plan.ledger import Ledger
@@ -19,7 +19,7 @@ class Neighbours:
 
     def move_in_reply(self, owner: Slot) -> dict[str, Resources]:
         """The updates that ride in the reply to the owner's create, by container id."""
-        if not (grant := self._grant(owner)):
+        if not (grant := self._grant(owner)) or (owner.run.sent.cpu_isolation and self._ledger.node.partitions):
             return {}
         moves = self._style.moves_in_reply(grant, self._others(owner))
         if moves:
@@ -46,14 +46,17 @@ class Neighbours:
         return f"CPU {grant} is not exclusive yet: {len(left)} other container(s) have not left" if left else ""
 
     def _grant(self, owner: Slot) -> CpuSet:
-        return self._ledger.grant(owner) if self._ledger.limits.enforce else CpuSet()
+        return self._ledger.grant(owner) if self._ledger.limits.enforce else EMPTY
 
     def _others(self, owner: Slot) -> list[tuple[Slot, CpuSet]]:
         """Those who must keep off the owner's CPUs, and where they belong."""
         ledger, grant = self._ledger, self._grant(owner)
         if not grant:
             return []
-        started = (slot for slot in ledger.slots() if slot is not owner and slot.run.state in _PAST_BARRIER)
+        # When a partition begins, the kernel moves every other pod off it.
+        partition = grant <= ledger.isolated.starting.get(owner.sandbox, EMPTY)
+        slots = owner.sandbox.slots.values() if partition else ledger.slots()
+        started = (slot for slot in slots if slot is not owner and slot.run.state in _PAST_BARRIER)
         return [(slot, cpus) for slot in started if (cpus := ledger.wanted(slot).cpuset) and not cpus & grant]
 
     def _intruders(self, owner: Slot) -> list[Slot]:

@@ -81,6 +81,10 @@ class Workers(Generic[K]):
         if job := self._jobs.get(key):
             self._advance(key, job)
 
+    def resume_all(self) -> None:
+        for key in list(self._jobs):
+            self.resume(key)
+
     def busy(self, key: K) -> bool:
         """A run is under way or due."""
         return key in self._jobs and self._jobs[key].done < self._jobs[key].marked

@@ -10,11 +10,12 @@ from cgroupspy.controllers import CpuController, CpuSetController, MemoryControl
 from cgroupspy.interfaces import IntegerFile
 from cgroupspy.nodes import Node
 
+from runtimehook.host._partitions import Partitions
 from runtimehook.host.files import ABSENT, read_list, read_text, read_value, write_text
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.node import V2, Cgroup
 from runtimehook.model.quantity import UNLIMITED
-from runtimehook.model.settings import Setting, Value, Values, kernel_text
+from runtimehook.model.settings import Setting, Value, Values, file_text, kernel_text
 
 NOT_ON_V1 = "unsupported on cgroup v1"
 
@@ -22,6 +23,7 @@ NOT_ON_V1 = "unsupported on cgroup v1"
 class Cgroups(ABC):
     def __init__(self, root: Path) -> None:
         self._root = str(root)
+        self.partitions = Partitions(root, root.parent.parent.with_name("proc"))
 
     @abstractmethod
     def mount(self, controller: str) -> str: ...
@@ -65,7 +67,10 @@ class CgroupsV2(Cgroups):
 
     def unsupported(self) -> dict[Setting, str]:
         enabled = (read_text(f"{self._root}/cgroup.controllers") or "").split()
-        return {setting: _missing(setting.controller) for setting in Setting if setting.controller not in enabled}
+        found = {setting: _missing(setting.controller) for setting in Setting if setting.controller not in enabled}
+        if not self.partitions.supported and "/system.slice" not in self.partitions.host_units():
+            found.setdefault(Setting.CPU_ISOLATION, "unsupported: it needs Linux 6.11, or else systemd")
+        return found
 
     def exists(self, cgroup: Cgroup) -> bool:
         return os.path.isdir(self.directory(cgroup, V2) or "")
@@ -79,6 +84,10 @@ class CgroupsV2(Cgroups):
             if setting.row.unset is None:
                 found[setting] = read_list(f"{directory}/{name}.effective") or read_list(f"{directory}/{name}")
                 continue
+            if setting is Setting.CPU_ISOLATION:
+                found[setting] = self.partitions.level(cgroup.of(V2) or "")
+            if setting.row.words or not name:
+                continue
             if name not in files:
                 files[name] = read_value(f"{directory}/{name}").split()
             if words := files[name]:
@@ -91,7 +100,7 @@ class CgroupsV2(Cgroups):
             period = read_value(f"{directory}/cpu.max").decode().partition(" ")[2].strip()
             write_text(f"{directory}/cpu.max", f"{kernel_text(value)} {period}")
         else:
-            write_text(f"{directory}/{setting.row.file}", kernel_text(value))
+            write_text(f"{directory}/{setting.row.file}", file_text(setting, value))
 
 
 class _Cpu(CpuController):  # type: ignore[misc]
@@ -106,6 +115,7 @@ _V1_ATTRIBUTES = {
     for setting in Setting
     if setting.row.v1_file
 }
+_ONLY_V2 = {setting for setting in Setting if setting.row.file and not setting.row.v1_file}
 # v1 has no word for no memory limit, and shows the largest that it can count.
 _V1_NO_LIMIT = 2**62
 
@@ -122,9 +132,9 @@ class CgroupsV1(Cgroups):
 
     def unsupported(self) -> dict[Setting, str]:
         return {
-            setting: _missing(setting.controller) if setting in _V1_ATTRIBUTES else NOT_ON_V1
+            setting: NOT_ON_V1 if setting in _ONLY_V2 else _missing(setting.controller)
             for setting in Setting
-            if setting not in _V1_ATTRIBUTES or not os.path.isdir(self.mount(setting.controller))
+            if setting in _ONLY_V2 or not os.path.isdir(self.mount(setting.controller))
         }
 
     def exists(self, cgroup: Cgroup) -> bool:

@@ -76,11 +76,14 @@ def place(root: Path, cgroups: Cgroups, topology: Topology, seen: SeenPod) -> Pl
 def place_beside(cgroups: Cgroups, topology: Topology, cgroup: Cgroup, asked_parent: str) -> Placement:
     parent = Cgroup({controller: posixpath.dirname(path) for controller, path in cgroup.paths.items()})
     allowed = cgroups.read(parent, (Setting.CPUSET, Setting.CPUSET_MEMS))
+    cpus = allowed.cpuset
+    if cpus and not topology.online <= cpus and cgroups.partitions.supported:
+        cpus = cgroups.partitions.allowed(parent.of(V2) or "", topology.online)
     asked = posixpath.basename(posixpath.normpath(asked_parent))
     return Placement(
         parent=parent,
         inside_pod=posixpath.basename(parent.of("cpu") or parent.of("memory") or "") == asked != "",
         has_burst=cgroups.read(cgroup, [Setting.CPU_BURST]).cpu_burst is not None,
-        cpus=allowed.cpuset if allowed.cpuset and not topology.online <= allowed.cpuset else None,
+        cpus=cpus if cpus and not topology.online <= cpus else None,
         mems=allowed.cpuset_mems if allowed.cpuset_mems and not topology.mems <= allowed.cpuset_mems else None,
     )

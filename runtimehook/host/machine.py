@@ -4,6 +4,7 @@ import mmap
 from pathlib import Path
 
 from runtimehook.host import locate
+from runtimehook.host._masks import Masks
 from runtimehook.host.cgroups import CgroupsV2, at, open_cgroups
 from runtimehook.host.kubelet import KubeletFiles
 from runtimehook.host.systemd import Systemd, slice_name
@@ -21,6 +22,7 @@ class Host:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.cgroups = open_cgroups(root)
+        self.masks = Masks(root)
         self.kubelet = KubeletFiles(root)
         self.systemd = Systemd(root)
         self._topology: Topology | None = None
@@ -39,6 +41,7 @@ class Host:
             page_size=mmap.PAGESIZE,
             unsupported=self.cgroups.unsupported(),
             kubelet=self.kubelet.read(),
+            partitions=self.cgroups.partitions.supported,
         )
 
     def locate(self, pid: int, runtime_id: str) -> Cgroup | None:

@@ -28,6 +28,10 @@ def slice_name(path: str) -> str | None:
     return parts[-1] if all(part.endswith(".slice") for part in parts) else None
 
 
+def _allowed_cpus(cpus: CpuSet) -> list[object]:
+    return ["AllowedCPUs", Variant("ay", cpus.bits.to_bytes((cpus.bits.bit_length() + 7) // 8, "little"))]
+
+
 class Systemd:
     def __init__(self, root: Path) -> None:
         self._socket = root / "run/dbus/system_bus_socket"
@@ -39,11 +43,14 @@ class Systemd:
         values = [[name, Variant("t", _INFINITY if n == UNLIMITED else n)] for name, n in properties.items()]
         await self._call("SetUnitProperties", "sba(sv)", unit, True, values)
 
+    async def allow_cpus(self, unit: str, cpus: CpuSet) -> None:
+        """Until the next boot. No CPUs unset the property, but leave the unit's cgroup as it is."""
+        await self._call("SetUnitProperties", "sba(sv)", unit, True, [_allowed_cpus(cpus)])
+
     async def start_slice(self, unit: str, cpus: CpuSet) -> None:
         """Starts a transient slice that uses every controller, unless it is there already."""
         accounting = [[f"{name}Accounting", Variant("b", True)] for name in ("Memory", "Tasks", "IO")]
-        mask = cpus.bits.to_bytes((max(cpus) + 8) // 8, "little")
-        properties = [["CPUWeight", Variant("t", 1)], ["AllowedCPUs", Variant("ay", mask)], *accounting]
+        properties = [["CPUWeight", Variant("t", 1)], _allowed_cpus(cpus), *accounting]
         try:
             await self._call("StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "replace", properties, [])
         except SystemdError as error:

@@ -96,7 +96,7 @@ class Units:
         return re.sub(r"(?m)(?<=^ExecStart=)/.*(?= \\$)", lambda _: command, _shipped(_DROP_IN))
 
     def spent_properties(self, touched: set[str]) -> Iterator[Path]:
-        """The protections that we set on slices, once they say no more than the slice would without them."""
+        """The properties that we set on units, once they say no more than the unit would without them."""
         for folder in _PROPERTY_FOLDERS:
             for key in ("MemoryMin", "MemoryLow"):
                 for path in sorted((self._root / folder).glob(f"*.slice.d/50-{key}.conf")):
@@ -105,3 +105,7 @@ class Units:
                     ours = unit in touched or "kubepods" in unit or unit == "system.slice"
                     if (ours and zero and not own) or (unit in touched and own):
                         yield path
+            for path in sorted((self._root / folder).glob("*.d/50-AllowedCPUs.conf")):
+                unit = path.parent.name.removesuffix(".d")
+                if (read_text(path) or "").endswith("AllowedCPUs=") and not self.value(unit, "AllowedCPUs"):
+                    yield path

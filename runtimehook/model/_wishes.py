@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from typing import TypeVar
 
 from runtimehook.model.cpuset import CpuSet
@@ -16,6 +16,17 @@ class Keyword(StrEnum):
     SHARED = "shared"
     EXCLUSIVE = "exclusive"
     LOCAL = "local"
+    HOST = "host"
+    UNBALANCED = "unbalanced"
+
+
+class Isolation(IntEnum):
+    """The values of cpuIsolation. Only the kernel reports the last: a partition that it has made invalid."""
+
+    PODS = 0
+    HOST = 1
+    UNBALANCED = 2
+    BROKEN = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +77,11 @@ flag = one_of({"true": True, "false": False, "yes": True, "no": False, "on": Tru
 
 def switch(text: str) -> Wish:
     return int(flag(text))
+
+
+isolation: Callable[[str], Wish] = one_of(
+    {"pods": Isolation.PODS, "host": Keyword.HOST, "unbalanced": Keyword.UNBALANCED}
+)
 
 
 def parse_list(text: str) -> CpuSet:

@@ -38,6 +38,7 @@ class Measured:
     container: str
     id: str
     cgroup: Cgroup
+    isolation: int = 0  # the cpuIsolation that it was given
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +68,7 @@ class NodeFigures:
     outside_pod: int
     repaired: int
     containers: Sequence[Measured]
+    isolated_cpus: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -45,6 +45,15 @@ class Topology:
         return self.online - self.isolated or self.online
 
     @property
+    def threads(self) -> int:
+        """The most that any core has online."""
+        return max(len(core.cpus) for core in self.cores)
+
+    def siblings(self, cpus: CpuSet) -> CpuSet:
+        """The other threads of these CPUs' cores."""
+        return CpuSet.union(core.cpus for core in self.cores if core.cpus.bits & cpus.bits) - cpus
+
+    @property
     def mems(self) -> CpuSet:
         return CpuSet.of(node.id for node in self.nodes if node.memory != 0)
 
@@ -65,6 +74,8 @@ class Node:
     unsupported: Mapping[Setting, str] = field(default_factory=dict)
     kubelet: Kubelet = Kubelet()
     no_grants: str = ""  # why the front end in use can grant no CPUs
+    # The kernel has remote cpuset partitions. Without them, cpuIsolation narrows systemd's top-level units.
+    partitions: bool = True
 
 
 class Cgroup(Struct, frozen=True):

@@ -83,6 +83,24 @@ class AncestorRecord(_Stored, frozen=True):
     holdings: dict[Setting, Holding]
 
 
+class Narrowed(_Stored, frozen=True):
+    """One of the host's CPU masks: what to put back, and by which values we know our own writes."""
+
+    found: CpuSet
+    ours: tuple[CpuSet, ...] = ()
+
+
+class IsolationRecord(_Stored, frozen=True):
+    FOLDER: ClassVar[str] = "isolation"
+
+    version: Literal[1]
+    # By cgroup: the CPUs that we have added to its cpuset.cpus.exclusive.
+    lists: dict[str, CpuSet] = {}
+    masks: dict[str, Narrowed] = {}
+    # The interrupts that the kernel has refused to move.
+    unmovable: frozenset[str] = frozenset()
+
+
 class RuleRecord(_Stored, frozen=True):
     """What a rule matches, from which `status` says why it did or did not."""
 
@@ -114,7 +132,7 @@ class ConfigRecord(_Stored, frozen=True):
     content: bytes
 
 
-Record = PodRecord | AncestorRecord | DaemonRecord
+Record = PodRecord | AncestorRecord | DaemonRecord | IsolationRecord
 
 
 def _encode_cpuset(value: object) -> str:

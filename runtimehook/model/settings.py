@@ -32,7 +32,7 @@ class Ceiling(Enum):
 class Row:
     """All that the daemon needs to parse, send, read back, give back and show one setting."""
 
-    file: str  # on cgroup v2
+    file: str  # on cgroup v2; empty for a setting that only shapes the cpuset
     # What the kernel shows when nobody sets it. None marks a list of CPUs or NUMA nodes, which defaults to all.
     unset: int | None = None
     show: Callable[[int], str] = str
@@ -44,6 +44,8 @@ class Row:
     v1_file: str = ""  # empty: unsupported on cgroup v1
     # CRI has a field for it. Any other setting travels in the `unified` map, under its file's name.
     cri_field: bool = False
+    # For a file that holds a word: the words for the values 0, 1 and so on.
+    words: tuple[str, ...] = ()
 
 
 def _microseconds(value: int) -> str:
@@ -52,6 +54,10 @@ def _microseconds(value: int) -> str:
 
 def _switch(value: int) -> str:
     return "true" if value else "false"
+
+
+def _isolation(value: int) -> str:
+    return wishes.Isolation(value).name.lower()
 
 
 class Setting(StrEnum):
@@ -89,15 +95,21 @@ class Setting(StrEnum):
         "memory.max", UNLIMITED, show_bytes, v1_file="memory.limit_in_bytes", cri_field=True,
     )
     MEMORY_OOM_GROUP = "memoryOomGroup", Row("memory.oom.group", 0, _switch, wishes.switch)
+    CPU_ISOLATION = "cpuIsolation", Row(
+        "cpuset.cpus.partition", 0, _isolation, wishes.isolation, beyond=(Keyword,),
+        words=("member", "root", "isolated", "invalid"),
+    )
+    WHOLE_CORES = "wholeCores", Row("", 0, _switch, wishes.switch)
     # fmt: on
 
     @cached_property
     def controller(self) -> str:
-        return self.row.file.partition(".")[0]
+        return self.row.file.partition(".")[0] or "cpuset"
 
 
 SETTINGS = tuple(Setting)
 PROTECTIONS = (Setting.MEMORY_MIN, Setting.MEMORY_LOW)
+OF_A_GRANT = (Setting.CPU_ISOLATION, Setting.WHOLE_CORES)
 _FIELDS = {setting: setting.name.lower() for setting in Setting}
 
 
@@ -124,6 +136,8 @@ if TYPE_CHECKING:
         memory_high: int | None = None
         cpu_shares: int | None = None
         memory_limit: int | None = None
+        memory_oom_group: int | None = None
+        cpu_isolation: int | None = None
 
 else:
     _Fields = defstruct(
@@ -175,6 +189,11 @@ UNSET = Values.of({setting: setting.row.unset for setting in Setting})
 def kernel_text(value: Value) -> str:
     """A value as a cgroup v2 file spells it."""
     return "max" if value == UNLIMITED else str(value)
+
+
+def file_text(setting: Setting, value: Value) -> str:
+    """A value as the setting's own file spells it."""
+    return setting.row.words[value] if setting.row.words and isinstance(value, int) else kernel_text(value)
 
 
 def show(setting: Setting, value: Value | None) -> str:
@@ -232,6 +251,13 @@ class Settings:
     # Each rule's first failing key; empty for a rule that matches.
     rules: Mapping[str, str] = field(default_factory=dict)
     matched: tuple[str, ...] = ()  # the names of those that do
+
+    @property
+    def requires_grant(self) -> bool:
+        """A required setting that only a grant can give makes the grant required too."""
+        return Setting.CPUSET in self.require or any(
+            key in self.require and key in self.asks and bool(self.asks[key].wish) for key in OF_A_GRANT
+        )
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True):

@@ -11,12 +11,12 @@ from msgspec.structs import asdict
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.errors import InvalidValue
 from runtimehook.model.quantity import UNLIMITED, ceil_div
-from runtimehook.model.settings import Setting, Value, Values, annotation_name, kernel_text
+from runtimehook.model.settings import Setting, Value, Values, annotation_name, file_text
 
 DEFAULT_PERIOD = 100_000
 MIN_QUOTA = 1000  # the kernel refuses less
 MOST_SHARES = 262144  # 256 CPUs
-UNIFIED = {setting: setting.row.file for setting in Setting if not setting.row.cri_field}
+UNIFIED = {setting: setting.row.file for setting in Setting if setting.row.file and not setting.row.cri_field}
 # containerd takes a cgroup parent for a systemd slice by its last element alone, so this makes it a plain path.
 PLAIN_PATH = "/."
 _POD_CGROUP = re.compile(r"kubepods(?:[-/](burstable|besteffort))?[-/]pod[^/]+(?:/\.?)?$")
@@ -79,7 +79,7 @@ class Resources(Struct, frozen=True, omit_defaults=True, rename="camel"):
             memory_limit=-1 if values.memory_limit == UNLIMITED else values.memory_limit or 0,
             cpuset_cpus=str(values.cpuset or ""),
             cpuset_mems=str(values.cpuset_mems or ""),
-            unified={UNIFIED[setting]: kernel_text(value) for setting, value in values.items() if setting in UNIFIED},
+            unified={UNIFIED[key]: file_text(key, value) for key, value in values.items() if key in UNIFIED},
         )
 
     def values(self) -> Values:
@@ -92,9 +92,8 @@ class Resources(Struct, frozen=True, omit_defaults=True, rename="camel"):
             Setting.CPUSET: _cpuset(self.cpuset_cpus),
             Setting.CPUSET_MEMS: _cpuset(self.cpuset_mems),
         }
-        for setting, key in UNIFIED.items():
-            text = self.unified.get(key, "")
-            found[setting] = UNLIMITED if text == "max" else int(text) if re.fullmatch("[0-9]{1,19}", text) else None
+        for setting, key in UNIFIED.items() if self.unified else ():
+            found[setting] = _number(setting, self.unified.get(key, ""))
         return Values.of(found)
 
     def updated(self, update: "Resources") -> "Resources":
@@ -120,6 +119,12 @@ class Resources(Struct, frozen=True, omit_defaults=True, rename="camel"):
     def cpu_limit(self) -> int:
         """Millicores."""
         return self.cpu_quota * 1000 // self.period if self.cpu_quota > 0 else UNLIMITED
+
+
+def _number(setting: Setting, text: str) -> int | None:
+    if words := setting.row.words:
+        return words.index(text) if text in words else None
+    return UNLIMITED if text == "max" else int(text) if re.fullmatch("[0-9]{1,19}", text) else None
 
 
 def _cpuset(text: str) -> CpuSet | None:

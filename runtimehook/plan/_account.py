@@ -109,7 +109,7 @@ def account_of(pod: Pod, reported: Resources | None, figures: frozenset[Figure],
             account,
             cpu_request=request,
             exclusive=min(request, asked),
-            required=any(Setting.CPUSET in one.asked.require for one in askers),
+            required=any(one.asked.requires_grant for one in askers),
             priority=max((one.asked.priority for one in askers), default=0),
         )
     # Only in a Guaranteed pod is a container's memory limit taken for its request.

@@ -20,15 +20,17 @@ from runtimehook.plan._changes import (
     Change,
     GrantsChanged,
     Heard,
+    IsolationChanged,
     PhaseChanged,
     RecordChanged,
     TargetChanged,
 )
+from runtimehook.plan._isolation import Isolated, survey
 from runtimehook.plan.ancestors import Ancestors
 from runtimehook.plan.budget import Budget
 from runtimehook.plan.cpuset import claim_of, confinement, is_pod_wide
 from runtimehook.plan.draft import Draft, Plan
-from runtimehook.plan.grants import Grants, Supply
+from runtimehook.plan.grants import Claim, Grants, Supply
 from runtimehook.plan.slots import Run, Sandbox, Slot
 
 Policy = Callable[[Pod, Container], Settings]
@@ -67,6 +69,8 @@ class Book:
         self.grants: Grants[Slot | Sandbox] = Grants()
         self._budget: Budget[Slot] = Budget()
         self._supply = Supply()
+        self.isolated = Isolated()
+        self._asking_isolation: set[Slot] = set()
         # What has not been delivered yet.
         self.dirty_slots: set[Slot] = set()
         self.dirty_records: set[str] = set()
@@ -128,7 +132,7 @@ class Book:
         if slot.plan is None:
             draft = self._draft(slot, slot.settings, slot.run.container)
             draft.grant = self.grant(slot)
-            if not slot.finished and (claim := claim_of(draft)) and len(draft.grant) < claim.count:
+            if not slot.finished and (claim := claim_of(draft)) and not self.grants.meets(draft.grant, claim):
                 draft.shortage = self.grants.shortage(holder_of(slot, slot.settings), claim)
             if self._supply.granted and not draft.grant:
                 draft.pod_cpus = self._pod_cpus(slot)
@@ -158,9 +162,26 @@ class Book:
     def kubelet_values(self, slot: Slot) -> Values:
         return planning.kubelet_values(self.node, slot)
 
+    def kernel_will_move(self, slot: Slot) -> bool:
+        """Whether the container needs only to leave another pod's partition that is about to begin."""
+        run, starting = slot.run, self.isolated.starting
+        if not starting or run.state is not State.RUNNING or run.progress.stale:
+            return False
+        taken = CpuSet.union(cpus for sandbox, cpus in starting.items() if sandbox is not slot.sandbox)
+        now, target = run.sent.cpuset or self.node.topology.balanced, self.target(slot)
+        return bool(now & taken) and run.sent | target == replace(run.sent, cpuset=now - taken)
+
+    def _survey(self) -> None:
+        if self._asking_isolation or self.isolated.cpus:
+            grants = {slot: self.claimed(slot) for slot in self._asking_isolation if self.wanted(slot).cpu_isolation}
+            if (isolated := survey(self.node, grants)) != self.isolated:
+                self.isolated = isolated
+                self._others.appendleft(IsolationChanged())
+
     def _deliver(self) -> None:
         """The one place from which subscribers are called."""
         self._sum_up_all()
+        self._survey()
         while self._subscribers and (change := self._next_change()):
             for subscriber in self._subscribers[type(change)]:
                 with self._guard({"in": "subscriber"}):
@@ -203,7 +224,8 @@ class Book:
         self._others.append(PhaseChanged(slot))
 
     def _draft(self, slot: Slot, settings: Settings, container: Container) -> Draft:
-        return Draft(settings, slot.sandbox.pod, container, self.node, slot.sandbox.placement, self.grants.supply)
+        sandbox, supply = slot.sandbox, self.grants.supply
+        return Draft(settings, sandbox.pod, container, self.node, sandbox.placement, supply, repaired=sandbox.repaired)
 
     def _try(self, slot: Slot, settings: Settings, container: Container, inherited: CpuSet = EMPTY) -> Plan:
         """The plan that a container would get. Changes nothing."""
@@ -227,8 +249,12 @@ class Book:
         slot.settings = settings or self._settings(slot.sandbox, slot.run.container, slot.sandbox.account)
         draft, live = self._draft(slot, slot.settings, slot.run.container), slot.run.state.live
         present, pod_wide = self.holds(slot), is_pod_wide(slot.settings)
+        if present and Setting.CPU_ISOLATION in slot.settings.asks:
+            self._asking_isolation.add(slot)
+        else:
+            self._asking_isolation.discard(slot)
         if present and pod_wide:
-            self.grants.claim(slot.sandbox, claim_of(draft))
+            self.grants.claim(slot.sandbox, self._claim_of_cores(slot.sandbox) or claim_of(draft))
             self.grants.hand_over(slot, slot.sandbox)
         elif present and not slot.finished:
             self.grants.claim(slot, claim_of(draft, live), confinement(draft))
@@ -244,6 +270,15 @@ class Book:
         if live and slot.run.progress.before_update is not None:
             share = self._budget.covering(slot, share)
         return {slot} | self._budget.claim(slot, share)
+
+    def _claim_of_cores(self, sandbox: Sandbox) -> Claim | None:
+        """A grant that a pod's containers share is whole cores if any of them asks for that."""
+        for slot in sandbox.slots.values():
+            if Setting.WHOLE_CORES in slot.settings.asks and is_pod_wide(slot.settings) and slot.run.state.live:
+                claim = claim_of(self._draft(slot, slot.settings, slot.run.container))
+                if claim and claim.whole_cores:
+                    return claim
+        return None
 
     def _settings(self, sandbox: Sandbox, container: Container, paid: account.Account) -> Settings:
         asked = self._policy(sandbox.pod, container)
@@ -301,7 +336,9 @@ class Book:
         if sandbox.account.all_exclusive:
             return self.grants.held[sandbox] if self.grants.met(sandbox) else EMPTY
         if sandbox.pod.qos is Qos.GUARANTEED and account.is_ephemeral(sandbox.pod, slot.run.container.resources, ()):
-            return CpuSet.union(self.grants.held[one] for one in sandbox.slots.values() if self.grants.met(one))
+            # A second container that names a partition's CPUs would end the partition.
+            owners = (one for one in sandbox.slots.values() if self.grants.met(one))
+            return CpuSet.union(self.grants.held[one] for one in owners if not self.plan(one).values.cpu_isolation)
         return EMPTY
 
     def _claim_all(self, slots: Iterable[Slot]) -> set[Slot]:
@@ -317,6 +354,9 @@ class Book:
         """Renews these slots' claims, and marks everybody whom that affects."""
         affected = self._claim_all(slots).union(already, members(self.grants.settle()))
         self._unsummed.update(slot.sandbox for slot in affected)
+        # An ephemeral container runs on its pod's CPUs only while they are not isolated.
+        if self._supply.granted:
+            affected.update(members({slot.sandbox for slot in affected if slot in self.grants.held}))
         if self.grants.supply != self._supply:
             # Only cpusets follow the shared pool, and no ancestor depends on those.
             self._supply = self.grants.supply

@@ -23,6 +23,10 @@ class GrantsChanged(Struct):
     """The set of granted CPUs, or the place of a pool, has changed."""
 
 
+class IsolationChanged(Struct):
+    """The isolated CPUs or their owners have changed, an owner has started, or the ledger has opened."""
+
+
 class RecordChanged(Struct):
     """Something that the pod's record holds has changed, or the sandbox has gone."""
 
@@ -70,6 +74,7 @@ Change = (
     TargetChanged
     | AncestorChanged
     | GrantsChanged
+    | IsolationChanged
     | RecordChanged
     | PhaseChanged
     | SandboxSeen

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from runtimehook.model.errors import INTERNAL_ERROR
 from runtimehook.model.node import Node
 from runtimehook.model.settings import NOTHING, UNSET, Cause, Setting, Values
+from runtimehook.plan._isolation import give_isolation
 from runtimehook.plan.bandwidth import give_bandwidth
 from runtimehook.plan.budget import Share
-from runtimehook.plan.cpuset import give_cpus, give_mems, usable_cpus, usable_mems
+from runtimehook.plan.cpuset import give_cpus, give_mems, give_whole_cores, usable_cpus, usable_mems
 from runtimehook.plan.draft import Draft, Plan
 from runtimehook.plan.memory import give_memory
 from runtimehook.plan.slots import Slot
 
 # The settings that have logic of their own. A later function may read what an earlier one gave.
-_GIVERS = (give_cpus, give_mems, give_bandwidth, Draft.give_the_rest)
+_GIVERS = (give_cpus, give_whole_cores, give_isolation, give_mems, give_bandwidth, Draft.give_the_rest)
 
 
 def plan_of(draft: Draft, budget_refusal: Callable[[Share], str]) -> Plan:
@@ -43,4 +46,6 @@ def kubelet_values(node: Node, slot: Slot) -> Values:
     """What the kernel would show without us. A runtime update cannot unset a value, so each has a spelling."""
     placement = slot.sandbox.placement
     lists = Values(cpuset=usable_cpus(node, placement), cpuset_mems=usable_mems(node, placement))
-    return UNSET | lists | slot.run.container.resources.values()
+    values = UNSET | lists | slot.run.container.resources.values()
+    # Without partitions, isolation leaves nothing in the container's own cgroup to give back.
+    return values if node.partitions else replace(values, cpu_isolation=None)

@@ -8,6 +8,7 @@ from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.records import AncestorRecord, ContainerRecord
 from runtimehook.model.workload import SeenContainer, State
 from runtimehook.plan._book import holder_of, members, publishing
+from runtimehook.plan._changes import IsolationChanged
 from runtimehook.plan._tracking import Tracking
 from runtimehook.plan._updates import Step
 from runtimehook.plan.recall import Recollection
@@ -29,6 +30,7 @@ class Recovery(Tracking):
         """
         self.grants.open()
         self.ancestors.completed()
+        self._others.append(IsolationChanged())
         self._review(members(self.grants.waiting()))
         for slot in self.slots():
             if slot.recalled and (slot.settings.asks or slot.told_grant):

@@ -18,7 +18,7 @@ from runtimehook.plan.slots import Run, Sandbox, Slot
 class Tracking(Book):
     def check_resize(self, slot: Slot, resources: Resources) -> None:
         """Raises Refused if the container would not have the exclusive CPUs that it requires."""
-        if not (self.grant(slot) and Setting.CPUSET in slot.settings.require and self.limits.enforce):
+        if not (self.grant(slot) and slot.settings.requires_grant and self.limits.enforce):
             return
         container = slot.run.container
         pod = slot.sandbox.pod
@@ -26,9 +26,12 @@ class Tracking(Book):
         if Setting.CPUSET in self.plan(slot).refusals() and not grows:
             return  # it is short of CPUs already, and this resize does not make that worse
         container = replace(container, resources=resources)
-        outcome = self._try(slot, self._settings_if(slot.sandbox, container), container).outcomes[Setting.CPUSET]
-        if outcome.state != "given":
+        trial = self._try(slot, self._settings_if(slot.sandbox, container), container)
+        if (outcome := trial.outcomes[Setting.CPUSET]).state != "given":
             raise Refused({Setting.CPUSET: outcome.reason})
+        lost = trial.refusals().keys() - self.plan(slot).refusals().keys()
+        if Setting.WHOLE_CORES in lost & slot.settings.require:
+            raise Refused({Setting.WHOLE_CORES: trial.outcomes[Setting.WHOLE_CORES].reason})
 
     @publishing
     def resize(self, slot: Slot, resources: Resources) -> None:
@@ -188,6 +191,12 @@ class Tracking(Book):
         """Why these settings do not hold in the kernel."""
         slot.run.problems = problems
         self.dirty_records.add(slot.sandbox.pod.id)
+
+    @publishing
+    def found_changed(self, slot: Slot, problems: dict[Setting, str]) -> None:
+        """The kernel no longer shows the container's target."""
+        self.note_problems(slot, problems)
+        self.dirty_slots.add(slot)
 
     @publishing
     def note_late(self, slot: Slot) -> None:

@@ -46,10 +46,26 @@ def claim_of(draft: Draft, live: bool = True) -> Claim | None:
     if isinstance(wish, Bound):
         # With no CPU usable but its own, it gets exactly those or nothing. The scheduler's word is not preempted.
         return Claim(len(wish.cpus), wish.cpus & usable, settings.priority, required=True, exact=True)
+    count = _requested(draft)
+    whole = Setting.WHOLE_CORES in settings.asks and _wants_whole_cores(draft)
+    count += -count % draft.node.topology.threads if whole else 0
     if isinstance(wish, PodCpus):
-        return Claim(wish.count, usable, wish.priority, wish.required)
-    count = cpu_request(draft.pod, draft.container.resources) // 1000
-    return Claim(count, usable, settings.priority, Setting.CPUSET in settings.require, live)
+        return Claim(count, usable, wish.priority, wish.required, whole_cores=whole)
+    return Claim(count, usable, settings.priority, settings.requires_grant, live, whole_cores=whole)
+
+
+def _requested(draft: Draft) -> int:
+    """How many exclusive CPUs are asked for, before any rounding."""
+    wish = draft.settings.asks[Setting.CPUSET].wish
+    if isinstance(wish, Bound):
+        return len(wish.cpus)
+    return wish.count if isinstance(wish, PodCpus) else cpu_request(draft.pod, draft.container.resources) // 1000
+
+
+def _wants_whole_cores(draft: Draft) -> bool:
+    """An annotation gets no CPU that its pod has not paid for."""
+    ask = draft.settings.asks[Setting.WHOLE_CORES]
+    return bool(ask.wish) and not (ask.capped and _requested(draft) % draft.node.topology.threads)
 
 
 def confinement(draft: Draft) -> CpuSet:
@@ -94,17 +110,35 @@ def give_cpus(draft: Draft) -> None:
 
 def _give_grant(draft: Draft) -> None:
     grant = draft.grant
-    if grant and draft.shortage:
+    if grant and draft.shortage and len(grant) < _requested(draft):
         kept = f"it keeps CPU {grant} and also runs in the shared pool; {draft.shortage}"
         draft.refuse(Setting.CPUSET, kept, Cause.SHORTAGE)
     elif grant:
         draft.placed = True
-        rest = CpuSet.union(core.cpus for core in draft.node.topology.cores if core.cpus.bits & grant.bits) - grant
+        rest = draft.node.topology.siblings(grant)
         draft.give(Setting.CPUSET, grant, f"not whole cores: the sibling CPU {rest} is shared" if rest else "")
     elif draft.shortage:
         draft.refuse(Setting.CPUSET, draft.shortage, Cause.SHORTAGE)
     else:
         draft.skip(Setting.CPUSET, "it has finished, and given its CPUs back")
+
+
+def give_whole_cores(draft: Draft) -> None:
+    setting, topology = Setting.WHOLE_CORES, draft.node.topology
+    if setting not in draft.settings.asks or (wish := draft.wish_of_grant(setting)) is None:
+        return
+    if not wish:
+        draft.give(setting, 0)
+    elif not topology.siblings(draft.grant):
+        more = len(draft.grant) - _requested(draft)
+        draft.give(setting, 1, f"rounded up to {len(draft.grant)} CPUs" if more else "")
+    elif not _wants_whole_cores(draft):
+        why = f"a core has {topology.threads} threads, and rounding the request up"
+        draft.refuse(setting, f"{why} needs beyondRequest in allowAnnotations", Cause.NOT_ALLOWED)
+    elif draft.shortage:
+        draft.refuse(setting, draft.shortage, Cause.SHORTAGE)
+    else:
+        draft.refuse(setting, f"the scheduler chose CPU {draft.grant}, which are not whole cores", Cause.OTHER_OWNER)
 
 
 def _give_pool(draft: Draft, name: str, usable: CpuSet) -> None:

@@ -39,6 +39,7 @@ class Draft:
     outcomes: dict[Setting, Outcome] = field(default_factory=dict)
     # Its pod's exclusive CPUs, where the pod pays for no others that it could run on.
     pod_cpus: CpuSet = EMPTY
+    repaired: bool = False  # see Sandbox
 
     @property
     def memory_limit(self) -> int:
@@ -71,9 +72,21 @@ class Draft:
             return ask.wish
         return None
 
+    def wish_of_grant(self, setting: Setting) -> Wish | None:
+        """As `wish`, for a setting that means something only on a grant. Call it after the cpuset has been given."""
+        ask, cpus = self.settings.asks[setting], self.outcomes.get(Setting.CPUSET)
+        if (self.grant and self.placed) or ask.refusal:
+            return self.wish(setting)
+        if cpus and cpus.state == "refused" and (self.grant or setting in self.settings.require):
+            self.refuse(setting, f"it has no CPUs to itself: {cpus.reason}", Cause(cpus.cause))
+        else:
+            self.skip(setting, "it has no exclusive CPUs")
+        return None
+
     def give(self, setting: Setting, value: Value, note: str = "") -> None:
         ask = self.settings.asks[setting]
-        self.values[setting] = value
+        if setting.row.file:
+            self.values[setting] = value
         self.outcomes[setting] = Outcome("given", ask.source, ask.text, "; ".join(filter(None, (ask.note, note))))
 
     def imply(self, setting: Setting, value: Value, source: str) -> None:

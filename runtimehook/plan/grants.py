@@ -32,6 +32,8 @@ class Claim:
     live: bool = True
     # A scheduler chose these very CPUs, so it gets all of them or none.
     exact: bool = False
+    # Only whole cores meet it. `count` has been rounded up for that.
+    whole_cores: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,7 +166,10 @@ class Grants(Generic[K]):
         return [key for key, claim in self._claims.items() if claim.live and not self.met(key)]
 
     def met(self, key: K) -> bool:
-        return key in self.held and len(self.held[key]) >= self._claims[key].count
+        return key in self.held and self.meets(self.held[key], self._claims[key])
+
+    def meets(self, cpus: CpuSet, claim: Claim) -> bool:
+        return len(cpus) >= claim.count and not (claim.whole_cores and self._topology.siblings(cpus))
 
     def free_count(self) -> int:
         return self._available(Claim(0, self._topology.online), self._granted)
@@ -182,9 +187,11 @@ class Grants(Generic[K]):
 
         `inherited` are the CPUs of the pod's finished init containers, which it may take back from its equals.
         """
-        if len(held := self.held.get(key, EMPTY) & claim.usable) == claim.count:
+        if len(held := self.held.get(key, EMPTY) & claim.usable) == claim.count and self.meets(held, claim):
             return Offer(held)
         own = self.claimed(key) & claim.usable
+        if claim.whole_cores:
+            return self._offer_cores(key, claim, own, inherited)
         if len(own) >= claim.count:
             return Offer(own if len(own) == claim.count else self._allocator.place(claim.count, own))
         if not self._open or not claim.live:
@@ -193,10 +200,8 @@ class Grants(Generic[K]):
         if cpus := self._place(need, claim, self._granted, own or inherited):
             return Offer(own | cpus)
         candidates = [
-            Candidate(other, theirs.priority, len(self.claimed(other) & claim.usable))
-            for other, theirs in reversed(self._claims.items())
-            if other in self.held and other != key and not theirs.required
-            if theirs.priority < claim.priority or (theirs.priority == claim.priority and self.held[other] & inherited)
+            Candidate(other, self._claims[other].priority, len(self.claimed(other) & claim.usable))
+            for other in self._preemptible(key, claim, inherited)
         ]
         victims = choose_victims(candidates, need - self._available(claim, self._granted))
         kept = self._granted - CpuSet.union(map(self.claimed, victims))
@@ -205,6 +210,8 @@ class Grants(Generic[K]):
 
     def fits(self, key: K, claim: Claim) -> bool:
         """Whether a claim can be met at nobody's cost."""
+        if claim.whole_cores:
+            return bool(self._place_cores(claim, self.claimed(key), self._granted, EMPTY))
         return len(self.claimed(key)) + self._available(claim, self._granted) >= claim.count
 
     def serve(self, key: K, inherited: CpuSet = EMPTY) -> bool:
@@ -223,7 +230,7 @@ class Grants(Generic[K]):
         """Meets every claim that can be met, by priority and then by age. Returns those whose grant has changed."""
         while self._due and self._open:
             self._due = False
-            unmet = [key for key, claim in self._claims.items() if len(self.held.get(key, EMPTY)) != claim.count]
+            unmet = [key for key, one in self._claims.items() if not self.met(key) or len(self.held[key]) > one.count]
             hopeless: set[Claim] = set()
             for key in sorted(unmet, key=lambda key: (key not in self.held, -self._claims[key].priority)):
                 if (key in self.held or self._claims[key] not in hopeless) and not self.serve(key):
@@ -237,14 +244,55 @@ class Grants(Generic[K]):
         online, own = self._topology.online, self.claimed(key)
         if claim.exact and (taken := claim.usable - own - self._free(claim, self._granted)):
             return f"CPU {taken} is granted, reserved, in a pool or in a list"
+        in_cores = " in whole cores" if claim.whole_cores else ""
         numbers = (
-            f"{claim.count} exclusive CPU{'s' * (claim.count > 1)} needed, "
+            f"{claim.count} exclusive CPU{'s' * (claim.count > 1)} needed{in_cores}, "
             f"{self._available(claim, self._granted) + len(own)} free: of {len(online)} online, "
             f"{len(self._granted - own)} granted, {len(online & self.reserved)} reserved, "
             f"{len(online - self._grantable - self.reserved)} in pools or rules' lists; "
             f"minSharedCPUs is {self._limits.min_shared_cpus}"
         )
         return f"preempted; {numbers}" if key in self.preempted else numbers
+
+    def _preemptible(self, key: K, claim: Claim, inherited: CpuSet) -> list[K]:
+        """The newest first."""
+        return [
+            other
+            for other, theirs in reversed(self._claims.items())
+            if other in self.held and other != key and not theirs.required
+            if theirs.priority < claim.priority or (theirs.priority == claim.priority and self.held[other] & inherited)
+        ]
+
+    def _offer_cores(self, key: K, claim: Claim, own: CpuSet, inherited: CpuSet) -> Offer[K]:
+        """A count of free CPUs says nothing of whole cores, so victims are tried one by one, the lowest first."""
+        if cpus := self._place_cores(claim, own, self._topology.online, EMPTY):
+            return Offer(cpus)
+        if not self._open or not claim.live:
+            return Offer()
+        others = sorted(self._preemptible(key, claim, inherited), key=lambda other: self._claims[other].priority)
+        for count in range(len(others) + 1):
+            kept = self._granted - CpuSet.union(map(self.claimed, others[:count]))
+            if cpus := self._place_cores(claim, own, kept, inherited):
+                victims = [other for other in others[:count] if self.claimed(other) & cpus]
+                freed = CpuSet.union(map(self.claimed, victims))
+                enough = len(cpus - own - self._topology.isolated) <= self._spare(self._granted - freed)
+                return Offer(cpus, tuple(victims if enough else others[:count]))
+        return Offer()
+
+    def _place_cores(self, claim: Claim, own: CpuSet, granted: CpuSet, near: CpuSet) -> CpuSet:
+        """Whole cores of its own CPUs and the free ones. Cores of one size, so that they add up to the count."""
+        free = own | self._free(claim, granted)
+        cores = [core.cpus for core in self._topology.cores if core.cpus <= free]
+        for size in sorted({len(core) for core in cores if claim.count % len(core) == 0}, reverse=True):
+            pool = CpuSet.union(core for core in cores if len(core) == size)
+            kept = CpuSet.union(core for core in cores if len(core) == size and core & own)
+            if len(kept) >= claim.count:
+                cpus = self._allocator.place(claim.count, kept)
+            else:
+                cpus = kept | self._allocator.place(claim.count - len(kept), pool - kept, own or near)
+            if self.meets(cpus, claim) and len(cpus - own - self._topology.isolated) <= self._spare(granted):
+                return cpus
+        return EMPTY
 
     def _hold(self, key: K, cpus: CpuSet) -> None:
         before = self.held.get(key, EMPTY)

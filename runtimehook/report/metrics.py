@@ -17,6 +17,7 @@ from runtimehook.model.figures import LATENCY_BUCKETS, Counts, Figures, Measured
 from runtimehook.model.settings import Setting
 
 Kind = type[Counter] | type[Gauge]
+_WHO = ("namespace", "pod", "container", "id")
 _PER_CONTAINER: dict[str, tuple[Kind, str, str]] = {
     "cpu_seconds": (Counter, "cpu_usage_seconds", "CPU time used."),
     "periods": (Counter, "cpu_periods", "CFS periods in which the container ran."),
@@ -55,7 +56,7 @@ def _counted(counts: Counts) -> Iterator[Metric]:
     yield latency
     labels = ("setting", "outcome", "reason")
     yield _family(Counter, "settings", "Settings decided at a create.", labels, counts.settings.items())
-    drift = {kind: counts.drift[kind] for kind in ("container", "ancestor")}
+    drift = {kind: counts.drift[kind] for kind in ("container", "ancestor", "partition")}
     yield _by(Counter, "drift", "Values that were found changed, and written again.", "kind", drift)
     yield _one(Counter, "late", "Containers that got their settings after they had started.", counts.late)
     yield _one(Counter, "preemptions", "Grants that were taken for a higher priority.", counts.preemptions)
@@ -69,6 +70,7 @@ def _node(node: NodeFigures) -> Iterator[Metric]:
     )
     yield _one(Gauge, "exclusive_cpus_free", "CPUs that could be granted now.", node.free_cpus)
     yield _one(Gauge, "exclusive_cpus_granted", "CPUs that are granted.", node.granted_cpus)
+    yield _one(Gauge, "isolated_cpus", "Granted CPUs that are closed to the host.", node.isolated_cpus)
     yield _one(Gauge, "containers_waiting", "Containers that run shared for want of exclusive CPUs.", node.waiting)
     yield _one(Gauge, "containers_changed", "Containers that hold a value other than kubelet's.", node.changed)
     yield _one(Gauge, "cgroups_contested", "Cgroups where another writer keeps undoing a value.", node.contested)
@@ -77,10 +79,14 @@ def _node(node: NodeFigures) -> Iterator[Metric]:
 
 
 def _containers(cgroups: Cgroups, containers: Sequence[Measured]) -> Iterator[Metric]:
-    read = [((c.namespace, c.pod, c.container, c.id[:13]), read_usage(cgroups, c.cgroup)) for c in containers]
+    named = [((c.namespace, c.pod, c.container, c.id[:13]), c) for c in containers]
+    read = [(who, read_usage(cgroups, one.cgroup)) for who, one in named]
     for field, (kind, name, text) in _PER_CONTAINER.items():
         rows = ((who, number) for who, usage in read if (number := getattr(usage, field, None)) is not None)
-        yield _family(kind, f"container_{name}", text, ("namespace", "pod", "container", "id"), rows)
+        yield _family(kind, f"container_{name}", text, _WHO, rows)
+    isolated = ((who, one) for who, one in named if one.isolation and cgroups.exists(one.cgroup))
+    holds = ((who, cgroups.read(c.cgroup, [Setting.CPU_ISOLATION]).cpu_isolation == c.isolation) for who, c in isolated)
+    yield _family(Gauge, "container_isolated", "Whether the kernel keeps the host off its CPUs.", _WHO, holds)
 
 
 class _Scrape(Collector):

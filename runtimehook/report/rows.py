@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from runtimehook.model.records import ContainerRecord
-from runtimehook.model.settings import Setting, Value, kernel_text
+from runtimehook.model.settings import Setting, Value, file_text
 
 
 class SettingRow(Struct, rename="camel"):
@@ -15,8 +15,8 @@ class SettingRow(Struct, rename="camel"):
     required: bool
 
 
-def text_of(value: Value | None) -> str | None:
-    return None if value is None else kernel_text(value)
+def text_of(value: Value | None, setting: Setting = Setting.CPUSET) -> str | None:
+    return None if value is None else file_text(setting, value)
 
 
 def setting_rows(record: ContainerRecord) -> dict[Setting, SettingRow]:
@@ -24,7 +24,7 @@ def setting_rows(record: ContainerRecord) -> dict[Setting, SettingRow]:
         setting: SettingRow(
             outcome.state,
             outcome.asked,
-            text_of(record.wanted.get(setting)),
+            text_of(record.wanted.get(setting), setting),
             outcome.source,
             outcome.reason,
             setting in record.required,

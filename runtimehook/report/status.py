@@ -1,18 +1,20 @@
 """What each container should have beside what the kernel holds. It reads the records, so it needs no daemon."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from runtimehook.host.machine import Host
 from runtimehook.host.usage import read_usage
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.errors import OperatorError, quote, suggest
 from runtimehook.model.figures import Usage
-from runtimehook.model.node import Topology
+from runtimehook.model.node import Cgroup, Topology
 from runtimehook.model.records import ContainerRecord, DaemonRecord, PodRecord
 from runtimehook.model.settings import NOTHING, Setting
 from runtimehook.model.workload import State
 from runtimehook.plan.compare import differences
 from runtimehook.policy.config import Match
+from runtimehook.report._occupants import Occupants, occupants
 from runtimehook.report.rows import SettingRow, setting_rows, text_of
 from runtimehook.store.records import Saved
 
@@ -39,6 +41,8 @@ class ContainerStatus(Struct, rename="camel"):
     rules: dict[str, str]
     warnings: tuple[str, ...]
     waiting_resize: str = ""
+    # Only for a container with exclusive CPUs, when its pod is named.
+    on_its_cpus: Occupants | None = None
 
 
 class PodStatus(Struct, rename="camel"):
@@ -83,6 +87,9 @@ def status(host: Host, saved: Saved, running: bool, wanted: str | None, with_rul
         hint = suggest(wanted, [str(record.pod) for record in records]) if 0 < len(records) < 500 else ""
         raise OperatorError(f"there is no record of a pod called {quote(wanted)}", hint)
     matches = {rule.name: Match.of_record(rule) for rule in daemon.rules} if with_rules else {}
+    pods = [_pod(host, record, daemon.mode == "observe", matches) for record in chosen]
+    for pod in pods if wanted else ():
+        _add_occupants(host, pod, saved.isolation.unmovable if saved.isolation else frozenset())
     return Status(
         daemon_running=running,
         frontend=daemon.frontend,
@@ -90,7 +97,7 @@ def status(host: Host, saved: Saved, running: bool, wanted: str | None, with_rul
         config_hash=daemon.config_digest,
         config_error=daemon.config_error,
         damaged_records=list(map(str, saved.damaged)),
-        pods=[_pod(host, record, daemon.mode == "observe", matches) for record in chosen],
+        pods=pods,
         cpus=_cpu_map(host.topology(), daemon, records),
     )
 
@@ -101,6 +108,16 @@ def _pod(host: Host, record: PodRecord, observing: bool, matches: dict[str, Matc
     for one in containers:
         one.rules = one.rules or {name: match.miss(pod, one.name) for name, match in matches.items()}
     return PodStatus(pod.namespace, pod.name, pod.id, pod.qos, outside, record.repaired, containers)
+
+
+def _add_occupants(host: Host, pod: PodStatus, unmovable: frozenset[str]) -> None:
+    for one in pod.containers:
+        if one.exclusive_cpus and one.cgroup and one.state != State.EXITED:
+            owners = [other.id for other in pod.containers if other.exclusive_cpus == one.exclusive_cpus and other.id]
+            one.on_its_cpus = occupants(host, CpuSet.parse(one.exclusive_cpus), Cgroup(one.cgroup), owners, unmovable)
+            row = one.settings.get(Setting.CPU_ISOLATION)
+            if row and row.state == "ok" and one.on_its_cpus.leak:
+                one.settings[Setting.CPU_ISOLATION] = replace(row, state="differs", reason=one.on_its_cpus.leak)
 
 
 def _container(host: Host, record: ContainerRecord, observing: bool) -> ContainerStatus:
@@ -120,7 +137,7 @@ def _container(host: Host, record: ContainerRecord, observing: bool) -> Containe
         elif state == "given" and usage:
             state = "ok"
         rows[setting] = StatusRow(
-            state, row.asked, row.wanted, row.source, reason, row.required, text_of(kernel.get(setting))
+            state, row.asked, row.wanted, row.source, reason, row.required, text_of(kernel.get(setting), setting)
         )
     exited = cgroup is not None and usage is None
     usage = usage or Usage()

@@ -14,10 +14,11 @@ from typing import TypeVar
 from boltons.fileutils import atomic_save
 
 from runtimehook.model.errors import InvalidValue
-from runtimehook.model.records import AncestorRecord, DaemonRecord, PodRecord, Record, decode
+from runtimehook.model.records import AncestorRecord, DaemonRecord, IsolationRecord, PodRecord, Record, decode
 
-R = TypeVar("R", PodRecord, AncestorRecord, DaemonRecord)
+R = TypeVar("R", PodRecord, AncestorRecord, DaemonRecord, IsolationRecord)
 DAEMON = "daemon"
+_KINDS = (DaemonRecord, PodRecord, AncestorRecord, IsolationRecord)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,7 @@ class Saved:
     ancestors: list[AncestorRecord]
     damaged: list[Path]
     used_before: bool  # a daemon has written here since boot, whatever is left of it
+    isolation: IsolationRecord | None = None
 
     @property
     def lost(self) -> bool:
@@ -53,7 +55,7 @@ class RecordStore:
 
     def remove_all(self) -> None:
         """Only what is ours: the folder may have been named by mistake."""
-        for kind in (DaemonRecord, PodRecord, AncestorRecord):
+        for kind in _KINDS:
             folder = self.folder / kind.FOLDER
             for path in (*folder.glob("*.json"), *folder.glob("*.new")):
                 path.unlink()
@@ -81,7 +83,8 @@ class RecordStore:
             pods={record.pod.id: record for record in self._load(PodRecord, damaged)},
             ancestors=self._load(AncestorRecord, damaged),
             damaged=damaged,
-            used_before=any((self.folder / kind.FOLDER).exists() for kind in (DaemonRecord, PodRecord, AncestorRecord)),
+            used_before=any((self.folder / kind.FOLDER).exists() for kind in _KINDS),
+            isolation=next(iter(self._load(IsolationRecord, damaged)), None),
         )
 
     def _load(self, kind: type[R], damaged: list[Path]) -> list[R]:

@@ -13,7 +13,7 @@ import grpc
 import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
-from testnode import IMAGE, Node, NodeError, probe
+from testnode import IMAGE, Node, NodeError, own_image, probe
 
 from runtimehook.store.config_file import digest
 from tests.support.protos import cri
@@ -37,6 +37,7 @@ SETUPS = [
     *(Setup("stable", mismatched, "nri") for mismatched in (False, True)),
     Setup("next", False, "nri"),
 ]
+OLDER = Setup("older", False, "proxy")  # only for the tests that name it
 
 
 def on(usual="", gate=None, **wanted):
@@ -57,7 +58,8 @@ def on(usual="", gate=None, **wanted):
             marks.append(pytest.mark.gate)
         return pytest.param(setup, id=str(setup), marks=marks)
 
-    return pytest.mark.parametrize("rig", [param(setup) for setup in SETUPS if fits(setup)], indirect=True)
+    setups = [OLDER] if wanted.get("node") == OLDER.node else SETUPS
+    return pytest.mark.parametrize("rig", [param(setup) for setup in setups if fits(setup)], indirect=True)
 
 
 V2 = ("stable", "next")
@@ -141,7 +143,7 @@ class Lab:
 class Rig:
     def __init__(self, node, setup):
         self.node, self.setup, self.unit = node, setup, f"runtimehook-{setup.frontend}"
-        self.configured = False
+        self.configured = self.in_pod = False
         node.reset(mismatched=setup.mismatched, nri=setup.frontend == "nri")
         # With no timer, whatever a test sees was done on an event, and never by a later repair.
         node.write("/etc/default/runtimehook", "RUNTIMEHOOK_RECONCILE_INTERVAL=0\n")
@@ -162,7 +164,34 @@ class Rig:
             self.configure()
         assert "internal error" not in self.log()
 
+    def use_daemonset(self, config):
+        """Replaces the unit with the DaemonSet's pod. A static pod can have neither a ConfigMap nor an account."""
+        self.node.run(f"systemctl stop {self.unit}; rm -r /run/runtimehook")
+        own_image.load(self.node)
+        template = yaml.safe_load((PROJECT / "deploy/base/daemonset.yaml").read_text())["spec"]["template"]
+        spec = template["spec"]
+        del spec["serviceAccountName"]
+        spec["volumes"][0] = {"name": "config", "hostPath": {"path": "/etc/runtimehook"}}
+        spec["containers"][0]["image"] = own_image.IMAGE
+        self.node.write("/etc/runtimehook/config.yaml", yaml.safe_dump(config))
+        self.add(
+            {"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"] | {"name": "daemon"}, "spec": spec}
+        )
+        self.in_pod = True
+        self.wait_until_ready()
+
+    def wait_until_ready(self):
+        ask = "exec 3<>/dev/tcp/127.0.0.1/9746; printf 'GET /readyz HTTP/1.0\\r\\n\\r\\n' >&3; head -1 <&3"
+        self.node.wait(lambda: " 200 " in self.node.run(ask, check=False), "the daemon", timeout=240, interval=1)
+
+    def kill_daemon(self):
+        """systemd or kubelet starts it again."""
+        self.node.run("pkill -KILL --full 'runtimehook (nri|proxy)$'; sleep 1")
+        self.wait_until_ready()
+
     def log(self):
+        if self.in_pod:
+            return self.node.run("cat /var/log/pods/*daemon*/*/*.log", check=False)
         return self.node.run(f"journalctl --quiet --output cat --unit {self.unit}")
 
     def cli(self, arguments):

@@ -5,7 +5,6 @@ from contextlib import nullcontext
 
 import pytest
 import yaml
-from testnode import own_image
 
 from tests.node.rig import PROJECT, V2, on, pod, rule
 from tests.support.tree import MI
@@ -73,20 +72,8 @@ def test_install_is_idempotent_and_uninstall_leaves_kubelets_values_and_a_workin
 @on(node="stable", frontend="nri", mismatched=False)
 def test_the_daemonsets_pod_injects_all_three_settings_and_observe_gives_them_back(rig):
     node = rig.node
-    node.run(f"systemctl stop {rig.unit}; rm -r /run/runtimehook")
-    own_image.load(node)
-    # A static pod can have neither a ConfigMap nor a service account.
-    template = yaml.safe_load((PROJECT / "deploy/base/daemonset.yaml").read_text())["spec"]["template"]
-    spec = template["spec"]
-    del spec["serviceAccountName"]
-    spec["volumes"][0] = {"name": "config", "hostPath": {"path": "/etc/runtimehook"}}
-    spec["containers"][0]["image"] = own_image.IMAGE
     config = {"rules": [rule("app", **ALL_THREE)]}
-    node.write("/etc/runtimehook/config.yaml", yaml.safe_dump(config))
-    rig.add({"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"] | {"name": "daemon"}, "spec": spec})
-    log = "cat /var/log/pods/*daemon*/*/*.log"
-    node.wait(lambda: "registered with NRI runtime" in node.run(log, check=False), "the daemon's pod", timeout=240)
-
+    rig.use_daemonset(config)
     (seen,) = rig.run(pod("app", **LIMITS))
     assert (seen["cpus"], seen["cpu.max"], seen["memory.min"]) == ("2-3", "150000 100000", str(64 * MI))
     expect(rig, "app", "2-3", 150000, 64)
@@ -94,7 +81,6 @@ def test_the_daemonsets_pod_injects_all_three_settings_and_observe_gives_them_ba
     node.write("/etc/runtimehook/config.yaml", yaml.safe_dump(config | {"mode": "observe"}))
     expect(rig, "app", "0-7", 100000, 0)
     rig.expect(TOP, "memory.min", "0")
-    assert "internal error" not in node.run(log)
 
 
 @pytest.mark.thorough

@@ -46,6 +46,7 @@ class Variant(NamedTuple):
     def rules(self):
         settings = {
             "exclusive": {"cpuset": "exclusive"},
+            "isolated": {"cpuset": "exclusive", "cpuIsolation": "host"},
             "urgent": {"cpuset": "exclusive", "priority": 1, "memoryMin": "50%"},
             "pinned": {"cpuset": self.pinned, "memoryMin": f"{self.protected}Mi"},
             "bursting": {"cpuQuota": f"{self.quota}m", "cpuBurst": "50%"},
@@ -95,8 +96,9 @@ class Soak:
 
     def _new_app(self, others):
         """kubelet must admit it while the pods that are leaving still count."""
-        kind = self.chance.choice(("exclusive", "exclusive", "urgent", "pinned", "bursting", "annotated", "plain"))
-        app = App(f"p{next(self.serial)}", kind, self.chance.choice((1, 1, 2)) * (kind in ("exclusive", "urgent")))
+        granted, serial = ("isolated", "exclusive", "urgent"), next(self.serial)
+        kind = self.chance.choice((*granted, "pinned", "bursting", "annotated", "plain")) if serial % 5 else "isolated"
+        app = App(f"p{serial}", kind, self.chance.choice((1, 1, 2)) if kind in granted else 0)
         return app if sum(one.request for one in (*others, app)) <= MOST_CPUS else App(app.name, "pinned")
 
     def _next_faults(self):
@@ -165,7 +167,7 @@ class Soak:
         return self.sandbox_of[container] in lines
 
     def _kernel(self):
-        files = " ".join(f"--include {name}" for name in ("cpuset.cpus.effective", "cpu.max*", "memory.m??"))
+        files = " ".join(f"--include {name}" for name in ("cpuset.cpus.*", "cpu.max*", "memory.m??"))
         folders = defaultdict(dict)
         for line in self.node.run(f"set -f; grep -r . {files} {TOP}").splitlines():
             path, _, value = line.rpartition(":")
@@ -181,6 +183,14 @@ class Soak:
         granted, pinned = CpuSet.union(cpus[app] for app in holders), CpuSet.parse(self.variant.pinned)
         assert len(granted) == sum(app.cpus for app in holders), "grants overlap, or have the wrong size"
         assert granted <= ALL - RESERVED - pinned
+        isolated = [app for app in holders if app.kind == "isolated"]
+        closed = CpuSet.union(cpus[app] for app in isolated)
+        assert {app for app in where if folders[where[app]]["cpuset.cpus.partition"] != "member"} == set(isolated)
+        assert CpuSet.parse(folders[TOP].get("cpuset.cpus.exclusive", "")) == closed
+        host = self.node.run("cat /sys/fs/cgroup/cpuset.cpus.effective /proc/irq/default_smp_affinity").split()
+        assert CpuSet.parse(host[0]) == ALL - closed
+        # Where the records were lost with the last isolated pod, nothing says what the mask had been.
+        assert not CpuSet(int(host[1], 16)) & closed
         needed = Counter()
         for app, path in where.items():
             files, values = folders[path], self.variant.own_values(app, app in holders)

@@ -163,8 +163,10 @@ class FakeContainerd(grpc.GenericRpcHandler):
         for name, value in files.items():
             if value and tree.read(cgroup, name) is None:
                 raise Failure(f"open {name}: no such file or directory")
-            if value:
+            if value and not (value != "member" and "invalid" in tree.read(cgroup, name)):
                 tree.write(cgroup, name, value)
+        if tree.partitions:
+            tree.judge_partitions(posixpath.dirname(cgroup))
 
     def apply_update(self, box, resources):
         spec = cri.Resources()

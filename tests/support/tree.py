@@ -3,6 +3,7 @@
 import shutil
 
 from runtimehook.model.cpuset import CpuSet
+from runtimehook.model.node import lineage
 from runtimehook.model.quantity import UNLIMITED
 
 MI = 2**20
@@ -41,8 +42,9 @@ def machine_files(nodes=2, cores=2, threads=2, isolated=""):
 class Tree:
     """Cgroup files go by their v2 names on either version."""
 
-    def __init__(self, root, v2=True, controllers="cpuset cpu memory", burst=True, **machine):
+    def __init__(self, root, v2=True, controllers="cpuset cpu memory", burst=True, partitions=False, **machine):
         self.root, self.v2, self.controllers, self.burst = root, v2, controllers.split(), burst
+        self.partitions = partitions
         self.mount = root / "sys/fs/cgroup"
         write_tree(root, machine_files(**machine))
         self.cpus = (root / "sys/devices/system/cpu/online").read_text().strip()
@@ -50,8 +52,24 @@ class Tree:
         if v2:
             write_tree(self.mount, {"cgroup.controllers": controllers})
         self.make("/")
+        if partitions:
+            write_tree(self.mount, {"cpuset.cpus.isolated": "", "cpuset.cpus.effective": self.cpus})
+
+    def judge_partitions(self, parent):
+        """The kernel's rules for the remote partitions below one cgroup. An invalid one stays invalid."""
+        children = [f"{parent}/{path.name}" for path in self.folder(parent, "cpuset").glob("*/") if path.is_dir()]
+        named = {path: CpuSet.parse(self.read(path, "cpuset.cpus")) for path in children}
+        for path, cpus in named.items():
+            if (kind := self.read(path, "cpuset.cpus.partition")) in ("root", "isolated"):
+                if not all(cpus <= CpuSet.parse(self.read(one, "cpuset.cpus.exclusive")) for one in lineage(parent)):
+                    self.write(path, "cpuset.cpus.partition", f"{kind} invalid (Invalid cpu list)")
+                elif any(theirs & cpus for other, theirs in named.items() if other != path):
+                    self.write(path, "cpuset.cpus.partition", f"{kind} invalid (Cpu list in cpuset.cpus not exclusive)")
 
     def _defaults(self, controller):
+        if controller == "cpuset" and self.partitions:
+            empty = dict.fromkeys(("cpuset.cpus", "cpuset.cpus.exclusive"), "")
+            return empty | {"cpuset.cpus.partition": "member", "cpuset.mems": self.mems}
         if controller == "cpuset":
             return {"cpuset.cpus": self.cpus, "cpuset.mems": self.mems}
         if controller == "memory":
@@ -140,6 +158,11 @@ class FakeSystemd:
         self.calls.append((unit, dict(properties)))
         self.properties.setdefault(unit, {}).update(properties)
         self._apply(unit, properties)
+
+    async def allow_cpus(self, unit, cpus):
+        self.properties.setdefault(unit, {})["AllowedCPUs"] = str(cpus)
+        if cpus:
+            self.tree.write(f"/{unit}", "cpuset.cpus", cpus)
 
     def reapply(self, unit):
         self._apply(unit, {"MemoryMin": 0, "MemoryLow": 0} | self.properties.get(unit, {}))

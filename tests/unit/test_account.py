@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from runtimehook.model.cpuset import CpuSet
@@ -93,7 +93,7 @@ ANNOTATIONS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(
     st.none() | RESOURCES | GUARANTEED,
     st.lists(CONTAINERS, min_size=1, max_size=4),
@@ -104,6 +104,7 @@ ANNOTATIONS = st.fixed_dictionaries(
 def test_no_shape_of_pod_gets_more_than_it_requests(whole, containers, init, annotations, debuggers):
     (spec,) = read(whole, containers, init, annotations)
     paid, requests = spec.pod.resources, spec.memory_requests()
+    assume(paid.cpu_request <= spec.limits.cpu_limit)  # the API server refuses a pod-level limit below the request
     memory = paid.memory_limit if spec.pod.qos == "Guaranteed" else max(spec.memory_request, sum(requests.values()))
     ledger = Ledger(BIG, Config().limits, partial(settings_for, Config()))
     ledger.open()

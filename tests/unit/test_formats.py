@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 
 from runtimehook.model.errors import InvalidValue
-from runtimehook.model.records import AncestorRecord, DaemonRecord, PodRecord, Stamp, decode, encode
+from runtimehook.model.records import AncestorRecord, DaemonRecord, IsolationRecord, PodRecord, Stamp, decode, encode
 from runtimehook.policy.vocabulary import TERMS
 from runtimehook.store._last_good import LastGood
 from runtimehook.store.config_file import ConfigFile
 from runtimehook.store.records import RecordStore
 
 V1 = Path(__file__).parents[1] / "samples/v1"
-KINDS = {"v1": Stamp} | {kind.FOLDER: kind for kind in (PodRecord, AncestorRecord, DaemonRecord)}
+KINDS = {"v1": Stamp} | {kind.FOLDER: kind for kind in (PodRecord, AncestorRecord, DaemonRecord, IsolationRecord)}
 
 
 @pytest.mark.parametrize("sample", sorted(V1.rglob("*.json")), ids=lambda path: f"{path.parent.name}/{path.stem[:8]}")

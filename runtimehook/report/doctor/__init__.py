@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from runtimehook.report.doctor import cgroups, deployment
+from runtimehook.report.doctor import _isolation, cgroups, deployment
 from runtimehook.report.doctor.facts import Facts
 from runtimehook.report.doctor.findings import Finding, Unknown
 
@@ -15,6 +15,7 @@ _CHECKS = (
     cgroups.controllers,
     cgroups.chain,
     cgroups.kubelet_managers,
+    _isolation.isolation,
     deployment.daemon,
     deployment.nri,
     deployment.proxy,
@@ -42,6 +43,8 @@ def diagnose(facts: Facts) -> Diagnosis:
         "daemon": f"{facts.frontend}, {'running' if facts.running else 'not running'}"
         if facts.frontend
         else "not installed",
+        "isolation": _isolation.ability(facts),
+        "bootArguments": _isolation.boot_arguments(facts),
     }
     return Diagnosis(
         node, [one for one in results if isinstance(one, Finding)], [one for one in results if isinstance(one, Unknown)]

@@ -5,7 +5,7 @@ import re
 from runtimehook.host.cgroups import NOT_ON_V1
 from runtimehook.host.containerd import ContainerdConfig, table_name
 from runtimehook.model.quantity import show_bytes
-from runtimehook.model.settings import Setting
+from runtimehook.model.settings import OF_A_GRANT, Setting
 from runtimehook.model.workload import Driver
 from runtimehook.policy.resolve import mentions
 from runtimehook.report.doctor.facts import Facts, Member
@@ -119,7 +119,7 @@ def _asked(facts: Facts, settings: list[Setting]) -> list[str]:
 
 
 def controllers(facts: Facts) -> Results:
-    unsupported = facts.node.unsupported
+    unsupported = {key: why for key, why in facts.node.unsupported.items() if key not in OF_A_GRANT}
     on_v1 = [setting for setting, why in unsupported.items() if why == NOT_ON_V1]
     if askers := _asked(facts, on_v1):
         yield Finding(

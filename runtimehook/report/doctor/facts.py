@@ -10,6 +10,7 @@ import msgspec
 from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
 from runtimehook.clients.endpoint import HOOK_DIR, NRI_SOCKET
 from runtimehook.host.containerd import ContainerdConfig, read_containerd_config
+from runtimehook.host.files import read_text
 from runtimehook.host.locate import ProcessGone
 from runtimehook.host.machine import Host
 from runtimehook.host.units import MODES, Units
@@ -80,6 +81,7 @@ class Facts:
     hook_servers: dict[str, HookServer]  # by file
     # For each ancestor of a protected container: what it holds, and the sum of those below it.
     chain: dict[str, tuple[int, int]]
+    kernel_arguments: tuple[str, ...] = ()
 
     @property
     def runtime(self) -> RuntimeInfo | None:
@@ -122,6 +124,7 @@ async def gather(host: Host, runtime: Runtime, socket: Path, config_file: Config
         daemon=daemon,
         hook_servers=_hook_servers(host.root),
         chain=_chain(host, seen.members),
+        kernel_arguments=tuple((read_text(host.root / "proc/cmdline") or "").split()),
     )
 
 

@@ -1,0 +1,112 @@
+"""Keeps the host's CPU masks off the isolated CPUs, and puts back what it found. `_isolation` says when."""
+
+import asyncio
+import errno
+import logging
+from collections.abc import Awaitable, Callable
+
+from runtimehook.host._masks import DEFAULT, IRQ, IRQBALANCE, UNIT, UNMOVABLE
+from runtimehook.host.machine import Host
+from runtimehook.model.cpuset import EMPTY, CpuSet
+from runtimehook.model.records import IsolationRecord, Narrowed
+from runtimehook.plan._isolation import ban, inherited, narrow
+from runtimehook.plan.ledger import Ledger
+
+log = logging.getLogger(__name__)
+
+
+class MaskWriter:
+    def __init__(
+        self, ledger: Ledger, host: Host, saved: IsolationRecord | None, save: Callable[[], Awaitable[None]]
+    ) -> None:
+        self._ledger, self._host, self._save = ledger, host, save
+        self.held = dict(saved.masks) if saved else {}
+        self.unmovable = set(saved.unmovable) if saved else set()
+        # The CPUs that an earlier daemon isolated, if its record is lost.
+        self.unrecorded = EMPTY
+        self.failures: dict[str, OSError] = {}
+        self.written_for = EMPTY  # the isolated CPUs of the last pass that ended
+        self._bans: dict[str, CpuSet] = {}  # what each irqbalance was last sent
+
+    @property
+    def in_use(self) -> bool:
+        """Whether any mask may still lack what was found there."""
+        return any(not key.startswith(IRQBALANCE) for key in self.held) or bool(self.failures)
+
+    async def write(self) -> int:
+        """Returns how many masks it has changed."""
+        isolated = self._ledger.isolated.cpus
+        if not (isolated or self.in_use or self.unrecorded or self.held.keys() - self._bans.keys()):
+            return 0
+        try:
+            kernel = await asyncio.to_thread(self._read)
+        except OSError as error:
+            self.failures = {"irqbalance": error}
+            return 0
+        self.held = {key: self._plan(key, now, isolated) for key, now in kernel.items()}
+        self.unmovable &= kernel.keys()
+        self.unrecorded = EMPTY
+        writes = {key: one.ours[-1] for key, one in self.held.items() if self._differs(key, kernel[key])}
+        await self._save()
+        failures = await self._write_all(writes)
+        for key in failures.keys() - self.failures.keys():
+            log.warning("cannot keep the host off isolated CPUs", {"mask": key, "error": failures[key]})
+        self.failures, self.written_for = failures, isolated
+        for key, one in list(self.held.items()):
+            if key.startswith(IRQBALANCE) or key in failures:
+                continue  # irqbalance reports an old ban for a while, which must not pass for the administrator's
+            self.held[key] = Narrowed(one.found, (kernel[key] if key in self.unmovable else one.ours[-1],))
+            if not isolated:
+                del self.held[key]
+        await self._save()
+        return len(writes.keys() - failures.keys() - self.unmovable)
+
+    def _read(self) -> dict[str, CpuSet]:
+        partitions, present = self._host.cgroups.partitions, self._ledger.node.topology.present
+        pods = next(iter(self._host.kubepods_tops()), "") if not partitions.supported else ""
+        units = [] if partitions.supported else partitions.host_units(pods)
+        return {UNIT + path[1:]: partitions.named(path) or present for path in units} | self._host.masks.read()
+
+    def _plan(self, key: str, now: CpuSet, isolated: CpuSet) -> Narrowed:
+        held, topology = self.held.get(key), self._ledger.node.topology
+        if key.startswith(IRQBALANCE):
+            lost = Narrowed(now - self.unrecorded, (now,)) if self.unrecorded and self.unrecorded <= now else None
+            return ban(now, held or lost, isolated)
+        default = self.held.get(DEFAULT) if key.startswith(IRQ) else None
+        held = held or inherited(now, default, self.unrecorded, topology.online)
+        spare = self._ledger.grants.reserved & topology.online or topology.online - isolated
+        return narrow(now, held, isolated, topology.online, spare)
+
+    def _differs(self, key: str, now: CpuSet) -> bool:
+        held = self.held[key]
+        if key.startswith(IRQBALANCE):
+            sent = self._bans.setdefault(key, now) if len(held.ours) == 1 else self._bans.get(key)
+            return held.ours[-1] != sent
+        return held.ours[-1] != now and key not in self.unmovable
+
+    async def _write_all(self, writes: dict[str, CpuSet]) -> dict[str, OSError]:
+        files = {key: cpus for key, cpus in writes.items() if not key.startswith(UNIT)}
+        failures = await asyncio.to_thread(self._write_files, files) if files else {}
+        for key in writes.keys() - files.keys():
+            unit, cpus = key.removeprefix(UNIT), writes[key]
+            try:
+                await self._host.systemd.allow_cpus(unit, cpus)
+                if cpus == self._ledger.node.topology.present:
+                    await self._host.systemd.allow_cpus(unit, EMPTY)
+            except OSError as error:
+                failures[key] = error
+        self._bans |= {key: cpus for key, cpus in files.items() if key.startswith(IRQBALANCE) and key not in failures}
+        for key, refusal in list(failures.items()):
+            if key.startswith(IRQ) and key != DEFAULT and refusal.errno in (*UNMOVABLE, errno.ENOENT):
+                self.unmovable.add(key)
+                del failures[key]
+        return failures
+
+    def _write_files(self, writes: dict[str, CpuSet]) -> dict[str, OSError]:
+        failures = {}
+        for key, cpus in writes.items():
+            try:
+                self._host.masks.write(key, cpus)
+            except OSError as error:
+                failures[key] = error
+        return failures

@@ -1,0 +1,85 @@
+"""The CPU masks of interrupts, of unbound work queues and of irqbalance. These calls block."""
+
+import errno
+import os
+import re
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from runtimehook.host.files import read_list, read_text, write_text
+from runtimehook.model.cpuset import CpuSet
+
+# A mask's key in the isolation record. The others are irq/NUMBER, irqbalance/SOCKET and unit/NAME.
+DEFAULT, WORKQUEUE = "irq/default", "workqueue"
+IRQ, IRQBALANCE, UNIT = "irq/", "irqbalance/", "unit/"
+# How the kernel refuses to move a timer or a managed interrupt: EIO before 6.12, and since then the other two.
+UNMOVABLE = (errno.EIO, errno.EPERM, errno.EACCES)
+_TIMEOUT = 2
+
+
+def _from_hex(text: str | None) -> CpuSet | None:
+    return CpuSet(int(text.replace(",", ""), 16)) if text else None
+
+
+class Masks:
+    def __init__(self, root: Path) -> None:
+        self._irqs, self._queues = root / "proc/irq", root / "sys/devices/virtual/workqueue"
+        # The DaemonSet has the host's /run at var/run, since irqbalance's own folder is made anew at each restart.
+        self._balancers = [root / "run/irqbalance", root / "var/run/irqbalance"]
+
+    def read(self) -> dict[str, CpuSet]:
+        """irqbalance and the default come first: once they are written, nothing new lands on the CPUs."""
+        found = {IRQBALANCE + name: self._banned(path) for name, path in self._sockets().items()}
+        found[DEFAULT] = _from_hex(read_text(self._irqs / "default_smp_affinity"))
+        # From Linux 6.8 the kernel itself takes isolated partitions out of `cpumask`.
+        found[WORKQUEUE] = _from_hex(read_text(self._queues / "cpumask_requested")) or self.workqueue()
+        found |= {IRQ + number: cpus for number, cpus in self.interrupts().items()}
+        return {key: cpus for key, cpus in found.items() if cpus is not None}
+
+    def workqueue(self) -> CpuSet | None:
+        return _from_hex(read_text(self._queues / "cpumask"))
+
+    def interrupts(self) -> dict[str, CpuSet]:
+        numbers = sorted(filter(str.isdigit, os.listdir(self._irqs) if self._irqs.is_dir() else ()), key=int)
+        return {one: cpus for one in numbers if (cpus := read_list(f"{self._irqs}/{one}/smp_affinity_list"))}
+
+    def handlers(self, number: str) -> list[str]:
+        """The devices that use an interrupt. One that has none never fires."""
+        return sorted(path.name for path in (self._irqs / number).glob("*/") if path.is_dir())
+
+    def is_read_only(self, number: str) -> bool:
+        """From Linux 6.12 the file's mode says that an interrupt cannot move."""
+        with suppress(FileNotFoundError):
+            return not (self._irqs / number / "smp_affinity_list").stat().st_mode & 0o200
+        return True
+
+    def write(self, key: str, cpus: CpuSet) -> None:
+        name = key.partition("/")[2]
+        if key in (DEFAULT, WORKQUEUE):
+            words = cpus.bits.to_bytes((cpus.bits.bit_length() + 31) // 32 * 4).hex(",", 4)
+            write_text(self._irqs / "default_smp_affinity" if key == DEFAULT else self._queues / "cpumask", words)
+        elif key.startswith(IRQ):
+            write_text(self._irqs / name / "smp_affinity_list", str(cpus))
+        elif path := self._sockets().get(name):
+            _ask(path, f"settings cpus {cpus or 'NULL'}")
+
+    def _sockets(self) -> dict[str, Path]:
+        return {path.name: path for folder in self._balancers for path in folder.glob("irqbalance*.sock")}
+
+    def _banned(self, path: Path) -> CpuSet | None:
+        """None: an irqbalance that has died left the socket behind."""
+        with suppress(ConnectionError, FileNotFoundError):
+            if match := re.search("BANNED ([0-9a-f,]+)", _ask(path, "setup")):
+                return _from_hex(match[1])
+        return None
+
+
+def _ask(path: Path, command: str) -> str:
+    """irqbalance takes one command on each connection. The kernel adds the credentials that it checks."""
+    with socket.socket(socket.AF_UNIX) as link:
+        link.settimeout(_TIMEOUT)
+        link.connect(str(path))
+        link.sendall(command.encode())
+        with link.makefile(errors="replace") as reply:
+            return reply.read()

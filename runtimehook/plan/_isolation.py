@@ -1,0 +1,115 @@
+"""What cpuIsolation needs of the node. Pure functions of all grants, so that no order of events can leave a trace.
+
+A grant becomes a remote cpuset partition: each ancestor lists its CPUs in cpuset.cpus.exclusive, and the runtime writes
+the container's cpuset.cpus.partition. That moves every task. Interrupts and work queues have masks of their own.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from runtimehook.model._wishes import Isolation
+from runtimehook.model.cpuset import EMPTY, CpuSet
+from runtimehook.model.node import V2, Node, lineage
+from runtimehook.model.records import Narrowed
+from runtimehook.model.settings import Cause, Keyword, Setting
+from runtimehook.model.workload import State
+from runtimehook.plan.cpuset import is_pod_wide
+from runtimehook.plan.draft import Draft
+from runtimehook.plan.slots import Sandbox, Slot
+
+_NOT_STARTED = (State.CREATING, State.CREATED, State.STARTING)
+_FALLBACK = "systemd's units keep off; kernel threads, pause containers and ignored containers are not moved"
+_REMEMBERED = 4  # irqbalance reports a ban up to 10 s late
+
+
+@dataclass(frozen=True, slots=True)
+class Isolated:
+    """The isolated grants, taken together."""
+
+    cpus: CpuSet = EMPTY
+    owners: frozenset[Slot] = frozenset()
+    lists: Mapping[str, CpuSet] = field(default_factory=dict)  # by ancestor
+    # By pod: the CPUs of partitions that begin when their owners start. The kernel will move other pods off them.
+    starting: Mapping[Sandbox, CpuSet] = field(default_factory=dict)
+
+
+def give_isolation(draft: Draft) -> None:
+    setting, placement = Setting.CPU_ISOLATION, draft.placement
+    if setting not in draft.settings.asks:
+        return
+    if draft.settings.asks[setting].wish is Isolation.PODS:
+        draft.skip(setting, "other pods keep off any grant")
+    elif not (wish := draft.wish_of_grant(setting)):
+        return
+    elif is_pod_wide(draft.settings):
+        draft.refuse(setting, "the pod's containers share one grant, and a partition can hold only one container")
+    elif placement is None:
+        draft.refuse(setting, "the pod's cgroup has not been found")
+    elif not placement.inside_pod or draft.repaired:
+        why = "kubelet and containerd disagree on the cgroup driver; runtimehook doctor says how to end that"
+        draft.refuse(setting, why, Cause.UNSUPPORTED)
+    elif draft.node.partitions:
+        draft.give(setting, int(Isolation.HOST if wish is Keyword.HOST else Isolation.UNBALANCED))
+    elif wish is Keyword.HOST:
+        draft.give(setting, int(Isolation.HOST), _FALLBACK)
+    else:
+        draft.refuse(setting, "unsupported: unbalanced needs the cpuset partitions of Linux 6.11", Cause.UNSUPPORTED)
+
+
+def pod_path(slot: Slot) -> str:
+    placement = slot.sandbox.placement
+    return (placement and placement.parent and placement.parent.of(V2)) or ""
+
+
+def survey(node: Node, grants: Mapping[Slot, CpuSet]) -> Isolated:
+    lists: defaultdict[str, CpuSet] = defaultdict(CpuSet)
+    starting: defaultdict[Sandbox, CpuSet] = defaultdict(CpuSet)
+    for slot, cpus in grants.items() if node.partitions else ():
+        for path in lineage(pod_path(slot)):
+            lists[path] |= cpus
+        run = slot.run
+        if run.state in _NOT_STARTED and run.sent.cpu_isolation and Setting.CPU_ISOLATION not in run.problems:
+            starting[slot.sandbox] |= cpus
+    return Isolated(CpuSet.union(grants.values()), frozenset(grants), dict(lists), dict(starting))
+
+
+def list_writes(
+    kernel: Mapping[str, CpuSet], ours: Mapping[str, CpuSet], wanted: Mapping[str, CpuSet]
+) -> list[tuple[str, CpuSet]]:
+    """In the order that the kernel needs: CPUs leave bottom up, and only then come top down. Others' CPUs stay."""
+    kept = {path: now - (ours.get(path, EMPTY) - wanted.get(path, EMPTY)) for path, now in sorted(kernel.items())}
+    leaving = [(path, cpus) for path, cpus in reversed(kept.items()) if cpus != kernel[path]]
+    return leaving + [(path, cpus | wanted[path]) for path, cpus in kept.items() if wanted.get(path, EMPTY) - cpus]
+
+
+def narrow(now: CpuSet, held: Narrowed | None, isolated: CpuSet, online: CpuSet, spare: CpuSet) -> Narrowed:
+    """A mask without the isolated CPUs, as the last of `ours`. If none is left online, it gets the `spare` ones."""
+    found = _found(now, held)
+    target = found - isolated if (found - isolated) & online or not found & isolated else spare
+    return Narrowed(found, _last((now, target)))
+
+
+def ban(now: CpuSet, held: Narrowed | None, isolated: CpuSet) -> Narrowed:
+    """irqbalance's banned CPUs with the isolated ones, as the last of `ours`."""
+    found = _found(now, held)
+    return Narrowed(found, _last((*(held.ours if held else ()), now, found | isolated)))
+
+
+def inherited(now: CpuSet, default: Narrowed | None, unrecorded: CpuSet, online: CpuSet) -> Narrowed | None:
+    """What a mask of which there is no record was before us, if it shows our hand.
+
+    A new interrupt starts with the `default` mask. `unrecorded` are CPUs that were isolated when the record was lost.
+    """
+    if default and now in default.ours:
+        return Narrowed(default.found, (now,))
+    return Narrowed(now | unrecorded, (now,)) if unrecorded and online <= now | unrecorded else None
+
+
+def _found(now: CpuSet, held: Narrowed | None) -> CpuSet:
+    """A value that we did not write is the administrator's latest."""
+    return held.found if held and now in held.ours else now
+
+
+def _last(values: Iterable[CpuSet]) -> tuple[CpuSet, ...]:
+    return tuple(reversed(dict.fromkeys(reversed(list(values)))))[-_REMEMBERED:]

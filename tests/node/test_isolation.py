@@ -1,0 +1,163 @@
+"""cpuIsolation on the real node. `judge.py` asks the kernel who else can use the CPUs."""
+
+import json
+import posixpath
+from pathlib import Path
+
+import pytest
+
+from tests.node.rig import V2, container, on, pod, rule
+from tests.support.kubelet import resources
+from tests.support.protos import cri
+
+ISOLATED = rule("db", cpuset="exclusive", cpuIsolation="host", require=["cpuIsolation"])
+TWO = {"limits": {"cpu": "2", "memory": "64Mi"}}
+NOBODY = {"allowed": [], "seen": [], "interrupts": [], "queues": []}
+TYPE = "read value <cpuset.cpus.partition; echo partition=$value"
+STATE = """cd /sys/fs/cgroup; grep -s . /proc/irq/default_smp_affinity /proc/irq/*/smp_affinity_list \
+    /sys/devices/virtual/workqueue/cpumask* \
+    {.,kubepods.slice,system.slice,init.scope}/cpuset.cpus.{effective,exclusive} || true"""
+BANNED = """python3 -Sc "import glob, socket; s = socket.socket(socket.AF_UNIX)
+s.connect(glob.glob('/run/irqbalance/*.sock')[0]); s.send(b'setup'); print(s.recv(999).split()[-1].decode())" """
+
+
+def judge(rig, cpus, name="db", neighbour=0):
+    script = Path(__file__).with_name("judge.py").read_text()
+    return json.loads(rig.node.run(f"python3 -S - {cpus} {rig.container_id(name)} {neighbour}", input=script))
+
+
+def expect_state(rig, before):
+    rig.node.wait(lambda: rig.node.run(STATE) == before, f"the node to read as before:\n{before}", timeout=60)
+
+
+@on(node=V2, mismatched=False, usual="stable-healthy-nri", gate="stable-healthy-nri")
+def test_the_host_keeps_off_from_the_first_instruction_and_comes_back(rig):
+    before = rig.node.run(STATE)
+    rig.configure(ISOLATED)
+    (seen,) = rig.run(pod("db", script=TYPE, **TWO))
+    assert (seen["cpus"], seen["partition"], judge(rig, "2-3")) == ("2-3", "root", NOBODY)
+    rig.node.remove_pod("db")
+    rig.node.wait(lambda: set(before.splitlines()) <= set(rig.node.run(STATE).splitlines()), "the masks", timeout=60)
+
+
+@pytest.mark.spoils
+@pytest.mark.parametrize("how", ["unit", "daemonset"])
+@on(node="stable", mismatched=False)
+def test_it_outlasts_restarts_resizes_and_replacement_and_leaves_no_trace(rig, how):
+    node = rig.node
+    if how == "unit":
+        rig.configure(ISOLATED)
+    elif rig.setup.frontend == "nri":
+        rig.use_daemonset({"rules": [ISOLATED]})
+    else:
+        pytest.skip("the DaemonSet runs only the NRI plugin")
+    rig.run(pod("busy", then="while :; do :; done"), pod("control", ask={"cpuset": "exclusive"}, **TWO))
+    busy = rig.pid("busy")
+    node.run(f"kill -STOP {busy}")
+    before = node.run(STATE)
+    assert all(judge(rig, "2-3", "control", busy).values())
+
+    sidecar = container("sidecar", restartPolicy="Always", limits={"cpu": "100m", "memory": "32Mi"})
+    (seen,) = rig.run(pod("db", init=[sidecar], script=TYPE, **TWO))
+    assert (seen["cpus"], seen["partition"]) == ("4-5", "root")
+    owner, folder = rig.container_id("db"), rig.folder("db")
+
+    def holds(cpus="4-5"):
+        assert (judge(rig, cpus, neighbour=busy), rig.value(folder, "cpuset.cpus.partition")) == (NOBODY, "root")
+        assert (rig.value(folder, "cpuset.cpus.effective"), rig.running("db")) == (cpus, owner)
+
+    holds()
+    (shown,) = (one for one in rig.cli("status db-node")["pods"][0]["containers"] if one["name"] == "main")
+    found = shown["onItsCpus"]
+    print(found)
+    assert (found["partition"], found["userThreads"], found["movableInterrupts"]) == ("root", {}, [])
+    assert (shown["settings"]["cpuIsolation"]["state"], found["perCpuKernelThreads"]["ksoftirqd"]) == ("ok", 2)
+
+    rig.kill_daemon()
+    holds()
+    node.run("systemctl restart containerd kubelet; systemctl daemon-reload")
+    rig.wait_until_ready()
+    holds()
+    for count, cpus in ((4, "4-7"), (2, "4-5")):
+        update = cri.Update(container_id=owner, linux=resources(count * 1000, memory=64))
+        rig.call_as_kubelet("UpdateContainerResources", update)
+        holds(cpus)
+    first = rig.container_id("db", "sidecar")
+    node.run(f"kill -KILL {rig.pid('db', 'sidecar')}")
+    node.wait(lambda: rig.running("db", "sidecar") not in (None, first), "the sidecar's restart")
+    holds()
+    assert "a partition is broken" not in rig.log()
+    node.run(f"echo 0-7 >{rig.folder('db', 'sidecar')}/cpuset.cpus")
+    node.wait(lambda: "a partition is broken" in rig.log(), "the repair")
+    rig.expect(folder, "cpuset.cpus.partition", "root")
+    holds()
+
+    for turn in range(10):
+        rig.add(pod("db", script=f"{TYPE}; echo turn={turn}", **TWO))
+        node.wait(lambda: f"turn={turn}\nready" in node.logs("db", "main"), "the next pod", interval=1)  # noqa: B023
+        seen = rig.first_output("db")
+        assert (seen["cpus"], seen["partition"]) == ("4-5", "root")
+    assert "refused" not in rig.log()
+    node.remove_pod("db")
+    expect_state(rig, before)
+
+    # irqbalance comes last, since it moves interrupts as it likes.
+    rig.run(pod("db", **TWO))
+    owner, folder = rig.container_id("db"), rig.folder("db")
+    try:
+        for action in ("start", "restart"):
+            node.run(f"systemctl {action} irqbalance")
+            node.wait(lambda: int(node.run(BANNED, check=False) or "0", 16) == 0x30, "irqbalance's ban", interval=3)
+        node.run("sleep 12")  # it balances on the scan after the one that takes the ban
+        holds()
+        node.remove_pod("db")
+        node.wait(lambda: int(node.run(BANNED), 16) == 0, "irqbalance's own ban", interval=3)
+    finally:
+        node.run("systemctl stop irqbalance; for file in /proc/irq/*/smp_affinity; do echo ff >$file || true; done")
+
+
+@pytest.mark.spoils
+@on(node="stable", mismatched=False, usual="proxy")
+def test_a_config_change_and_hotplug_reach_it_and_uninstall_gives_all_back(rig):
+    node = rig.node
+    rig.configure(rule("db", cpuset="exclusive", wholeCores=True))
+    assert rig.run(pod("db", limits={"cpu": "1", "memory": "64Mi"}))[0]["cpus"] == "2-3"
+    before, folder = node.run(STATE), rig.folder("db")
+    for level, kind in (("unbalanced", "isolated"), ("host", "root")):
+        rig.configure(rule("db", cpuset="exclusive", wholeCores=True, cpuIsolation=level))
+        rig.expect(folder, "cpuset.cpus.partition", kind)
+        assert judge(rig, "2-3") == NOBODY
+    try:
+        node.run(f"echo 0 >/sys/devices/system/cpu/cpu3/online; systemctl reload {rig.unit}")
+        rig.expect(folder, "cpuset.cpus.effective", "4-5")
+        rig.expect(folder, "cpuset.cpus.partition", "root")
+    finally:
+        node.run(f"echo 1 >/sys/devices/system/cpu/cpu3/online; systemctl reload {rig.unit}")
+    assert judge(rig, "4-5") == NOBODY
+    node.run("runtimehook uninstall", timeout=240)
+    expect_state(rig, before)
+    assert (
+        rig.value(folder, "cpuset.cpus.partition"),
+        rig.value(posixpath.dirname(folder), "cpuset.cpus.exclusive"),
+    ) == ("member", "")
+
+
+@pytest.mark.spoils
+@on(node="older")
+def test_an_older_kernel_keeps_systemds_units_and_interrupts_off(rig):
+    rig.run(pod("other"))
+    before = rig.node.run(STATE)
+    rig.configure(ISOLATED)
+    assert rig.run(pod("db", **TWO))[0]["cpus"] == "2-3"
+    # Pause containers are what the fallback leaves uncovered. Here they are busybox.
+    found = judge(rig, "2-3")
+    (shown,) = rig.cli("status db-node")["pods"][0]["containers"]
+    assert (found | {"allowed": []}, sum(shown["onItsCpus"]["userThreads"].values())) == (NOBODY, 2)
+    assert (found["allowed"], shown["settings"]["cpuIsolation"]["state"]) == (
+        list(shown["onItsCpus"]["userThreads"]),
+        "ok",
+    )
+    assert "Linux 6.11" in rig.cli("doctor")["node"]["isolation"]
+    rig.node.run("runtimehook uninstall", timeout=240)
+    expect_state(rig, before)
+    assert rig.node.run("find /run/systemd -name 50-AllowedCPUs.conf") == ""

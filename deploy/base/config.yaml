@@ -1,3 +1,7 @@
-# Every key is optional: see docs/settings.md. Start with `observe` to see what would be done.
-mode: enforce
+# Every key is optional: see docs/config.md.
+mode: observe  # report only; set it to enforce when the reports look right
+cluster:
+  watchPods: true
+  advertise: true
+  conditions: true
 rules: []

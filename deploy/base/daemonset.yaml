@@ -29,6 +29,7 @@ spec:
             - {name: RUNTIMEHOOK_HOST_ROOT, value: /host}
             - {name: RUNTIMEHOOK_CONFIG, value: /etc/runtimehook/config.yaml}
             - {name: RUNTIMEHOOK_METRICS_ADDRESS, value: ":9746"}
+            - {name: RUNTIMEHOOK_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
           ports: [{name: metrics, containerPort: 9746}]
           # A pod with a bad config is not ready, which stops a roll-out at its first node.
           readinessProbe:

@@ -10,7 +10,14 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [pods]
-    verbs: [get]  # one pod's memory requests; no list and no watch
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  # RBAC cannot name a daemon's own node. The admission policy confines these writes.
+  - apiGroups: [""]
+    resources: [pods/status, nodes/status]
+    verbs: [patch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

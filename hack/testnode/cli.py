@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+from . import playground
 from .host import NodeError, report
 from .images import ensure_image
 from .machine import Machine
@@ -19,11 +20,14 @@ def _build(args: argparse.Namespace) -> None:
 
 
 def _up(args: argparse.Namespace) -> None:
-    if args.nri and not RECIPES[args.name].has_nri:
+    if (args.nri or args.cluster) and not RECIPES[args.name].has_nri:
         raise NodeError(f"the containerd of the {args.name} node has no NRI")
     with Node.boot(args.name) as node:
-        if args.mismatched or args.nri:
-            node.reset(mismatched=args.mismatched, nri=args.nri)
+        if args.mismatched or args.nri or args.cluster:
+            node.reset(mismatched=args.mismatched, nri=args.nri or args.cluster)
+        if args.cluster:
+            playground.serve(node)
+            return
         node.start_kubelet()
         node.machine.detach()
     report(f"{args.name} is up; enter it with `hack/node ssh`, stop it with `hack/node down`")
@@ -53,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     up.add_argument("name", choices=RECIPES)
     up.add_argument("--mismatched", action="store_true", help="put containerd on cgroupfs while kubelet is on systemd")
     up.add_argument("--nri", action="store_true", help="turn on containerd's NRI")
+    up.add_argument("--cluster", action="store_true", help="add a control plane and the Helm chart; stays in front")
     up.set_defaults(action=_up)
 
     ssh = commands.add_parser("ssh", help="open a shell on the node, or run a command there")

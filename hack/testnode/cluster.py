@@ -1,46 +1,42 @@
-"""A real kube-apiserver and etcd on loopback, with Node and RBAC authorisation, and the test node joined to them."""
+"""A real control plane on loopback, with Node and RBAC authorisation, and the test node joined to it."""
 
 import base64
 import json
 import os
 import shutil
+import ssl
 import subprocess
+import sys
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
+from urllib.error import HTTPError
+from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
-from .host import NodeError, building, cache_dir, call, tail, which
+from . import own_image
+from .host import NodeError, call, tail
 from .machine import free_port
 from .node import Node
+from .programs import program
 
 KUBELET_CONF = "/etc/kubernetes/kubelet.conf"
-_VERSION = "1.34.3"
-_VARIABLE = "RUNTIMEHOOK_TEST_CONTROL_PLANE"
+CHART = Path(__file__).parents[2] / "deploy/helm/runtimehook"
 _USERS = {"admin": "admin,1,system:masters", "kubelet": "system:node:node,2,system:nodes"}
-
-
-def _programs() -> Path:
-    if given := os.environ.get(_VARIABLE):
-        return Path(given)
-    target = cache_dir() / f"control-plane-{_VERSION}"
-    if not target.is_dir():
-        if not which("micromamba"):
-            raise NodeError(
-                f"micromamba is missing\nhint: or set {_VARIABLE} to a folder with kube-apiserver, kubectl and etcd"
-            )
-        with building(target) as scratch:
-            packages = (f"kubernetes-server={_VERSION}", f"kubernetes-client={_VERSION}", "etcd")
-            call("micromamba", "create", "-y", "-q", "-p", scratch / "env", "--no-deps", "-c", "conda-forge", *packages)
-    return target / "env/bin"
+# Not the node lifecycle controller: under emulation it would evict the pods of a node that is only slow.
+_CONTROLLERS = "daemonset,garbagecollector,root-ca-cert-publisher"
 
 
 class Cluster:
-    def __init__(self, node: Node) -> None:
-        self._node, self._bin = node, _programs()
+    """Without a node it is only an API server."""
+
+    def __init__(self, node: Node | None = None) -> None:
+        self._node = node
         self._stack = ExitStack()
         self._folder = Path(tempfile.mkdtemp(prefix="rh-cluster-"))
         self._stack.callback(shutil.rmtree, self._folder)
+        self.admin_conf = self._folder / "admin.conf"
         self._port, self._kubelet_port = free_port(), free_port()
         self._tokens = {name: os.urandom(16).hex() for name in _USERS}
         self._server: subprocess.Popen[bytes] | None = None
@@ -57,20 +53,17 @@ class Cluster:
         self._stack.close()
 
     def kubectl(self, *arguments: str, input: str | None = None, check: bool = True) -> str:
-        command: list[str | Path] = [
-            self._bin / "kubectl",
-            "--kubeconfig",
-            self._folder / "admin.conf",
-            "--cache-dir",
-            self._folder,
-            *arguments,
-        ]
-        done = subprocess.run(command, input=input, capture_output=True, text=True, check=False, timeout=120)
-        if check and done.returncode:
-            raise NodeError(
-                f"kubectl {' '.join(arguments)}: {done.stderr}\n{tail((self._folder / 'log').read_text(), 5)}"
-            )
-        return done.stdout
+        return self._client("kubectl", arguments, input, check)
+
+    def helm(self, *arguments: str, input: str | None = None) -> str:
+        return self._client("helm", ("--namespace", "kube-system", *arguments), input, check=True)
+
+    def install_chart(self, **values: Any) -> None:
+        """Installs or upgrades. No kube-proxy runs, so the daemon is told the API server's own address."""
+        address = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(self._port)}
+        values |= {"env": [{"name": name, "value": value} for name, value in address.items()]}
+        values |= {"image": {"tag": own_image.IMAGE.rpartition(":")[2]}}
+        self.helm("upgrade", "--install", "runtimehook", str(CHART), "--values", "-", input=json.dumps(values))
 
     def apply(self, *pods: dict[str, Any], node: str = "node") -> None:
         """With no `node`, the scheduler chooses one."""
@@ -92,8 +85,20 @@ class Cluster:
             }
         )
 
+    def patch_as(self, token: str, path: str, patch: object) -> str:
+        """Returns the refusal, if there is one. kubectl would get the object first, which the token may not."""
+        headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/strategic-merge-patch+json"}
+        request = Request(f"https://127.0.0.1:{self._port}{path}", json.dumps(patch).encode(), headers, method="PATCH")
+        trust = HTTPSHandler(context=ssl.create_default_context(cafile=self._folder / "certificate.pem"))
+        try:
+            build_opener(ProxyHandler({}), trust).open(request).close()
+        except HTTPError as refusal:
+            return str(json.load(refusal)["message"])
+        return ""
+
     def join(self) -> None:
         node, port = self._node, self._kubelet_port
+        assert node
         for option, number in (("-R", self._port), ("-L", port)):
             route = f"127.0.0.1:{number}:127.0.0.1:{number}"
             call(*node.ssh_command("-O", "forward", option, route))
@@ -102,24 +107,49 @@ class Cluster:
         node.write(
             "/etc/default/kubelet", f"KUBELET_EXTRA_ARGS=--kubeconfig={KUBELET_CONF} --cloud-provider=external\n"
         )
-        node.start_kubelet(config={"port": port})
-        node.wait(lambda: "node" in self.kubectl("get", "nodes", "-o", "name"), "kubelet to register")
-        # What a cloud provider and the controller manager would do. The address leads to the forwarded port.
+        # kubelet refreshes a ConfigMap's volume at each sync of its pod.
+        node.start_kubelet(config={"port": port, "syncFrequency": "15s"})
+        node.wait(lambda: "node" in self.kubectl("get", "nodes", "-o", "name"), "kubelet to register", interval=2)
+        # What a cloud provider would do. The address leads to the forwarded port.
         address = json.dumps({"status": {"addresses": [{"type": "InternalIP", "address": "127.0.0.1"}]}})
         self.kubectl("patch", "node", "node", "--subresource", "status", "--type", "merge", "--patch", address)
-        self.kubectl("create", "serviceaccount", "default")
+        self.kubectl("patch", "node", "node", "--patch", '{"spec": {"taints": null}}')
+
+    def start_controllers(self) -> None:
+        """The scheduler, and the controllers that a DaemonSet needs."""
+        shared = {"kubeconfig": self.admin_conf, "leader_elect": "false", "secure_port": 0}
+        self._spawn("kube-scheduler", **shared)
+        authority = self._folder / "certificate.pem"
+        self._spawn("kube-controller-manager", controllers=_CONTROLLERS, root_ca_file=authority, **shared)
 
     def stop_api_server(self) -> None:
         if self._server:
             self._server.kill()
             self._server.wait()
 
-    def _spawn(self, program: str, **flags: object) -> "subprocess.Popen[bytes]":
-        arguments = (f"--{name.replace('_', '-')}={value}" for name, value in flags.items())
-        with open(self._folder / "log", "ab") as log:
-            process = self._stack.enter_context(
-                subprocess.Popen([self._bin / program, *arguments], stdout=log, stderr=log)
+    def _client(self, name: str, arguments: tuple[str, ...], input: str | None, check: bool) -> str:
+        # kubectl finds its plugin beside this Python, and the plugin finds kubectl.
+        path = os.pathsep.join((str(program("kubectl").parent), str(Path(sys.executable).parent), os.environ["PATH"]))
+        home = {"HOME": str(self._folder), "KUBECONFIG": str(self.admin_conf), "PATH": path}
+        done = subprocess.run(
+            [program(name), *arguments],
+            input=input,
+            env=os.environ | home,
+            capture_output=True,
+            text=True,
+            check=False,
+            timeout=300,
+        )
+        if check and done.returncode:
+            raise NodeError(
+                f"{name} {' '.join(arguments)}: {done.stderr}\n{tail((self._folder / 'log').read_text(), 5)}"
             )
+        return done.stdout
+
+    def _spawn(self, name: str, **flags: object) -> "subprocess.Popen[bytes]":
+        arguments = (f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items())
+        with open(self._folder / "log", "ab") as log:
+            process = self._stack.enter_context(subprocess.Popen([program(name), *arguments], stdout=log, stderr=log))
         self._stack.callback(process.kill)
         return process
 
@@ -130,7 +160,7 @@ class Cluster:
         call("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate, *subject)
         self._authority = base64.b64encode(certificate.read_bytes()).decode()
         (folder / "tokens.csv").write_text("".join(f"{self._tokens[name]},{user}\n" for name, user in _USERS.items()))
-        (folder / "admin.conf").write_text(self.kubeconfig(self._tokens["admin"]))
+        self.admin_conf.write_text(self.kubeconfig(self._tokens["admin"]))
         self._spawn(
             "etcd",
             data_dir=folder / "etcd",
@@ -150,10 +180,16 @@ class Cluster:
             token_auth_file=folder / "tokens.csv",
             authorization_mode="Node,RBAC",
             enable_admission_plugins="NodeRestriction",
+            disable_admission_plugins="TaintNodesByCondition",
+            feature_gates="MutatingAdmissionPolicy=true",
+            runtime_config="admissionregistration.k8s.io/v1beta1=true",
             service_account_issuer="https://127.0.0.1",
             service_account_key_file=key,
             service_account_signing_key_file=key,
             service_cluster_ip_range="10.96.0.0/24",
             kubelet_preferred_address_types="InternalIP",
         )
-        self._node.wait(lambda: self.kubectl("get", "--raw", "/readyz", check=False) == "ok", "the API server")
+        deadline = time.monotonic() + 180
+        while self.kubectl("get", "--raw", "/readyz", check=time.monotonic() > deadline) != "ok":
+            time.sleep(1)
+        self.kubectl("create", "serviceaccount", "default")

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from . import probe
+from . import playground, probe
 from .busybox import IMAGE
 from .host import NodeError, report
 from .node import Node
@@ -86,8 +86,11 @@ def _demo(node: Node) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="hack/demo", description=__doc__)
-    parser.add_argument("--mismatched", action="store_true", help="diagnose and repair a cgroup driver mismatch")
-    show = _mismatch_demo if parser.parse_args().mismatched else _demo
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--mismatched", action="store_true", help="diagnose and repair a cgroup driver mismatch")
+    kinds.add_argument("--cluster", action="store_true", help="install the Helm chart, and schedule exclusive pods")
+    args = parser.parse_args()
+    show = _mismatch_demo if args.mismatched else playground.demo if args.cluster else _demo
     try:
         with Node.boot("stable") as node:
             show(node)

@@ -9,7 +9,7 @@ if [ -e /run/testnode-used ]; then
     for procs in /sys/fs/cgroup/{,systemd/}system.slice/{kubelet,runtimehook*}.service/cgroup.procs; do
         [ ! -e "$procs" ] || kill -CONT $(<"$procs") 2>/dev/null || true
     done
-    systemctl stop 'kubelet*' 'runtimehook*' 'containerd.service'
+    systemctl stop 'kubelet*' 'runtimehook*' 'irqbalance*' 'containerd.service'
 
     # Containers are in kubepods, or on a mismatched node in `<slice>:cri-containerd:<id>`. Shims outlive containerd.
     for attempt in {1..100}; do
@@ -56,6 +56,10 @@ if [ -e /run/testnode-used ]; then
     # On a mismatched node system.slice is an ancestor of containers, so it may have been given protection.
     for file in /sys/fs/cgroup/system.slice/memory.{min,low}; do
         [ ! -e "$file" ] || echo 0 >"$file"
+    done
+    # A daemon that was stopped while it isolated CPUs has left these narrowed. Some interrupts refuse the write.
+    for file in /proc/irq/{default_,*/}smp_affinity /sys/devices/virtual/workqueue/cpumask; do
+        { echo ff >"$file"; } 2>/dev/null || true
     done
     journalctl --quiet --rotate --vacuum-time=1us
 fi

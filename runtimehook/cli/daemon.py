@@ -37,6 +37,8 @@ class DaemonOptions:
     reconcile_interval: float
     metrics_address: Address | None
     kubeconfig: Path | None
+    node_name: str | None = None
+    startup_taint: str | None = None
 
 
 def run(common: Common, options: DaemonOptions, frontend: Frontend, serving: Serving) -> None:
@@ -49,7 +51,8 @@ async def _serve(common: Common, options: DaemonOptions, frontend: Frontend, ser
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     async with dial(common.runtime) as channel:
         host, store = Host(common.host_root), RecordStore(common.state_dir)
-        engine = Engine(frontend, host, Runtime(channel), common.config, store, Api.find(options.kubeconfig))
+        api, name, taint = Api.find(options.kubeconfig), options.node_name or "", options.startup_taint or ""
+        engine = Engine(frontend, host, Runtime(channel), common.config, store, api, name, taint)
         loop.add_signal_handler(signal.SIGHUP, engine.reload)
         for ending in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(ending, stop.set)

@@ -35,6 +35,8 @@ def daemon_options(command: Command) -> Command:
         help="Where to serve /metrics, /healthz and /readyz.  [default: nowhere]",
     )
     @kubeconfig_option
+    @option("--node-name", metavar="NAME", help="The Node's name.  [default: kubelet's override, or the host name]")
+    @option("--startup-taint", metavar="KEY", help="A taint to take off the Node once the daemon is ready.")
     @functools.wraps(command)
     def with_options(shared: Common, **given: Any) -> Any:
         options = DaemonOptions(**{field.name: given.pop(field.name) for field in fields(DaemonOptions)})

@@ -73,7 +73,7 @@ def doctor(options: Common, as_json: bool) -> None:
         output.print_json(report)
     else:
         _print_diagnosis(report)
-    sys.exit(bool(report.findings))
+    sys.exit(bool(report.problems))
 
 
 def _print_diagnosis(report: Diagnosis) -> None:
@@ -91,7 +91,7 @@ def _print_diagnosis(report: Diagnosis) -> None:
     output.say()
     for unknown in report.unknown:
         output.say(f"unknown: {unknown.reason}")
-    output.say(f"{len(report.findings)} problem(s) found." if report.findings else "No problem found.")
+    output.say(f"{report.problems} problem(s) found." if report.problems else "No problem found.")
 
 
 def _step_lines(step: str | Edit) -> list[str]:

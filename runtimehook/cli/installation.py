@@ -16,17 +16,24 @@ from runtimehook.cli.inspection import with_runtime
 from runtimehook.cli.options import DEFAULT_STATE_DIR, Common, common, kubeconfig_option
 from runtimehook.clients.cri import Runtime
 from runtimehook.clients.endpoint import NRI_SOCKET, PROXY_ENDPOINT, dial, socket_path
+from runtimehook.clients.kubernetes import Api, ApiFailure
+from runtimehook.engine._membership import withdraw
 from runtimehook.engine.give_back import give_back
 from runtimehook.host.files import read_text
 from runtimehook.host.machine import Host
 from runtimehook.host.units import MODES, Units, service_text, unit_name
+from runtimehook.model._cluster import READY, RESOURCE
 from runtimehook.model.errors import OperatorError
+from runtimehook.model.records import NodeRecord
 from runtimehook.store._last_good import LastGood
+from runtimehook.store._node import NodeFile
 from runtimehook.store.lock import folder_lock
 from runtimehook.store.records import RecordStore
 
 dry_run_flag = click.option("--dry-run", is_flag=True, help="Print the changes without making them.")
+_PATIENCE = 300  # seconds; on a busy node a reload takes long
 _KUBELET = "kubelet.service"
+_NEEDS_API = "run install again with --kubeconfig /etc/kubernetes/kubelet.conf; the config needs the Kubernetes API."
 
 
 class _Installer:
@@ -34,6 +41,7 @@ class _Installer:
         self._options, self._dry_run = options, dry_run
         self._host, self._units = Host(options.host_root), Units(options.host_root)
         self._systemd = self._host.systemd
+        self._systemd.timeout = _PATIENCE
         self._changes = 0
         self._reload_due = False
 
@@ -57,7 +65,10 @@ class _Installer:
         options, units = self._options, self._units
         has_nri = (options.host_root / NRI_SOCKET).exists()
         mode = mode or next(iter(units.installed()), "nri" if has_nri else "proxy")
-        options.config.load()  # with a bad config the daemon would start and do nothing
+        config = options.config.load()  # with a bad config the daemon would start and do nothing
+        by_labels = any(match.labels for match, _ in config.groups)
+        needs_api = by_labels or any(one.watches_pods for one in (config, *(group for _, group in config.groups)))
+        to_do = [_NEEDS_API] if needs_api and not kubeconfig else []
         unit = unit_name(mode)
         running = await self._systemd.state(unit) == "active"
         for other in units.installed():
@@ -76,12 +87,15 @@ class _Installer:
         if changed or not running:
             await self._restart(unit, "restart" if running else "start")
         if mode == "proxy":
-            return await self._point_kubelet_at_proxy()  # only now that it is known to run
-        return [] if has_nri or mode != "nri" else ["turn NRI on and restart containerd; runtimehook doctor says how."]
+            to_do += await self._point_kubelet_at_proxy()  # only now that it is known to run
+        elif mode == "nri" and not has_nri:
+            to_do.append("turn NRI on and restart containerd; runtimehook doctor says how.")
+        return to_do
 
     async def uninstall(self) -> list[str]:
         options, store = self._options, RecordStore(self._options.state_dir)
         modes, saved = self._units.installed(), store.load()
+        kubeconfig, node_file = options.installed_with("KUBECONFIG"), NodeFile(options.host_root)
         for mode in modes:
             await self._stop(mode)
         if (modes or saved.used_before) and self._change("give containers and their ancestors kubelet's values back"):
@@ -91,6 +105,7 @@ class _Installer:
                 if left:
                     hint = "Nothing is lost: run uninstall again, or install to carry on."
                     raise OperatorError(f"could not give back: {', '.join(left[:8])}", hint)
+        left_to_do = await self._leave_cluster(kubeconfig, node_file.load())
         for path in self._units.spent_properties({Path(record.path).name for record in saved.ancestors}):
             self._remove(path)
         for mode in modes:
@@ -98,10 +113,24 @@ class _Installer:
         await self._reload()
         if (modes or saved.used_before) and self._change(f"remove the records in {store.folder}"):
             store.remove_all()
-        self._remove(last_good := LastGood(options.host_root).path)
-        if not self._dry_run:
-            with suppress(OSError):
-                last_good.parent.rmdir()
+        sockets = [options.state_dir / name for name in ("cri.sock", "hook.sock")]
+        sockets += [Path(saved.daemon.endpoint)] if saved.daemon and saved.daemon.endpoint else []
+        locks = (Path(f"{path}.lock") for path in sockets)
+        for path in (LastGood(options.host_root).path, node_file.path, *locks, *filter(Path.is_socket, sockets)):
+            self._remove(path)
+        for folder in (
+            () if self._dry_run else (node_file.path.parent, store.folder, self._units.kubelet_drop_in.parent)
+        ):
+            with suppress(OSError):  # only if it is empty
+                folder.rmdir()
+        return left_to_do
+
+    async def _leave_cluster(self, kubeconfig: Path | None, record: NodeRecord) -> list[str]:
+        if kubeconfig and record.published and self._change(f"take {RESOURCE} and {READY} off the Node {record.name}"):
+            try:
+                await withdraw(Api(kubeconfig), record.name)
+            except ApiFailure as error:
+                return [f"remove {RESOURCE} from the capacity of the Node {record.name}; that failed with {error}"]
         return []
 
     async def _point_kubelet_at_proxy(self) -> list[str]:

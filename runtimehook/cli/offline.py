@@ -7,10 +7,14 @@ import click
 
 from runtimehook.cli import output
 from runtimehook.cli.options import Common, common, json_flag
-from runtimehook.model.errors import OperatorError
+from runtimehook.host.machine import Host
+from runtimehook.model._cluster import NodeIdentity
+from runtimehook.model.errors import OperatorError, quote, suggest
+from runtimehook.model.node import Node
 from runtimehook.policy import config, manifest
 from runtimehook.policy.document import MAX_BYTES, DocumentError
 from runtimehook.report import explain as explaining
+from runtimehook.store._node import NodeFile
 from runtimehook.store.config_file import ConfigFile, read_input
 
 
@@ -32,16 +36,25 @@ def check_config(_: Common, file: Path, as_json: bool) -> None:
         return
     for warning in warnings:
         output.say(f"warning: {warning}")
-    output.say(f"{file} is valid: mode {parsed.mode}, {len(parsed.rules)} rule{'s' * (len(parsed.rules) != 1)}")
+    output.say(f"{file} is valid: {_outline(parsed)}")
+    for _match, group in parsed.groups:
+        output.say(f"  node group {group.group}: {_outline(group)}")
+
+
+def _outline(parsed: config.Config) -> str:
+    return f"mode {parsed.mode}, {len(parsed.rules)} {'rule' if len(parsed.rules) == 1 else 'rules'}"
 
 
 @click.command()
 @click.argument("file", metavar="POD.yaml", type=click.Path(path_type=Path, allow_dash=True))
 @click.option("-n", "--namespace", default="default", show_default=True, help="For a manifest that names none.")
 @click.option("--no-api", is_flag=True, help="As a daemon that has no access to the Kubernetes API would decide.")
+@click.option("--node-group", metavar="NAME", help="Use this group's config.  [default: the one that matches the node]")
 @json_flag
 @common
-def explain(options: Common, file: Path, namespace: str, no_api: bool, as_json: bool) -> None:
+def explain(
+    options: Common, file: Path, namespace: str, no_api: bool, as_json: bool, node_group: str | None = None
+) -> None:
     """Show what a manifest would get, and why.
 
     Takes pods, workloads with a pod template, and lists of them; - reads standard input.
@@ -54,7 +67,7 @@ def explain(options: Common, file: Path, namespace: str, no_api: bool, as_json: 
     if not pods:
         raise OperatorError(f"{file} has no pod", "Give a Pod, or a workload such as a Deployment.")
     node, node_name = explaining.choose_node(options.host_root, named=options.named_root is not None)
-    report = explaining.explain(options.config.load(), node, node_name, pods, api=not no_api)
+    report = explaining.explain(_config_for(options, node, node_group), node, node_name, pods, api=not no_api)
     if as_json:
         output.print_json(report)
     else:
@@ -62,10 +75,22 @@ def explain(options: Common, file: Path, namespace: str, no_api: bool, as_json: 
     sys.exit(0 if report.fine else 1)
 
 
+def _config_for(options: Common, node: Node, group: str | None) -> config.Config:
+    whole = options.config.load()
+    if group is None:
+        saved = NodeFile(options.host_root).load()
+        name = "" if node is explaining.EXAMPLE_NODE else Host(options.host_root).node_name(saved.name)
+        return whole.for_node(NodeIdentity(name, len(node.topology.present), saved.labels))
+    if chosen := whole.for_group(group):
+        return chosen
+    hint = suggest(group, [one.group for _, one in whole.groups]) if whole.groups else "It has no nodeGroups."
+    raise OperatorError(f"the config has no node group called {quote(group)}", hint)
+
+
 def _print_explanation(report: explaining.Explanation) -> None:
-    output.say(
-        f"On {report.node}" + (", in observe mode, which applies none of this:" * (report.mode == "observe") or ":")
-    )
+    group = f", in the node group {report.node_group}" if report.node_group else ""
+    mode = ", in observe mode, which applies none of this" if report.mode == "observe" else ""
+    output.say(f"On {report.node}{group}{mode}:")
     for pod in report.pods:
         for container in pod.containers:
             output.say()

@@ -77,5 +77,5 @@ kubeconfig_option = option(
     "--kubeconfig",
     type=click.Path(path_type=Path, dir_okay=False),
     metavar="FILE",
-    help="For memory requests and Events; kubelet's will do.  [default: the pod's service account, if any]",
+    help="For the Kubernetes API; kubelet's will do.  [default: the pod's service account, if any]",
 )

@@ -53,6 +53,7 @@ def _print_daemon(report: Status) -> None:
     output.say(
         f"Daemon: {report.frontend or 'unknown'}, {state}. "
         f"Mode: {report.mode or '-'}. Config: {report.config_hash or '-'}."
+        + (f" Node group: {report.node_group}." if report.node_group else "")
     )
     if report.config_error:
         output.say(f"The config file is not usable: {report.config_error}")
@@ -60,6 +61,9 @@ def _print_daemon(report: Status) -> None:
             output.say(f"The last good config, {report.config_hash}, is in force.")
     for path in report.damaged_records:
         output.say(f"The record {path} is damaged; the daemon rebuilds it.")
+    for pod in report.pods:
+        for one in (one for one in pod.containers if one.held_back):
+            output.say(f"{pod.namespace}/{pod.name}, container {one.name}, is NOT running: {one.held_back}")
     if outside := sum(pod.outside_pod_cgroup for pod in report.pods):
         output.say(f"The containers of {outside} pod(s) are outside their pod's cgroup: run `runtimehook doctor`.")
 
@@ -85,7 +89,7 @@ def _print_node(report: Status) -> None:
     rows = []
     for pod in report.pods:
         for container in pod.containers:
-            if container.state == "exited" and not container.exclusive_cpus:
+            if container.state == "exited" and not (container.exclusive_cpus or container.held_back):
                 continue
             who = f"{pod.namespace}/{pod.name}", container.name, _throttled(container)
             note = f"ignored by {container.ignored_by}" if container.ignored_by else "nothing asked"

@@ -8,6 +8,7 @@ from runtimehook.engine._cgroups import ContainerCgroups
 from runtimehook.engine._isolation import Isolator
 from runtimehook.engine._node import NodeReader
 from runtimehook.engine._placements import Placements
+from runtimehook.engine._pods import Pods
 from runtimehook.engine._styles import BeforeRuntime
 from runtimehook.engine.ancestors import AncestorWriter
 from runtimehook.engine.calls import Decision
@@ -20,7 +21,7 @@ from runtimehook.engine.workers import within
 from runtimehook.model.errors import Refused
 from runtimehook.model.records import Stamp, encode
 from runtimehook.model.workload import Container, Pod, State
-from runtimehook.plan.cpuset import depends_on_reserved
+from runtimehook.plan.cpuset import asks_for_grant, depends_on_reserved
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Run, Sandbox, Slot
 
@@ -49,6 +50,7 @@ class Facts:
     placements: Placements
     requests: RequestFetcher
     repairer: Repairer
+    pods: Pods | None
 
     async def pod(self, pod: Pod, pid: int, deadline: float) -> Pod | None:
         """The pod, with its sandbox id. None: the runtime has no such sandbox."""
@@ -67,6 +69,8 @@ class Facts:
         repaired = sandbox.repaired
         if not repaired and self.style.repairs_at_create(sandbox):
             repaired = await self.repairer.decide(sandbox.pod, deadline)
+        if self.pods:
+            await self.pods.wait(sandbox, deadline)
         await self.requests.wait(sandbox, deadline)
         settings = ledger.settings_for(sandbox, container)
         if sandbox.placement is None and (repaired or settings.asks or ledger.grants.supply.granted):
@@ -78,8 +82,10 @@ class Facts:
         finished: list[Slot] = []
         if holders := ledger.may_have_finished(sandbox, container):
             await within(deadline, self._find_finished(holders, finished))
-        if not finished and ledger.runs_short(sandbox, container, settings):
-            await within(deadline, self.reconciler.run_once())  # a holder may have gone without an event
+        # A holder may have gone without an event: containerd 1.7 reports no end of a sandbox that predates its restart.
+        idle = asks_for_grant(settings) and ledger.has_idle_grant(sandbox)
+        if not finished and (idle or ledger.runs_short(sandbox, container, settings)):
+            await within(deadline, self.reconciler.run_once())
         return finished
 
     async def _find_finished(self, holders: list[Slot], finished: list[Slot]) -> None:

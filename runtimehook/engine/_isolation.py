@@ -22,7 +22,7 @@ from runtimehook.model.node import V2, lineage
 from runtimehook.model.records import IsolationRecord
 from runtimehook.model.settings import Setting
 from runtimehook.model.workload import State
-from runtimehook.plan._changes import IsolationChanged
+from runtimehook.plan._changes import IsolationChanged, LedgerOpened
 from runtimehook.plan._isolation import list_writes, pod_path
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
@@ -52,6 +52,7 @@ class Isolator:
         self._record_lost, self._saved = saved.isolation is None, saved.isolation
         self.workers: Workers[Job] = Workers("isolation", self._settle, longest_retry=_WATCH_EVERY)
         ledger.subscribe(IsolationChanged, self._changed)
+        ledger.subscribe(LedgerOpened, self._changed)
 
     @property
     def left(self) -> list[str]:
@@ -87,7 +88,7 @@ class Isolator:
         written = self._ledger.grant(slot) <= self._masks.written_for
         return "" if written else "not in effect: the host's CPU masks have not been written yet"
 
-    def _changed(self, _: IsolationChanged) -> None:
+    def _changed(self, _: object) -> None:
         if not self._ledger.grants.is_open:
             return  # a container that has not been read yet may be isolated
         isolated = self._ledger.isolated

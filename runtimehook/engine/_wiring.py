@@ -14,8 +14,10 @@ from runtimehook.engine._isolation import Isolator
 from runtimehook.engine._node import NodeReader
 from runtimehook.engine._outcomes import Outcomes
 from runtimehook.engine._placements import Placements
+from runtimehook.engine._pods import Pods
 from runtimehook.engine._resizes import Resizes
 from runtimehook.engine._styles import style_of
+from runtimehook.engine._watch import Watch
 from runtimehook.engine.ancestors import AncestorWriter
 from runtimehook.engine.barrier import Barrier
 from runtimehook.engine.calls import Frontend
@@ -30,12 +32,14 @@ from runtimehook.engine.repair import Repairer
 from runtimehook.engine.requests import RequestFetcher
 from runtimehook.engine.workers import Workers
 from runtimehook.host.machine import Host
+from runtimehook.model._cluster import ApiPod
 from runtimehook.model.figures import Counts
 from runtimehook.model.records import PodRecord
-from runtimehook.model.workload import Pod
 from runtimehook.plan._changes import RecordChanged
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.records import pod_record
+from runtimehook.policy.config import Config
+from runtimehook.policy.resolve import needs_requests
 from runtimehook.store.records import Saved
 
 
@@ -51,7 +55,8 @@ class Wiring:
         journal: Journal,
         saved: Saved,
         counts: Counts,
-        needs_requests: Callable[[Pod], bool],
+        config: Callable[[], Config],
+        watch: Watch[ApiPod] | None,
     ) -> None:
         self.ledger, self.runtime, self.counts = ledger, runtime, counts
 
@@ -65,7 +70,8 @@ class Wiring:
         self.isolator = isolator = Isolator(ledger, host, cgroups, journal, saved, counts)
         containers = ContainerWriter(ledger, cgroups, runtime, journal, ancestors, isolator, relist)
         placements = Placements(ledger, host, runtime)
-        requests = RequestFetcher(ledger, api, needs_requests)
+        requests = RequestFetcher(ledger, api, lambda pod: not config().watches_pods and needs_requests(config(), pod))
+        self.pods = Pods(ledger, api, watch, config) if api and watch else None
         notices = Notices(ledger, counts, api)
         self._outcomes = Outcomes(ledger, frontend)
         self.describer = Describer(ledger, cgroups, runtime, relist)
@@ -75,7 +81,7 @@ class Wiring:
 
         style = style_of(frontend, ledger, cgroups, containers.workers)
         neighbours = Neighbours(ledger, host.cgroups, style, self.reconciler)
-        facts = Facts(ledger, runtime, style, node, self.reconciler, placements, requests, self.repairer)
+        facts = Facts(ledger, runtime, style, node, self.reconciler, placements, requests, self.repairer, self.pods)
         self.creates = Creates(ledger, facts, style, cgroups, ancestors, neighbours, notices, isolator)
         self.barrier = Barrier(ledger, cgroups, ancestors, neighbours, style, isolator)
         self.resizes = Resizes(ledger, style, cgroups, ancestors, requests, journal, isolator)
@@ -91,6 +97,7 @@ class Wiring:
             requests.workers,
             notices.reporting,
             notices.workers,
+            *([self.pods.workers] if self.pods else []),
         )
 
     async def idle(self) -> None:

@@ -50,8 +50,10 @@ class Barrier:
         self._cgroups.report(slot, unmet)
         unmet = unmet | ledger.plan(slot).refusals()
         if ledger.limits.enforce and (required := {k: v for k, v in unmet.items() if k in slot.settings.require}):
-            log.warning("start refused", {**slot.log_fields(), "reason": Refused(required)})
-            raise Refused(required)
+            refusal = Refused(required)
+            log.warning("start refused", {**slot.log_fields(), "reason": refusal})
+            ledger.hold_back(slot, refusal)
+            raise refusal
         if unmet.keys() & ledger.wanted(slot).settings() and self._cgroups.unsent(slot):
             ledger.note_late(slot)
         ledger.advance(slot, State.STARTING)

@@ -11,8 +11,12 @@ from runtimehook.plan.ledger import Ledger
 def census(ledger: Ledger, rules: Iterable[str], contested: int) -> NodeFigures:
     matches, unmet = Counter(dict.fromkeys(rules, 0)), Counter[str]()
     changed, containers, alike = 0, [], Counter[tuple[str, ...]]()
+    held_back = []
     for slot in ledger.slots():
         run, pod = slot.run, slot.sandbox.pod
+        if slot.held_back:
+            held_back.append((pod.namespace, pod.name, slot.name))
+            unmet.update(() if run.state.live else ledger.plan(slot).refusals().keys() | run.problems.keys())
         if not run.state.live:
             continue
         alike[slot.settings.matched] += 1
@@ -35,5 +39,6 @@ def census(ledger: Ledger, rules: Iterable[str], contested: int) -> NodeFigures:
         outside_pod=sum(bool(one.placement and one.placement.misplaces(one.pod)) for one in sandboxes),
         repaired=sum(one.repaired for one in sandboxes),
         containers=containers,
+        held_back=sorted(set(held_back)),
         isolated_cpus=len(ledger.isolated.cpus),
     )

@@ -23,7 +23,7 @@ class Configuration:
     def __init__(self, file: ConfigFile, last_good: LastGood | None = None) -> None:
         self._file, self._last_good = file, last_good
         self._data: bytes | None = None
-        self.config: Config | None = None
+        self.config: Config | None = None  # the whole file, with its node groups
         self.digest = ""
         self.error = ""
         # The file has not been usable since the daemon started, and `config` is the copy that was kept on disk.

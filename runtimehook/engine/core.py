@@ -8,6 +8,8 @@ from copy import copy, deepcopy
 
 from runtimehook.clients.cri import Runtime
 from runtimehook.clients.kubernetes import Api, ApiFailure
+from runtimehook.engine._grouping import Grouping
+from runtimehook.engine._membership import Membership, Standing
 from runtimehook.engine._node import NodeReader
 from runtimehook.engine._styles import no_grants
 from runtimehook.engine._wiring import Wiring
@@ -24,11 +26,11 @@ from runtimehook.model.figures import Counts, Figures
 from runtimehook.model.node import Node
 from runtimehook.model.records import DaemonRecord
 from runtimehook.model.workload import Container, Pod, Resources
-from runtimehook.plan._changes import GrantsChanged
+from runtimehook.plan._changes import GrantsChanged, LedgerOpened
 from runtimehook.plan.ledger import Ledger
 from runtimehook.policy.config import Config
-from runtimehook.policy.resolve import needs_requests
 from runtimehook.store._last_good import LastGood
+from runtimehook.store._node import NodeFile
 from runtimehook.store.config_file import ConfigFile
 from runtimehook.store.records import DAEMON, RecordStore
 
@@ -44,17 +46,32 @@ class Engine:
         config: ConfigFile,
         store: RecordStore,
         api: Api | None = None,
+        node_name: str = "",
+        startup_taint: str = "",
     ) -> None:
         self.frontend, self._host, self._runtime, self._store = copy(frontend), host, runtime, store
         # Set by a front end that must connect to be called: why it is not connected.
-        self.link_error = ""
+        self._link_error = ""
         self.configuration = Configuration(config, LastGood(host.root) if config.in_force else None)
         self.context: Wiring | None = None  # None until there is a config
         self._node = NodeReader(host, no_grants(frontend), self._node_read)
         self._counts, self._api = Counts(), api
+        self._membership = (
+            Membership(api, NodeFile(host.root), startup_taint, self._standing, self.reload) if api else None
+        )
+        self._grouping = Grouping(host, node_name, self._membership)
         self._loaded = asyncio.Event()
         self._journal = Journal(store)
         self._ticks: Workers[None] = Workers("tick", self._tick, longest_retry=10)
+
+    @property
+    def link_error(self) -> str:
+        return self._link_error
+
+    @link_error.setter
+    def link_error(self, why: str) -> None:
+        self._link_error = why
+        self._review_node()
 
     async def sandbox(self, pod: Pod) -> Decision:
         """Before RunPodSandbox. Only `parent` is ever set."""
@@ -140,16 +157,18 @@ class Engine:
             return self.configuration.error or "the node has not been read yet"
         if (state := self.configuration).from_copy:
             return f"{state.error}; the last good config, {state.digest}, is in force"
+        if self._grouping.error:
+            return self._grouping.error
         reconciler = self.context.reconciler
         return reconciler.error or (self.link_error if reconciler.synced else "the runtime has not been listed yet")
 
     def figures(self) -> Figures:
         """A copy, which a thread may read."""
-        state, node = self.configuration, None
-        if self.context and state.config:
-            node = census(self.context.ledger, (rule.name for rule in state.config.rules), self.context.drift.contested)
+        state, config, node = self.configuration, self._grouping.config, None
+        if self.context and config:
+            node = census(self.context.ledger, (rule.name for rule in config.rules), self.context.drift.contested)
             self._counts.preemptions = self.context.ledger.grants.preemptions
-        mode = state.config.mode if state.config else ""
+        mode = config.mode if config else ""
         ready, tasks, counts = not self.unready, len(asyncio.all_tasks()), deepcopy(self._counts)
         return Figures(self.frontend.name, mode, state.digest, not state.error, ready, tasks, counts, node)
 
@@ -175,10 +194,14 @@ class Engine:
         await self.configuration.workers.settled([None])
         if self.context:
             await self.context.idle()
+        if self._membership:
+            await self._membership.workers.settled([None])
         await self._journal.flush()
 
     async def close(self) -> None:
         await self._ticks.close()
+        if self._membership:
+            await self._membership.leave()
         await self._node.workers.close()
         await self.configuration.workers.close()
         if self.context:
@@ -230,8 +253,11 @@ class Engine:
 
     async def _refresh(self) -> None:
         await self._node.read()
-        changed = await self.configuration.refresh()
-        config, node = self.configuration.config, self._node.node
+        await self.configuration.refresh()
+        before, node = self._grouping.config, self._node.node
+        if self.configuration.config and node:
+            await self._grouping.choose(self.configuration.config, node)
+        config, changed = self._grouping.config, self._grouping.config is not before
         if changed and config and config.limits.repair_cgroup_parent and no_grants(self.frontend):
             log.warning(f"repairCgroupParent is unsupported in {self.frontend.name} mode")
         if config and node and self.context is None:
@@ -242,12 +268,26 @@ class Engine:
             ledger.configure(ledger.node, config.limits, policy_of(config), gradually=True)
             async for sandboxes in in_slices(ledger.outdated):
                 ledger.review_outdated(sandboxes)
+            if self.context.pods:
+                self.context.pods.review()
         self._mark_record()
+
+    def _standing(self) -> Standing | None:
+        if not (self._grouping.config and self.context):
+            return None
+        state = self.configuration
+        return Standing(self._grouping.config, self.context.ledger, state.digest, state.error, self.unready)
+
+    def _review_node(self) -> None:
+        if self._membership:
+            self._membership.review()
 
     async def _wire(self, config: Config, node: Node) -> Wiring:
         saved = await asyncio.to_thread(self._store.load)
         ledger = Ledger(node, config.limits, policy_of(config), guard)
         ledger.subscribe(GrantsChanged, lambda _: self._mark_record())
+        for change in (GrantsChanged, LedgerOpened):
+            ledger.subscribe(change, lambda _: self._review_node())
         return Wiring(
             ledger,
             self.frontend,
@@ -258,7 +298,8 @@ class Engine:
             self._journal,
             saved,
             self._counts,
-            lambda pod: needs_requests(self.configuration.config or config, pod),
+            lambda: self._grouping.config or config,
+            self._membership.pods if self._membership else None,
         )
 
     async def _tick(self, _: None) -> bool:
@@ -268,6 +309,7 @@ class Engine:
             self.context.describer.retry()
             await self.context.reconciler.run_once()
             await self.context.drift.check()
+        self._review_node()
         await self._journal.audit()
         return True
 
@@ -275,15 +317,16 @@ class Engine:
         self._journal.mark(DaemonRecord, DAEMON, self._record)
 
     def _record(self, _: str) -> DaemonRecord:
-        state, grants = self.configuration, self.context and self.context.ledger.grants
+        state, config, grants = self.configuration, self._grouping.config, self.context and self.context.ledger.grants
         return DaemonRecord(
             version=1,
             frontend=self.frontend.name,
-            mode=state.config.mode if state.config else "",
+            mode=config.mode if config else "",
             config_digest=state.digest,
             config_error=state.error,
             endpoint=self.frontend.endpoint,
             reserved=grants.reserved if grants else EMPTY,
             pools=dict(grants.supply.pools) if grants else {},
-            rules=state.config.rule_records if state.config else (),
+            rules=config.rule_records if config else (),
+            node_group=config.group if config else "",
         )

@@ -9,7 +9,7 @@ from runtimehook.engine.workers import Workers, after
 from runtimehook.model.errors import Refused
 from runtimehook.model.figures import Counts
 from runtimehook.model.settings import Setting, Settings, annotation_name, show
-from runtimehook.model.workload import Notice, Pod
+from runtimehook.model.workload import Notice, Pod, State
 from runtimehook.plan._changes import CameLate, ResizeRefused, TargetChanged
 from runtimehook.plan.draft import Plan
 from runtimehook.plan.ledger import Ledger
@@ -34,6 +34,14 @@ class _Rate:
 
 
 _PER_POD, _PER_NODE = _Rate(10, 60), _Rate(100, 2)
+
+
+def _fields(slot: Slot, plan: Plan) -> dict[str, object]:
+    fields = slot.log_fields()
+    for setting, outcome in plan.outcomes.items():
+        given = show(setting, plan.values.get(setting)) if outcome.state == "given" else outcome.state
+        fields[setting] = f"{given} ({'; '.join(filter(None, (outcome.source, outcome.reason)))})"
+    return fields
 
 
 class Notices:
@@ -77,20 +85,27 @@ class Notices:
         """Announces what has changed for a container since its pod's owner was last told."""
         slot = change.slot
         provisional = slot.recalled or slot.run.progress.before_update or slot.sandbox in self._ledger.outdated
-        if provisional or not slot.run.state.live or not (slot.settings.asks or slot.told_grant):
+        provisional = provisional or not self._ledger.grants.is_open
+        if provisional or not slot.run.state.live or not (slot.settings.asks or slot.told_values):
             return
-        pod, grant, refusals = slot.sandbox.pod, self._ledger.grant(slot), self._ledger.plan(slot).refusals()
-        if grant == slot.told_grant and refusals.keys() == slot.told_refusals:
-            return
-        if grant != (before := slot.told_grant):
+        ledger, plan = self._ledger, self._ledger.plan(slot)
+        pod, grant, refusals, enforce = slot.sandbox.pod, ledger.grant(slot), plan.refusals(), ledger.limits.enforce
+        # A container that is not running yet has had its line at its create.
+        news = slot.run.state is State.RUNNING and (enforce, plan.summary()) != slot.told_values
+        if not enforce:
+            if news and plan.outcomes:
+                log.info("would apply to a running container", _fields(slot, plan))
+        elif grant != (before := slot.told_grant):
             log.info("exclusive CPUs changed", {**slot.log_fields(), "from": before or "-", "to": grant or "-"})
             if grant and Setting.CPUSET not in refusals:
                 self.post(pod, slot.name, "ExclusiveCPUsGranted", f"runs alone on CPU {grant}", False)
             elif before - grant:
                 self.post(pod, slot.name, "ExclusiveCPUsTaken", f"has lost CPU {before - grant}, and runs shared")
+        elif news and not slot.run.late and plan.summary():
+            self.post(pod, slot.name, "SettingsChanged", f"now gets {plan.summary()}", False)
         for setting in sorted(refusals.keys() - slot.told_refusals):
             self.post(pod, slot.name, "SettingRefused", f"{annotation_name(setting)}: {refusals[setting]}")
-        self._ledger.note_told(slot)
+        ledger.note_told(slot)
 
     def post(self, pod: Pod, container: str, reason: str, text: str, warning: bool = True) -> None:
         if self._api is None or not self._ledger.limits.enforce:
@@ -114,17 +129,14 @@ class Notices:
     async def _report(self, _: None) -> bool:
         while self._decisions:
             slot, settings, plan = self._decisions.popleft()
-            fields = slot.log_fields()
             for warning in settings.warnings:
-                log.warning("annotation not used", {**fields, "reason": warning})
+                log.warning("annotation not used", {**slot.log_fields(), "reason": warning})
                 self.post(slot.sandbox.pod, slot.name, "AnnotationNotUsed", warning)
             for setting, outcome in plan.outcomes.items():
                 self._counts.settings[setting, outcome.state, outcome.cause] += 1
-                given = show(setting, plan.values.get(setting)) if outcome.state == "given" else outcome.state
-                fields[setting] = f"{given} ({'; '.join(filter(None, (outcome.source, outcome.reason)))})"
             if plan.outcomes:
                 level = logging.WARNING if plan.refusals() else logging.INFO
-                log.log(level, "decided" if self._ledger.limits.enforce else "would decide", fields)
+                log.log(level, "decided" if self._ledger.limits.enforce else "would decide", _fields(slot, plan))
         return True
 
     async def _send(self, _: None) -> bool:

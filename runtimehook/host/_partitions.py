@@ -48,8 +48,8 @@ class Partitions:
         return read_list(f"{self._mount}{path}/cpuset.cpus") or EMPTY
 
     def listed(self, path: str) -> CpuSet | None:
-        """None: the cgroup has gone."""
-        return read_list(f"{self._mount}{path}/{_LIST}") or (EMPTY if os.path.isdir(self._mount + path) else None)
+        """None: the cgroup has gone, or systemd has taken its cpuset controller, as it does once a slice is empty."""
+        return read_list(f"{self._mount}{path}/{_LIST}")
 
     def write_list(self, path: str, cpus: CpuSet) -> None:
         """Ends the partitions just below that lose a CPU by it: Linux 6.12 lets them outlive an emptied list."""

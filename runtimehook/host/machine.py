@@ -1,6 +1,7 @@
 """The one door to the node for the layers above."""
 
 import mmap
+import socket
 from pathlib import Path
 
 from runtimehook.host import locate
@@ -43,6 +44,12 @@ class Host:
             kubelet=self.kubelet.read(),
             partitions=self.cgroups.partitions.supported,
         )
+
+    def node_name(self, last_known: str = "") -> str:
+        """As kubelet chooses it, unless a cloud provider has its own. At boot kubelet's flags are not there yet."""
+        if last_known and not self.kubelet.running():
+            return last_known
+        return (self.kubelet.flags().get("hostname-override") or socket.gethostname()).strip().lower()
 
     def locate(self, pid: int, runtime_id: str) -> Cgroup | None:
         return locate.locate(self.root, self.cgroups, pid, runtime_id)

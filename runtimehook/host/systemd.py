@@ -15,6 +15,7 @@ from runtimehook.model.quantity import UNLIMITED
 
 _TIMEOUT = 20
 _POLL = 0.02
+_STARTS = 3
 _INFINITY = 2**64 - 1
 
 
@@ -35,6 +36,7 @@ def _allowed_cpus(cpus: CpuSet) -> list[object]:
 class Systemd:
     def __init__(self, root: Path) -> None:
         self._socket = root / "run/dbus/system_bus_socket"
+        self.timeout = _TIMEOUT  # seconds for one call
         self._bus: MessageBus | None = None
         self._connecting = asyncio.Lock()
 
@@ -68,9 +70,13 @@ class Systemd:
         return str((await self._describe(unit))[3])
 
     async def run_job(self, action: Literal["Restart", "Stop"], unit: str) -> None:
-        """Returns when the job has ended, well or not."""
+        """Returns when the job has ended, well or not. If a start fails, systemd's next few tries count too."""
         await self._call(f"{action}Unit", "ss", unit, "replace")
         await self._wait_for_job(unit)
+        tries, earlier = 0, ""
+        while (row := await self._describe(unit))[3] == "activating" and tries < _STARTS:
+            tries, earlier = tries + (row[4] == "auto-restart" != earlier), row[4]
+            await asyncio.sleep(_POLL)
 
     async def _wait_for_job(self, unit: str) -> None:
         while (await self._describe(unit))[7]:  # noqa: ASYNC110 - a subscription would have systemd signal every unit
@@ -96,7 +102,7 @@ class Systemd:
             body=list(body),
         )
         try:
-            async with asyncio.timeout(_TIMEOUT):
+            async with asyncio.timeout(self.timeout):
                 async with self._connecting:
                     if self._bus is None or not self._bus.connected:
                         self._bus = await MessageBus(f"unix:path={quote(str(self._socket))}").connect()

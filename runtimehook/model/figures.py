@@ -69,6 +69,7 @@ class NodeFigures:
     repaired: int
     containers: Sequence[Measured]
     isolated_cpus: int = 0
+    held_back: Sequence[tuple[str, str, str]] = ()  # namespace, pod and container
 
 
 @dataclass(frozen=True, slots=True)

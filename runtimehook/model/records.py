@@ -1,4 +1,4 @@
-"""The stored formats: the container annotation, the files under the state folder, and the last good config.
+"""The stored formats: the container annotation, the files under the state folder, and those that outlast a reboot.
 
 Each carries a version. Adding a field with a default keeps the version; anything else needs a new one and a migration.
 """
@@ -53,6 +53,7 @@ class ContainerRecord(_Stored, frozen=True):
     waiting_resize: str = ""
     # kubelet's values at the first create of this name in the sandbox, before any resize.
     first: Resources | None = None
+    held_back: str = ""
 
 
 class PodRecord(_Stored, frozen=True):
@@ -109,6 +110,7 @@ class RuleRecord(_Stored, frozen=True):
     labels: dict[str, tuple[str, ...]] = {}
     containers: tuple[str, ...] = ("*",)
     qos_classes: tuple[Qos, ...] = ()
+    priority_classes: tuple[str, ...] = ()
 
 
 class DaemonRecord(_Stored, frozen=True):
@@ -123,6 +125,7 @@ class DaemonRecord(_Stored, frozen=True):
     reserved: CpuSet = EMPTY
     pools: dict[str, CpuSet] = {}
     rules: tuple[RuleRecord, ...] = ()
+    node_group: str = ""
 
 
 class ConfigRecord(_Stored, frozen=True):
@@ -130,6 +133,16 @@ class ConfigRecord(_Stored, frozen=True):
 
     version: Literal[1]
     content: bytes
+
+
+class NodeRecord(_Stored, frozen=True):
+    """What must outlast a reboot of all that the daemon knows of its Node object."""
+
+    version: Literal[1]
+    name: str = ""
+    labels: dict[str, str] | None = None
+    # The Node may hold our resource or our condition, which must go when the config no longer asks for them.
+    published: bool = False
 
 
 Record = PodRecord | AncestorRecord | DaemonRecord | IsolationRecord

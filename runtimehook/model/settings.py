@@ -46,6 +46,7 @@ class Row:
     cri_field: bool = False
     # For a file that holds a word: the words for the values 0, 1 and so on.
     words: tuple[str, ...] = ()
+    values: str = ""  # for the config's reference and its JSON Schema
 
 
 def _microseconds(value: int) -> str:
@@ -75,31 +76,48 @@ class Setting(StrEnum):
     CPUSET = "cpuset", Row(
         "cpuset.cpus", parse=wishes.cpus, beyond=(CpuSet, Pool), ceiling=Ceiling.CPU_REQUEST,
         v1_file="cpuset.cpus", cri_field=True,
+        values="A CPU list such as `2-5,8`, `shared`, `exclusive` or `pool:NAME`.",
     )
     CPUSET_MEMS = "cpusetMems", Row(
         "cpuset.mems", parse=wishes.numa_nodes, beyond=(CpuSet,), v1_file="cpuset.mems", cri_field=True,
+        values="A list of NUMA nodes, or `local`.",
     )
     CPU_QUOTA = "cpuQuota", Row(
         "cpu.max", UNLIMITED, _microseconds, wishes.quota, ceiling=Ceiling.CPU_LIMIT,
-        v1_file="cpu.cfs_quota_us", cri_field=True,
+        v1_file="cpu.cfs_quota_us", cri_field=True, values="CPUs as a quantity such as `1500m`, or `none`.",
     )
     CPU_PERIOD = "cpuPeriod", Row(
         "cpu.max", 100_000, _microseconds, wishes.period, beyond=(int,), v1_file="cpu.cfs_period_us", cri_field=True,
+        values="`1ms` to `1s`.",
     )
-    CPU_BURST = "cpuBurst", Row("cpu.max.burst", 0, _microseconds, parse_percent, v1_file="cpu.cfs_burst_us")
-    MEMORY_MIN = "memoryMin", Row("memory.min", 0, show_bytes, wishes.memory, ceiling=Ceiling.MEMORY_REQUEST)
-    MEMORY_LOW = "memoryLow", Row("memory.low", 0, show_bytes, wishes.memory, ceiling=Ceiling.MEMORY_REQUEST)
-    MEMORY_HIGH = "memoryHigh", Row("memory.high", UNLIMITED, show_bytes, wishes.memory_high, beyond=(int, Percent))
+    CPU_BURST = "cpuBurst", Row(
+        "cpu.max.burst", 0, _microseconds, parse_percent, v1_file="cpu.cfs_burst_us",
+        values="`0%` to `100%` of the quota.",
+    )
+    MEMORY_MIN = "memoryMin", Row(
+        "memory.min", 0, show_bytes, wishes.memory, ceiling=Ceiling.MEMORY_REQUEST,
+        values="A quantity, or a percentage of the memory request.",
+    )
+    MEMORY_LOW = "memoryLow", Row(
+        "memory.low", 0, show_bytes, wishes.memory, ceiling=Ceiling.MEMORY_REQUEST,
+        values="A quantity, or a percentage of the memory request.",
+    )
+    MEMORY_HIGH = "memoryHigh", Row(
+        "memory.high", UNLIMITED, show_bytes, wishes.memory_high, beyond=(int, Percent),
+        values="A quantity, or a percentage of the memory limit.",
+    )
     CPU_SHARES = "cpuShares", Row("cpu.weight", 1024, v1_file="cpu.shares", cri_field=True)
     MEMORY_LIMIT = "memoryLimit", Row(
         "memory.max", UNLIMITED, show_bytes, v1_file="memory.limit_in_bytes", cri_field=True,
     )
-    MEMORY_OOM_GROUP = "memoryOomGroup", Row("memory.oom.group", 0, _switch, wishes.switch)
+    MEMORY_OOM_GROUP = "memoryOomGroup", Row(
+        "memory.oom.group", 0, _switch, wishes.switch, values="`false`: an OOM kill takes one process; or `true`.",
+    )
     CPU_ISOLATION = "cpuIsolation", Row(
         "cpuset.cpus.partition", 0, _isolation, wishes.isolation, beyond=(Keyword,),
-        words=("member", "root", "isolated", "invalid"),
+        words=("member", "root", "isolated", "invalid"), values="`pods`, `host` or `unbalanced`.",
     )
-    WHOLE_CORES = "wholeCores", Row("", 0, _switch, wishes.switch)
+    WHOLE_CORES = "wholeCores", Row("", 0, _switch, wishes.switch, values="`true` rounds a grant up to whole cores.")
     # fmt: on
 
     @cached_property

@@ -184,6 +184,10 @@ class Pod(Struct, frozen=True, omit_defaults=True, rename="camel", dict=True):
     cgroup_parent: str = ""
     handler: str = ""
     resources: Resources = Resources()
+    # From the pod watch. With `watched`, the labels and annotations are the API server's latest too.
+    watched: bool = False
+    priority_class: str = ""
+    exclusive_cpus: dict[str, int] = {}  # the extended resource, by container
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"

@@ -24,7 +24,11 @@ class GrantsChanged(Struct):
 
 
 class IsolationChanged(Struct):
-    """The isolated CPUs or their owners have changed, an owner has started, or the ledger has opened."""
+    """The isolated CPUs or their owners have changed, or an owner has started."""
+
+
+class LedgerOpened(Struct):
+    """Every container that may hold CPUs is known."""
 
 
 class RecordChanged(Struct):
@@ -75,6 +79,7 @@ Change = (
     | AncestorChanged
     | GrantsChanged
     | IsolationChanged
+    | LedgerOpened
     | RecordChanged
     | PhaseChanged
     | SandboxSeen

@@ -8,7 +8,7 @@ from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.records import AncestorRecord, ContainerRecord
 from runtimehook.model.workload import SeenContainer, State
 from runtimehook.plan._book import holder_of, members, publishing
-from runtimehook.plan._changes import IsolationChanged
+from runtimehook.plan._changes import LedgerOpened
 from runtimehook.plan._tracking import Tracking
 from runtimehook.plan._updates import Step
 from runtimehook.plan.recall import Recollection
@@ -30,11 +30,13 @@ class Recovery(Tracking):
         """
         self.grants.open()
         self.ancestors.completed()
-        self._others.append(IsolationChanged())
+        self._others.append(LedgerOpened())
         self._review(members(self.grants.waiting()))
         for slot in self.slots():
-            if slot.recalled and (slot.settings.asks or slot.told_grant):
+            if slot.settings.asks and slot.recalled and self.limits.enforce:
                 self.note_told(slot)
+            elif slot.settings.asks:
+                self.dirty_slots.add(slot)  # so that it is announced
             if slot.run.sent.cpuset and slot.run.sent.cpuset != self.wanted(slot).cpuset:
                 self.dirty_slots.add(slot)
             slot.recalled = False

@@ -180,6 +180,9 @@ class Tracking(Book):
     def note_verified(self, slot: Slot) -> None:
         """The kernel shows the target, so what has been given back is kubelet's again."""
         run, ours = slot.run, self.wanted(slot).settings()
+        if run.verified != self.wanted(slot):
+            run.verified = self.wanted(slot)
+            self.dirty_records.add(slot.sandbox.pod.id)
         if not self.grants.is_open:
             ours |= {Setting.CPUSET}  # `target` has not widened it yet
         if not run.changed <= ours:
@@ -206,8 +209,17 @@ class Tracking(Book):
             self._others.append(CameLate(slot))
 
     def note_told(self, slot: Slot) -> None:
-        """The pod's owner knows of the present grant and refusals."""
-        slot.told_grant, slot.told_refusals = self.grant(slot), frozenset(self.plan(slot).refusals())
+        """The log and the pod's owner have the present plan. Observe mode tells the owner nothing."""
+        plan, enforce = self.plan(slot), self.limits.enforce
+        slot.told_values = enforce, plan.summary()
+        slot.told_grant = self.grant(slot) if enforce else EMPTY
+        slot.told_refusals = frozenset(plan.refusals() if enforce else ())
+
+    @publishing
+    def hold_back(self, slot: Slot, refusal: Refused) -> None:
+        """A required setting keeps the container from running."""
+        slot.held_back = str(refusal)
+        self.dirty_records.add(slot.sandbox.pod.id)
 
     def still_changed(self, slot: Slot) -> bool:
         """Whether the container may hold a value that is not kubelet's."""

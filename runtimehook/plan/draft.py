@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.node import Node, Placement
 from runtimehook.model.quantity import UNLIMITED
-from runtimehook.model.settings import NOTHING, Cause, Outcome, Setting, Settings, Value, Values, Wish
+from runtimehook.model.settings import NOTHING, Cause, Outcome, Setting, Settings, Value, Values, Wish, show
 from runtimehook.model.workload import Container, Pod
 from runtimehook.plan.grants import Supply
 
@@ -20,6 +20,15 @@ class Plan:
 
     def refusals(self) -> dict[Setting, str]:
         return {key: outcome.reason for key, outcome in self.outcomes.items() if outcome.state == "refused"}
+
+    def summary(self) -> str:
+        """What was asked for and given, in words that do not change when the shared pool does."""
+        words = []
+        for key, one in sorted(self.outcomes.items()):
+            if one.state == "given" and one.asked:
+                as_asked = one.asked.lower() == "shared" or not key.row.file
+                words.append(f"{key} {one.asked if as_asked else show(key, self.values.get(key))}")
+        return ", ".join(words)
 
 
 @dataclass(slots=True)

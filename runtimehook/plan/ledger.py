@@ -17,7 +17,7 @@ from runtimehook.model.settings import NOTHING, Setting, Settings
 from runtimehook.model.workload import PLAIN_PATH, Container, Pod, Resources, State
 from runtimehook.plan._book import Guard as Guard
 from runtimehook.plan._book import Policy as Policy
-from runtimehook.plan._book import holder_of, publishing
+from runtimehook.plan._book import holder_of, members, publishing
 from runtimehook.plan._changes import PhaseChanged, SandboxSeen
 from runtimehook.plan._recovery import Recovery
 from runtimehook.plan._updates import Phase, Progress, Step
@@ -52,7 +52,8 @@ class Ledger(Recovery):
     @publishing
     def found_sandbox(self, pod: Pod, placement: Placement | None, record: PodRecord | None) -> None:
         """The runtime lists a sandbox that we did not see being made."""
-        sandbox = self.add_sandbox(pod)
+        # What the pod watch told an earlier daemon is newer than the runtime's copy, and the API server may be away.
+        sandbox = self.add_sandbox(record.pod if record and record.pod.watched else pod)
         if placement:
             self.place(sandbox, placement)
         if record:
@@ -95,6 +96,13 @@ class Ledger(Recovery):
             slot.run.container = self._with_request(sandbox, slot.run.container)
         self._review(sandbox.slots.values())
 
+    @publishing
+    def learn_pod(self, sandbox: Sandbox, pod: Pod) -> None:
+        """The API server has newer labels or annotations, or what CRI does not carry."""
+        sandbox.pod = pod
+        self.dirty_records.add(pod.id)
+        self._review(sandbox.slots.values())
+
     def asks_for_grant(self, sandbox: Sandbox, name: str) -> bool:
         """Whether a container of which only the name is known may have been granted CPUs."""
         return asks_for_grant(self._policy(sandbox.pod, Container(name, _ONE_CPU)))
@@ -129,6 +137,10 @@ class Ledger(Recovery):
         claim = claim_of(self._draft(slot, settings, container))
         return claim is not None and not self.grants.fits(holder_of(slot, settings), claim)
 
+    def has_idle_grant(self, beside: Sandbox) -> bool:
+        """Whether another pod holds CPUs for a container that has exited. That pod may have gone altogether."""
+        return any(slot.sandbox is not beside and not slot.run.state.live for slot in members(self.grants.held))
+
     @publishing
     def admit(
         self, sandbox: Sandbox, container: Container, finished: Sequence[Slot] = (), described: bool = True
@@ -154,9 +166,10 @@ class Ledger(Recovery):
                 if slot.run.state is State.REFUSED:
                     slot.settings, slot.plan = settings, Plan(NOTHING, trial.outcomes)
                     sandbox.slots[container.name] = slot
-                    self.dirty_records.add(sandbox.pod.id)
                 self._review(finished)
-                raise Refused(unmet, {key: trial.outcomes[key].cause for key in unmet})
+                refusal = Refused(unmet, {key: trial.outcomes[key].cause for key in unmet})
+                self.hold_back(slot, refusal)
+                raise refusal
         if slot.run.state not in _NEVER_RAN:
             slot.previous = slot.run
             self.grants.begin(slot)  # the create may fail, and then the earlier run keeps its CPUs
@@ -203,6 +216,8 @@ class Ledger(Recovery):
         self.dirty_records.add(slot.sandbox.pod.id)
         if was_creating:
             self._end_create(slot)
+        if state in (State.STARTING, State.RUNNING):
+            slot.held_back = ""
         if state is State.STARTING:
             self._step(slot, Step.START_BEGAN)
         elif state is State.RUNNING:

@@ -33,4 +33,5 @@ def container_record(ledger: Ledger, slot: Slot) -> ContainerRecord:
         late=run.late,
         waiting_resize=slot.waiting_resize,
         first=slot.first if slot.first != run.container.resources else None,
+        held_back=slot.held_back,
     )

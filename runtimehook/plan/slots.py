@@ -31,6 +31,8 @@ class Run:
     moved: list[tuple["Slot", "Run", CpuSet]]
     # The runtime has described it, so `container` has the `unified` keys that NRI hides.
     described: bool
+    # The target that the kernel last showed.
+    verified: Values | None
 
     def __init__(
         self,
@@ -51,7 +53,7 @@ class Run:
     ) -> None:
         self.container, self.state, self.sent, self.changed = container, state, sent, changed
         self.cgroup, self.problems, self.late, self.moved = cgroup, problems or {}, late, moved or []
-        self.described = False
+        self.described, self.verified = False, None
         self.progress = Progress(
             stale=stale,
             before_update=before_update,
@@ -113,6 +115,10 @@ class Slot:
     waiting_resize: str = ""
     # kubelet's values at its first create, of which the sandbox's own are the sum. None: not known yet.
     first: Resources | None = None
+    # Why `require` has refused its latest create or start.
+    held_back: str = ""
+    # What the log and the Events last said that it has or, in observe mode, would have.
+    told_values: tuple[bool, str] | None = None
 
     @property
     def name(self) -> str:

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from runtimehook.model._cluster import RESOURCE
 from runtimehook.model.errors import InvalidValue, quote, suggest
-from runtimehook.model.settings import PROTECTIONS, Ask, Setting, Wish
+from runtimehook.model.settings import PROTECTIONS, Ask, Keyword, Setting, Wish
 from runtimehook.model.workload import DOMAIN, KOORDINATOR_KEYS, MOST_UNKNOWN, Pod, split_annotation
 from runtimehook.policy import vocabulary
 from runtimehook.policy.config import ANY, Config, Match, Rule
@@ -18,6 +19,7 @@ class Annotation:
     text: str
     key: str
     pod_wide: bool
+    kind: str = "annotation"
 
     @cached_property
     def wish(self) -> Wish | InvalidValue:
@@ -82,6 +84,10 @@ class PodView:
                 self._annotations[container][key] = Annotation(name, text, key, container is None)
             elif name not in KOORDINATOR_KEYS:
                 self._unknown.append(name)
+        for container in pod.exclusive_cpus:
+            if Setting.CPUSET not in self.annotations(container):
+                asked = Annotation(RESOURCE, Keyword.EXCLUSIVE, Setting.CPUSET, False, "resource")
+                self._annotations[container][Setting.CPUSET] = asked
         self.mentioned = {key for keys in self._annotations.values() for key in keys}
 
     @classmethod

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 from typing import TypeVar
 
+from runtimehook.model._cluster import Cluster, NodeIdentity
 from runtimehook.model._wishes import flag, one_of
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.errors import InvalidValue, no_such_pool, quote
@@ -16,23 +17,11 @@ from runtimehook.model.quantity import Amount, Percent, parse_memory, parse_perc
 from runtimehook.model.records import RuleRecord
 from runtimehook.model.settings import PROTECTIONS, Ask, Limits, Pool, Setting
 from runtimehook.model.workload import Pod, Qos
+from runtimehook.policy import _schema as keys
 from runtimehook.policy import document, vocabulary
 from runtimehook.policy.document import DocumentError, Entry
 
 T = TypeVar("T")
-_TOP_KEYS = (
-    "version",
-    "mode",
-    "reservedCPUs",
-    "minSharedCPUs",
-    "memoryMinBudget",
-    "allowAnnotations",
-    "repairCgroupParent",
-    "koordinator",
-    "pools",
-    "rules",
-)
-_RULE_KEYS = ("name", "match", *vocabulary.KEYS, "priority", "ignore")
 _DEFAULT_LIMITS = Limits(memory_min_budget=Percent(Fraction(80)))
 
 
@@ -61,15 +50,19 @@ class Match:
     labels: Mapping[str, Globs] = field(default_factory=dict)
     containers: Globs = ANY
     qos_classes: tuple[Qos, ...] = ()
+    priority_classes: Globs | None = None
 
     @classmethod
     def of_record(cls, record: RuleRecord) -> "Match":
         labels = {key: Globs.of(*patterns) for key, patterns in record.labels.items()}
-        return cls(Globs.of(*record.namespaces), labels, Globs.of(*record.containers), record.qos_classes)
+        classes = Globs.of(*record.priority_classes) if record.priority_classes else None
+        return cls(Globs.of(*record.namespaces), labels, Globs.of(*record.containers), record.qos_classes, classes)
 
     def takes(self, pod: Pod) -> bool:
         """Whether it matches the pod, whatever the container. The same as `miss`, without the cost of the words."""
         if not self.namespaces.regex.match(pod.namespace) or (self.qos_classes and pod.qos not in self.qos_classes):
+            return False
+        if self.priority_classes and not (pod.priority_class and pod.priority_class in self.priority_classes):
             return False
         return all(key in pod.labels and pod.labels[key] in wanted for key, wanted in self.labels.items())
 
@@ -86,7 +79,26 @@ class Match:
             return f"containers: {quote(container)} is not in [{self.containers}]"
         if self.qos_classes and pod.qos not in self.qos_classes:
             return f"qosClasses: {pod.qos or 'an unknown class'} is not in [{', '.join(self.qos_classes)}]"
+        if self.priority_classes and not pod.priority_class:
+            return f"priorityClasses: {'the pod has none' if pod.watched else 'the API server has not told it'}"
+        if self.priority_classes and pod.priority_class not in self.priority_classes:
+            return f"priorityClasses: {quote(pod.priority_class)} is not in [{self.priority_classes}]"
         return ""
+
+
+@dataclass(frozen=True, slots=True)
+class NodeMatch:
+    names: Globs
+    labels: Mapping[str, Globs]
+    cpus: range
+
+    def may_take(self, node: NodeIdentity) -> bool:
+        """Whether all but the labels match."""
+        return node.name in self.names and node.cpus in self.cpus
+
+    def takes(self, node: NodeIdentity) -> bool:
+        labels = node.labels or {}
+        return self.may_take(node) and all(key in labels and labels[key] in one for key, one in self.labels.items())
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +128,27 @@ class Config:
     allowances: tuple[Allowance, ...] = (Allowance(),)
     rules: tuple[Rule, ...] = ()
     koordinator: bool = False
+    cluster: Cluster = field(default_factory=Cluster)
+    # Each node group's match and whole config; and the name of the group whose config this is.
+    groups: tuple[tuple[NodeMatch, "Config"], ...] = ()
+    group: str = ""
+
+    def for_node(self, node: NodeIdentity) -> "Config":
+        return next((config for match, config in self.groups if match.takes(node)), self)
+
+    def for_group(self, name: str) -> "Config | None":
+        return next((config for _, config in self.groups if config.group == name), None)
+
+    def depends_on_labels(self, node: NodeIdentity) -> bool:
+        return next((bool(match.labels) for match, _ in self.groups if match.may_take(node)), False)
+
+    @cached_property
+    def matches_priority(self) -> bool:
+        return any(rule.match.priority_classes for rule in self.rules)
+
+    @property
+    def watches_pods(self) -> bool:
+        return self.cluster != Cluster() or self.matches_priority
 
     @property
     def mode(self) -> str:
@@ -134,12 +167,14 @@ class Config:
                 {key: globs.patterns for key, globs in match.labels.items()},
                 match.containers.patterns,
                 match.qos_classes,
+                match.priority_classes.patterns if match.priority_classes else (),
             )
             for name, match in self.matches.items()
         )
 
     def observing(self) -> "Config":
-        return replace(self, limits=replace(self.limits, enforce=False))
+        groups = tuple((match, config.observing()) for match, config in self.groups)
+        return replace(self, limits=replace(self.limits, enforce=False), groups=groups)
 
 
 def parse(data: bytes) -> Config:
@@ -147,13 +182,33 @@ def parse(data: bytes) -> Config:
     documents = list(islice(document.stream(data), 2))
     if len(documents) > 1:
         raise documents[1].error("a second document begins here; keep the config in one, without '---' between")
-    top = documents[0].fields(_TOP_KEYS) if documents else {}
+    top = documents[0].fields(keys.TOP) if documents else {}
     _get(top, "version", one_of({"1": 1}), 1)
+    base = _config(top, Config())
+    if "nodeGroups" not in top:
+        return base
+    if len(items := top["nodeGroups"].items()) > keys.MOST_GROUPS:
+        raise top["nodeGroups"].error(f"there are more than {keys.MOST_GROUPS} groups")
+    groups: dict[str, tuple[NodeMatch, Config]] = {}
+    for item in items:
+        fields, name = item.fields(keys.GROUP), item.at("name").text()
+        if name in groups:
+            raise item.at("name").error("an earlier group has this name already")
+        own = {key: entry for key, entry in top.items() if key != "rules"} | fields
+        groups[name] = _node_match(item.at("match")), replace(_config(own, base), group=name)
+    return replace(base, groups=tuple(groups.values()))
+
+
+def _config(top: dict[str, Entry], base: Config) -> Config:
+    """Without `rules`, it has those of `base`, which are not parsed again."""
     if "reservedCPUs" in top:
         top["reservedCPUs"] = _joined(top["reservedCPUs"])
     pools = _pools(top["pools"]) if "pools" in top else {}
-    rules = _rules(top["rules"], pools) if "rules" in top else ()
-    listed = (rule.asks[Setting.CPUSET].wish for rule in rules if Setting.CPUSET in rule.asks)
+    rules = _rules(top["rules"], pools) if "rules" in top else base.rules
+    listed = [rule.asks[Setting.CPUSET].wish for rule in rules if Setting.CPUSET in rule.asks]
+    if lost := next((wish.name for wish in listed if isinstance(wish, Pool) and wish.name not in pools), ""):
+        raise top["pools"].error(f"a top-level rule uses the pool {quote(lost)}, and this group leaves it out")
+    cluster = top["cluster"].fields(keys.CLUSTER) if "cluster" in top else {}
     limits = Limits(
         enforce=_get(top, "mode", one_of({"enforce": True, "observe": False}), True),
         reserved_cpus=_get(top, "reservedCPUs", CpuSet.parse, None),
@@ -163,7 +218,8 @@ def parse(data: bytes) -> Config:
         pools=pools,
         repair_cgroup_parent=_get(top, "repairCgroupParent", flag, False),
     )
-    config = Config(limits, rules=rules, koordinator=_get(top, "koordinator", flag, False))
+    switches = Cluster(*(_get(cluster, key, flag, False) for key in keys.CLUSTER))
+    config = Config(limits, rules=rules, koordinator=_get(top, "koordinator", flag, False), cluster=switches)
     if "allowAnnotations" not in top:
         return config
     if top["allowAnnotations"].value is None:
@@ -174,7 +230,8 @@ def parse(data: bytes) -> Config:
 def warnings(config: Config) -> list[DocumentError]:
     """What is valid but probably not meant."""
     found = []
-    for rule in config.rules:
+    own_rules = (group.rules for _, group in config.groups if group.rules is not config.rules)
+    for rule in chain(config.rules, *own_rules):
         generous = [str(key) for key, ask in rule.asks.items() if vocabulary.may_exceed_request(key, ask.wish)]
         if (rule.priority or 0) > 0:
             generous.append("priority")
@@ -233,7 +290,7 @@ def _size(text: str) -> Amount:
 def _pools(entry: Entry) -> dict[str, Amount]:
     sizes = {}
     for name, pool in entry.fields().items():
-        size = _get(pool.fields(("size",)), "size", _size, None)
+        size = _get(pool.fields(keys.POOL), "size", _size, None)
         if size is None:
             raise pool.error("has no size; write one such as {size: 25%} or {size: 4}")
         sizes[name] = size
@@ -257,20 +314,30 @@ def _globs(entry: Entry | None) -> Globs:
 
 
 def _allowance(entry: Entry) -> Allowance:
-    fields = entry.fields(("namespaces", "beyondRequest", "settings"))
+    fields = entry.fields(keys.ALLOWANCE)
     named = fields.get("settings")
-    keys = (item.parse(vocabulary.parse_key) for item in named.items()) if named else vocabulary.KEYS
-    return Allowance(_globs(fields.get("namespaces")), frozenset(keys), _get(fields, "beyondRequest", flag, False))
+    allowed = (item.parse(vocabulary.parse_key) for item in named.items()) if named else vocabulary.KEYS
+    return Allowance(_globs(fields.get("namespaces")), frozenset(allowed), _get(fields, "beyondRequest", flag, False))
 
 
 def _match(entry: Entry) -> Match:
-    fields = entry.fields(("namespaces", "labels", "containers", "qosClasses"))
+    fields = entry.fields(keys.MATCH)
     return Match(
         namespaces=_globs(fields.get("namespaces")),
         labels={key: _globs(value) for key, value in entry.at("labels").fields().items()},
         containers=_globs(fields.get("containers")),
         qos_classes=tuple(item.parse(_qos) for item in _some(fields["qosClasses"])) if "qosClasses" in fields else (),
+        priority_classes=_globs(fields["priorityClasses"]) if "priorityClasses" in fields else None,
     )
+
+
+def _node_match(entry: Entry) -> NodeMatch:
+    fields = entry.fields(keys.NODE_MATCH)
+    cpus = range(_get(fields, "minCPUs", _count, 1), _get(fields, "maxCPUs", _count, 9999) + 1)
+    if not cpus:
+        raise fields["maxCPUs"].error("is below minCPUs, so no node can match")
+    labels = {key: _globs(value) for key, value in entry.at("labels").fields().items()}
+    return NodeMatch(_globs(fields.get("names")), labels, cpus)
 
 
 def _rules(entry: Entry, pools: Mapping[str, Amount]) -> tuple[Rule, ...]:
@@ -284,7 +351,7 @@ def _rules(entry: Entry, pools: Mapping[str, Amount]) -> tuple[Rule, ...]:
 
 
 def _rule(entry: Entry, default_name: str, pools: Mapping[str, Amount]) -> Rule:
-    fields = entry.fields(_RULE_KEYS)
+    fields = entry.fields(keys.RULE)
     name = _get(fields, "name", str, default_name)
     asks = {}
     for setting in vocabulary.TERMS:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from runtimehook.model._cluster import RESOURCE
 from runtimehook.model.errors import quote
 from runtimehook.model.quantity import parse_api_quantity, parse_bytes, parse_millicores
 from runtimehook.model.workload import (
@@ -114,6 +115,14 @@ def _pod(entry: Entry, pod_id: str, namespace: str) -> PodSpec:
         cgroup_parent=f"/kubepods/{_qos_level([whole] if any(stated) else containers)}{pod_id}",
         handler=_text(template.at("spec", "runtimeClassName")),
         resources=_resources(whole.cpu_request, whole.cpu_limit, whole.memory_limit),
+        watched=True,
+        priority_class=_text(template.at("spec", "priorityClassName")),
+        exclusive_cpus={
+            item.at("name").text(): count
+            for kind in ("initContainers", "containers")
+            for item in template.at("spec", kind).items()
+            if (limit := item.at("resources", "limits", RESOURCE)).value and (count := limit.parse(parse_api_quantity))
+        },
     )
     _, cpu_limit, _, memory_limit = stated
     limits = _resources(0, cpu_limit or 0, memory_limit or 0)

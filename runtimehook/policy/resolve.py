@@ -46,7 +46,7 @@ def _required(view: PodView, container: str, warnings: list[str]) -> frozenset[S
 def _annotated(view: PodView, setting: Setting, annotation: Annotation, pod: Pod, container: Container) -> Ask:
     text = annotation.text.strip()
     shown = text if len(text) <= _MAX_SHOWN and text.isprintable() else quote(text)
-    ask = Ask(shown, f"annotation {annotation.name}", wish=None)
+    ask = Ask(shown, f"{annotation.kind} {annotation.name}", wish=None)
     allowances = [allowance for allowance in view.allowances if setting in allowance.keys]
     if not allowances:
         return replace(ask, refusal="allowAnnotations does not allow it in this namespace")

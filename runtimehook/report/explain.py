@@ -1,5 +1,6 @@
 """What a manifest would get: the daemon's own policy and ledger, run on an otherwise empty node."""
 
+import dataclasses
 from functools import partial
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from runtimehook.host.locate import is_sandboxed
 from runtimehook.host.machine import Host
+from runtimehook.model._cluster import RESOURCE
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import Refused, quote, suggest
 from runtimehook.model.node import NOT_ON_HOST, V2, Cgroup, Core, Node, NumaNode, Placement, Topology
@@ -57,6 +59,7 @@ class Explanation(Struct, rename="camel"):
     node: str
     mode: str
     pods: list[ExplainedPod]
+    node_group: str = ""
 
     @property
     def fine(self) -> bool:
@@ -77,12 +80,20 @@ def choose_node(host_root: Path, named: bool) -> tuple[Node, str]:
 def explain(config: Config, node: Node, node_name: str, specs: list[PodSpec], api: bool = True) -> Explanation:
     ledger = Ledger(node, config.limits, partial(settings_for, config))
     ledger.open()
+    watched = api and config.watches_pods
     shape = f"CPUs {node.topology.online}, NUMA nodes {node.topology.mems}, cgroup v{2 if node.cgroup_v2 else 1}"
     return Explanation(
         f"{node_name} ({shape})",
         config.mode,
-        [_pod(ledger, spec, api and needs_requests(config, spec.pod)) for spec in specs],
+        [_pod(ledger, _as_seen(spec, watched), api and needs_requests(config, spec.pod)) for spec in specs],
+        config.group,
     )
+
+
+def _as_seen(spec: PodSpec, watched: bool) -> PodSpec:
+    """CRI carries neither a pod's priority class nor its extended resources."""
+    unwatched = replace(spec.pod, watched=False, priority_class="", exclusive_cpus={})
+    return spec if watched else dataclasses.replace(spec, pod=unwatched)
 
 
 def _pod(ledger: Ledger, spec: PodSpec, uses_api: bool) -> ExplainedPod:
@@ -107,6 +118,12 @@ def _pod(ledger: Ledger, spec: PodSpec, uses_api: bool) -> ExplainedPod:
     for index, one in enumerate(spec.containers):
         if (slot := sandbox.slots[one.name]).run.state.live and not containers[index].refusal:
             containers[index] = _container(ledger, slot, "")
+    for one in spec.containers:
+        if (count := pod.exclusive_cpus.get(one.name)) and one.cpu_request not in (0, count * 1000):
+            warning = (
+                f"{RESOURCE} is {count}, and the grant follows the CPU request of {one.cpu_request}m; make them equal"
+            )
+            next(shown for shown in containers if shown.name == one.name).warnings += (warning,)
     names = [one.name for one in spec.containers]
     for key in pod.annotations:
         prefix, _, name = key.partition("/")

@@ -74,6 +74,8 @@ def _node(node: NodeFigures) -> Iterator[Metric]:
     yield _one(Gauge, "containers_waiting", "Containers that run shared for want of exclusive CPUs.", node.waiting)
     yield _one(Gauge, "containers_changed", "Containers that hold a value other than kubelet's.", node.changed)
     yield _one(Gauge, "cgroups_contested", "Cgroups where another writer keeps undoing a value.", node.contested)
+    held_back = ((who, 1) for who in node.held_back)
+    yield _family(Gauge, "container_held_back", "1 while `require` keeps it from running.", _WHO[:3], held_back)
     pods = {"outside": node.outside_pod, "repaired": node.repaired}
     yield _by(Gauge, "mismatched_pods", "Pods that a cgroup driver mismatch affects.", "state", pods)
 

@@ -20,7 +20,7 @@ from runtimehook.store.records import Saved
 
 
 class StatusRow(SettingRow, rename="camel"):
-    """`state` is ok, differs, refused, skipped, observed, or given where there is no cgroup to read."""
+    """`state` is ok, differs, refused, skipped, observed, waiting (held back), or given (no cgroup to read)."""
 
     kernel: str | None
 
@@ -41,6 +41,7 @@ class ContainerStatus(Struct, rename="camel"):
     rules: dict[str, str]
     warnings: tuple[str, ...]
     waiting_resize: str = ""
+    held_back: str = ""  # why `require` keeps it from running
     # Only for a container with exclusive CPUs, when its pod is named.
     on_its_cpus: Occupants | None = None
 
@@ -69,12 +70,14 @@ class Status(Struct, rename="camel"):
     damaged_records: list[str]
     pods: list[PodStatus]
     cpus: list[NumaMap]
+    node_group: str = ""
 
     @property
     def fine(self) -> bool:
         present = (one for pod in self.pods for one in pod.containers if one.state != State.EXITED)
         rows = (row for one in present for row in one.settings.values())
-        sound = self.daemon_running and not self.config_error
+        held_back = any(one.held_back for pod in self.pods for one in pod.containers)
+        sound = self.daemon_running and not self.config_error and not held_back
         return sound and not any(row.state in ("differs", "refused") for row in rows)
 
 
@@ -99,6 +102,7 @@ def status(host: Host, saved: Saved, running: bool, wanted: str | None, with_rul
         damaged_records=list(map(str, saved.damaged)),
         pods=pods,
         cpus=_cpu_map(host.topology(), daemon, records),
+        node_group=daemon.node_group,
     )
 
 
@@ -134,6 +138,8 @@ def _container(host: Host, record: ContainerRecord, observing: bool) -> Containe
             state = "observed"
         elif not observing and (fault := record.problems.get(setting) if usage is None else faults.get(setting)):
             state, reason = "differs", record.problems.get(setting, fault)
+        elif state == "given" and record.held_back:
+            state = "waiting"
         elif state == "given" and usage:
             state = "ok"
         rows[setting] = StatusRow(
@@ -157,6 +163,7 @@ def _container(host: Host, record: ContainerRecord, observing: bool) -> Containe
         rules=record.rules,
         warnings=record.warnings,
         waiting_resize=record.waiting_resize,
+        held_back=record.held_back,
     )
 
 

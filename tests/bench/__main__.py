@@ -13,7 +13,7 @@ from tests.bench import measures
 from tests.bench.stage import Target, listener, staged
 from tests.support.world import eventually
 
-GROUPS = ("calls", "nri", "scale", "input", "grant", "idle", "allocation")
+GROUPS = ("calls", "nri", "scale", "input", "grant", "idle", "cluster", "allocation")
 
 
 async def _calls(staged, size, rounds, peer):
@@ -65,6 +65,9 @@ async def _rows(staged, groups, size, rounds, peer, nri_peer):
             async with staged(frontend, size) as stage:
                 yield await measures.idle(stage, rounds * 0.06)
                 yield await measures.start(stage, rounds)
+    if "cluster" in groups:
+        async with staged("nri", size, api=True) as stage:
+            yield await measures.cluster(stage, rounds * 0.06)
     if "allocation" in groups:
         with tempfile.TemporaryDirectory() as folder:
             yield measures.allocation(Path(folder), rounds)
@@ -74,7 +77,7 @@ async def _print(against, groups, size, rounds, *peers):
     print("| Measure | Figure | Target | Met | Other checkout |\n|---|---|---|---|---|")
     for group in groups:
         theirs = {}
-        if against and group != "allocation":  # that one runs in this process
+        if against and group not in ("allocation", "cluster"):  # one runs in this process, and one needs new keys
             async for rows in _rows(partial(staged, checkout=against), [group], size, rounds, None, None):
                 theirs |= {row.measure: row.figure for row in rows}
         async for rows in _rows(staged, [group], size, rounds, *peers):

@@ -14,6 +14,7 @@ from runtimehook.plan.grants import Claim, Grants
 from tests.bench.stage import container_config, cpu_seconds, listener
 from tests.support.process import footprint
 from tests.support.tree import Tree
+from tests.support.world import eventually
 
 # So that what a proxy does after its reply is not booked to the next one.
 _REST = 0.002
@@ -242,6 +243,20 @@ async def idle(stage, seconds):
     share, resident = (cpu_seconds(pid) - before) / seconds, footprint(pid).resident
     figure, met = f"{resident:.1f} MiB, {share:.2%} of a core", resident <= 64 and share <= 0.005
     return [Row(f"Idle, {stage.frontend}", figure, "64 MiB, 0.5%", met)]
+
+
+async def cluster(stage, seconds):
+    api = stage.api
+    await eventually(lambda: all(api.condition(name)[0] == "True" for name in api.pods), 120)
+    await stage.at_rest()
+    before = len(api.gets) + len(api.patches) + len(api.events)
+    await asyncio.sleep(seconds)
+    requests, resident = (
+        len(api.gets) + len(api.patches) + len(api.events) - before,
+        footprint(stage.daemon.pid).resident,
+    )
+    figure = f"{resident:.1f} MiB, {requests} requests in {seconds:.0f} s"
+    return [Row(f"Idle with {len(api.pods)} watched pods", figure, "80 MiB, none", resident <= 80 and not requests)]
 
 
 async def start(stage, rounds):

@@ -14,6 +14,7 @@ from subprocess import DEVNULL
 import grpc
 import yaml
 
+from tests.support.api import FakeApi
 from tests.support.containerd import UNLIMITED_MESSAGES
 from tests.support.kubelet import Kubelet
 from tests.support.process import environment, free_port
@@ -85,6 +86,7 @@ class Stage:
         self.direct = Target("direct", self.runtime_socket)
         self.ours = Target("runtimehook", self.folder / "cri.sock") if frontend == "proxy" else self.direct
         self.daemon, self.port = None, free_port()
+        self.api = None
         self.listed_after = 0  # seconds from the daemon's start until it knew every container
 
     async def spawn(self, *arguments, **options):
@@ -97,6 +99,8 @@ class Stage:
         paths = {"CONFIG": "config.yaml", "STATE_DIR": "state", "HOST_ROOT": "host", "LISTEN": "cri.sock"}
         paths = {key: self.folder / name for key, name in paths.items()}
         paths |= {"RUNTIME_ENDPOINT": self.runtime_socket, "NRI_SOCKET": self.runtime_socket.with_name("nri.sock")}
+        if self.api:
+            paths |= {"KUBECONFIG": self.api.kubeconfig, "NODE_NAME": "node"}
         if self.daemon:
             await _end(self.daemon)
         log, began = self.folder / "log", time.perf_counter()
@@ -135,7 +139,12 @@ class Stage:
     async def populate(self, count, label, per_pod=_PER_POD, **details):
         kubelet = self.kubelet(self.ours)
         for _ in range(count // per_pod):
-            pod = await kubelet.pod(f"app-{time.time_ns()}", labels={"bench": label}, **details)
+            pod_name = f"app-{time.time_ns()}"
+            if self.api:
+                self.api.add(pod_name, labels={"bench": label})
+                self.api.pods[pod_name]["spec"]["containers"] = [{"name": f"c{n}"} for n in range(per_pod)]
+                self.api.changed(self.api.pods[pod_name], "ADDED")
+            pod = await kubelet.pod(pod_name, labels={"bench": label}, **details)
             for name in map("c{}".format, range(per_pod)):
                 await kubelet.run(pod, name, config=container_config(pod, name), cpu=2000, memory=64)
 
@@ -144,17 +153,24 @@ class Stage:
 
 
 @asynccontextmanager
-async def staged(frontend, containers, label="set", runtime_socket=None, checkout=None, other_rules=0, daemon=True):
+async def staged(
+    frontend, containers, label="set", runtime_socket=None, checkout=None, other_rules=0, daemon=True, api=False
+):
     """With the label `set`, every container has a cpuset, a quota and memory.min."""
     async with AsyncExitStack() as stack:
         stage = Stage(stack, frontend, runtime_socket, checkout)
         others = [{"match": {"namespaces": [f"team-{number}"]}, "cpuBurst": "10%"} for number in range(other_rules)]
-        (stage.folder / "config.yaml").write_text(yaml.safe_dump({"rules": [*others, *_RULES]}))
+        config = {"rules": [*others, *_RULES]}
+        if api:
+            stage.api = await FakeApi(stage.folder / "kubeconfig").start()
+            stack.callback(stage.api.stop)
+            config["cluster"] = dict.fromkeys(("watchPods", "advertise", "conditions"), True)
+        (stage.folder / "config.yaml").write_text(yaml.safe_dump(config))
         await stage.spawn("tests.bench.runtime", stage.tree.root, stage.runtime_socket)
         await eventually(lambda: listener(stage.runtime_socket))
         if daemon:
             await stage.start_daemon()
-        await stage.populate(containers, label)
+        await stage.populate(containers, label, per_pod=1 if api else _PER_POD)
         yield stage
 
 

@@ -366,3 +366,11 @@ async def test_a_holder_keeps_its_split_core_when_no_whole_one_is_free_and_takes
     assert (str(record.wanted.cpuset), record.outcomes["wholeCores"].state) == ("2", "refused")
     await world.configure(rule | {"wholeCores": True, "priority": 1})
     assert (await state(world, owner))[0] == "2-3"
+
+
+async def test_a_pod_that_replaces_one_whose_end_was_not_reported_gets_the_same_cpus(world):
+    pod, owner, _ = await database(world)
+    await world.kubelet.stop(owner)
+    await world.settle()
+    world.runtime._kill(world.runtime.pods[pod.id])
+    assert await state(world, (await database(world, "next"))[1]) == ("2-3", "root")

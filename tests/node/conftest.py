@@ -14,19 +14,23 @@ def _spoils(item):
 @pytest.hookimpl(trylast=True)  # after -m and -k have left out theirs
 def pytest_collection_modifyitems(config, items):
     chosen, areas = set(filter(None, config.getoption("--node").split(","))), config.getoption("--area")
-    on_node = [item for item in items if "rig" in item.fixturenames]
+    on_node = [item for item in items if item.get_closest_marker("node")]
     if on_node and not chosen and os.environ.get("CI"):
         raise pytest.UsageError("CI must run the real-node tests: use hack/test --gate")
     for item in on_node:
         if not chosen:
-            item.add_marker(pytest.mark.skip(reason="needs the real node: hack/test --node"))
+            item.add_marker(pytest.mark.skip(reason="needs the real node or its control plane: hack/test --node"))
+
+    def setup(item):
+        """The tests that need only the control plane's programs come first."""
+        return item.callspec.params["rig"] if "rig" in item.fixturenames else ()
 
     def is_wanted(item):
         usual = config.getoption("--thorough") or not item.get_closest_marker("thorough")
         in_area = not areas or item.path.stem.removeprefix("test_") in areas
-        return usual and in_area and (not chosen or item.callspec.params["rig"].node in chosen)
+        return usual and in_area and (not chosen or not setup(item) or setup(item).node in chosen)
 
-    wanted = sorted(filter(is_wanted, on_node), key=lambda item: (item.callspec.params["rig"], _spoils(item)))
+    wanted = sorted(filter(is_wanted, on_node), key=lambda item: (setup(item), _spoils(item)))
     kept = wanted if areas else [item for item in items if item not in on_node] + wanted
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept

@@ -184,14 +184,15 @@ class Rig:
         ask = "exec 3<>/dev/tcp/127.0.0.1/9746; printf 'GET /readyz HTTP/1.0\\r\\n\\r\\n' >&3; head -1 <&3"
         self.node.wait(lambda: " 200 " in self.node.run(ask, check=False), "the daemon", timeout=240, interval=1)
 
-    def kill_daemon(self):
+    def kill_daemon(self, ready=True):
         """systemd or kubelet starts it again."""
         self.node.run("pkill -KILL --full 'runtimehook (nri|proxy)$'; sleep 1")
-        self.wait_until_ready()
+        if ready:
+            self.wait_until_ready()
 
     def log(self):
         if self.in_pod:
-            return self.node.run("cat /var/log/pods/*daemon*/*/*.log", check=False)
+            return self.node.run("cat /var/log/pods/*/runtimehook/*.log", check=False)
         return self.node.run(f"journalctl --quiet --output cat --unit {self.unit}")
 
     def cli(self, arguments):

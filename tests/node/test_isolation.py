@@ -104,16 +104,13 @@ def test_it_outlasts_restarts_resizes_and_replacement_and_leaves_no_trace(rig, h
     # irqbalance comes last, since it moves interrupts as it likes.
     rig.run(pod("db", **TWO))
     owner, folder = rig.container_id("db"), rig.folder("db")
-    try:
-        for action in ("start", "restart"):
-            node.run(f"systemctl {action} irqbalance")
-            node.wait(lambda: int(node.run(BANNED, check=False) or "0", 16) == 0x30, "irqbalance's ban", interval=3)
-        node.run("sleep 12")  # it balances on the scan after the one that takes the ban
-        holds()
-        node.remove_pod("db")
-        node.wait(lambda: int(node.run(BANNED), 16) == 0, "irqbalance's own ban", interval=3)
-    finally:
-        node.run("systemctl stop irqbalance; for file in /proc/irq/*/smp_affinity; do echo ff >$file || true; done")
+    for action in ("start", "restart"):
+        node.run(f"systemctl {action} irqbalance")
+        node.wait(lambda: int(node.run(BANNED, check=False) or "0", 16) == 0x30, "irqbalance's ban", interval=3)
+    node.run("sleep 12")  # it balances on the scan after the one that takes the ban
+    holds()
+    node.remove_pod("db")
+    node.wait(lambda: int(node.run(BANNED), 16) == 0, "irqbalance's own ban", interval=3)
 
 
 @pytest.mark.spoils

@@ -49,7 +49,7 @@ class World:
         self.store = RecordStore(self.folder / "state")
         self.api = FakeApi(self.folder / "kubeconfig") if api else None
         self.hook_dir = self.tree.root / HOOK_DIR
-        self.first_seen = {}
+        self.first_seen, self.taint = {}, ""
         self.runtime.on_start = lambda box: self.first_seen.update({box.id: self.snapshot(box.id)})
         self.engine = self._daemon = None
         self.write_config()
@@ -104,7 +104,8 @@ class World:
         channel = await stack.enter_async_context(dial(self.runtime.socket))
         frontend = {"proxy": proxy, "nri": plugin, "hook-server": hook_server}[self.frontend].FRONTEND
         api = self.api and Api(self.api.kubeconfig)
-        self.engine = Engine(frontend, self.host(), Runtime(channel), ConfigFile(self.config_path), self.store, api)
+        config = ConfigFile(self.config_path)
+        self.engine = Engine(frontend, self.host(), Runtime(channel), config, self.store, api, "node", self.taint)
         await stack.enter_async_context(_running(self.engine.run(interval=0)))
         if self.frontend == "nri":
             await stack.enter_async_context(link.connected(self.engine, self.runtime.nri_socket))

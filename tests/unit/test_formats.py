@@ -9,6 +9,7 @@ from runtimehook.model.errors import InvalidValue
 from runtimehook.model.records import AncestorRecord, DaemonRecord, IsolationRecord, PodRecord, Stamp, decode, encode
 from runtimehook.policy.vocabulary import TERMS
 from runtimehook.store._last_good import LastGood
+from runtimehook.store._node import NodeFile
 from runtimehook.store.config_file import ConfigFile
 from runtimehook.store.records import RecordStore
 
@@ -42,6 +43,12 @@ def test_a_last_good_config_opens_whole_and_is_written_as_it_was(tmp_path):
     sample, config = LastGood(V1.with_name("last-good-v1")), (V1 / "config.yaml").read_bytes()
     LastGood(tmp_path).save(config)
     assert (sample.load(), LastGood(tmp_path).path.read_bytes()) == (config, sample.path.read_bytes())
+
+
+def test_a_node_record_opens_whole_and_is_written_as_it_was(tmp_path):
+    sample = NodeFile(V1.with_name("node-v1"))
+    NodeFile(tmp_path).save(record := sample.load())
+    assert (record.labels, NodeFile(tmp_path).path.read_bytes()) == ({"role": "db"}, sample.path.read_bytes())
 
 
 def test_a_later_version_is_not_misread():

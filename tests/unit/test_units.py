@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 from runtimehook.cli.main import cli
 from runtimehook.host import machine
+from runtimehook.host.systemd import Systemd
 from runtimehook.host.units import Units, service_text
 from tests.support.tree import write_tree
 
@@ -132,3 +133,18 @@ def test_only_our_own_spent_properties_are_removed(tmp_path):
     }
     write_tree(tmp_path, files)
     assert set(Units(tmp_path).spent_properties({"system.slice"})) == {tmp_path / name for name in list(files)[:2]}
+
+
+@pytest.mark.parametrize(
+    ("states", "left"), [(["auto-restart", "start", "running"], 0), (["auto-restart", "start"] * 9, 12)]
+)
+async def test_a_start_is_given_systemds_next_tries_but_not_all_of_them(tmp_path, monkeypatch, states, left):
+    states = [states[0], *states]
+
+    async def call(member, *_):
+        state = states.pop(0) if member == "ListUnitsByNames" else ""
+        return [[["unit", "", "loaded", "active" if state == "running" else "activating", state, "", "", 0]]]
+
+    monkeypatch.setattr(systemd := Systemd(tmp_path), "_call", call)
+    await systemd.run_job("Restart", "unit")
+    assert len(states) == left

@@ -29,6 +29,10 @@ class Diagnosis(Struct, rename="camel"):
     findings: list[Finding]
     unknown: list[Unknown]
 
+    @property
+    def problems(self) -> int:
+        return sum(finding.severity != "advice" for finding in self.findings)
+
 
 def diagnose(facts: Facts) -> Diagnosis:
     results = [result for check in _CHECKS for result in check(facts)]

@@ -177,7 +177,7 @@ def require(facts: Facts) -> Results:
         )
     yield Finding(
         "require",
-        "warning",
+        "advice" if facts.frontend == "nri" else "warning",
         f"`require` does not hold in {facts.frontend} mode" + " while the daemon is down" * (facts.frontend == "nri"),
         [f"it is used by {', '.join(askers[:3])}"],
         "A container can start without what it requires.",

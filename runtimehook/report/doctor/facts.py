@@ -104,6 +104,8 @@ async def gather(host: Host, runtime: Runtime, socket: Path, config_file: Config
     except OperatorError as error:
         config_error = str(error)
     running, daemon = is_locked(state_dir), RecordStore(state_dir).load().daemon
+    if config and daemon:
+        config = config.for_group(daemon.node_group) or config
     recorded = [daemon.frontend] if daemon and daemon.frontend in MODES else []
     frontends = [*recorded * running, *Units(host.root).installed(), *recorded, ""]
     containerd = read_containerd_config(host.root)

@@ -19,7 +19,7 @@ class Edit(Struct, frozen=True):
 
 class Finding(Struct):
     id: str
-    severity: Literal["error", "warning"]
+    severity: Literal["error", "warning", "advice"]  # advice needs no action, and does not fail the command
     title: str
     evidence: list[str]
     consequence: str

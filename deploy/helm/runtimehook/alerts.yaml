@@ -1,0 +1,49 @@
+# Example Prometheus rules. Load the file with `rule_files`, or put `groups` in a PrometheusRule's spec.
+# They expect the job to be called runtimehook, and `honor_labels: true`, as in the Helm chart's PodMonitor.
+groups:
+  - name: runtimehook
+    rules:
+      - alert: RuntimehookDown
+        expr: up{job="runtimehook"} == 0 or runtimehook_ready == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "Settings are not being enforced on {{ $labels.instance }}. /readyz says why."}
+      - alert: RuntimehookConfigInvalid
+        expr: runtimehook_config_valid == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "The config on {{ $labels.instance }} is not usable. The last good one is in force, if there is one."}
+      - alert: RuntimehookCgroupDriverMismatch
+        expr: runtimehook_mismatched_pods{state="outside"} > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "Containers on {{ $labels.instance }} are outside their pods. Run `runtimehook doctor`."}
+      - alert: RuntimehookSettingUnmet
+        expr: runtimehook_containers_unmet > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.setting }} does not hold on {{ $labels.instance }}. Run `runtimehook status`."}
+      - alert: RuntimehookPodHeldBack
+        expr: runtimehook_container_held_back == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.namespace }}/{{ $labels.pod }} is not running: a setting that it requires is not met."}
+      - alert: RuntimehookProtectionNotInEffect
+        expr: runtimehook_container_memory_protected_bytes < runtimehook_container_memory_min_bytes
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "An ancestor of {{ $labels.namespace }}/{{ $labels.pod }} holds too little memory.min."}
+      - alert: RuntimehookIsolationBroken
+        expr: runtimehook_container_isolated == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "The host can run on the CPUs of {{ $labels.namespace }}/{{ $labels.pod }}. `runtimehook status` says why."}
+      - alert: RuntimehookContested
+        expr: runtimehook_cgroups_contested > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Another writer keeps undoing values on {{ $labels.instance }}. The log names the cgroup."}
+      - alert: RuntimehookLate
+        expr: increase(runtimehook_late_total[15m]) > 0
+        labels: {severity: info}
+        annotations: {summary: "Containers on {{ $labels.instance }} started before they had their settings."}

@@ -1,0 +1,100 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "runtimehook.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "runtimehook.selector" . | nindent 6 }}
+  updateStrategy: {{ toJson .Values.updateStrategy }}
+  minReadySeconds: 10
+  template:
+    metadata:
+      labels:
+        {{- include "runtimehook.labels" . | nindent 8 }}
+        {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+      annotations:
+        runtimehook.io/memory-min: 100%
+        # The key that docs/install.md gives containerd as tolerate_missing_plugins_annotation.
+        tolerate-missing-plugins.noderesource.dev: "true"
+        {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+    spec:
+      serviceAccountName: {{ include "runtimehook.account" . }}
+      priorityClassName: {{ quote .Values.priorityClassName }}
+      hostNetwork: true  # so that it can start before the pod network does
+      {{- range $key := list "nodeSelector" "tolerations" "affinity" "imagePullSecrets" }}
+      {{- with get $.Values $key }}
+      {{ $key }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}
+      containers:
+        - name: runtimehook
+          {{- with .Values.image }}
+          image: "{{ with .registry }}{{ . }}/{{ end }}{{ .repository }}:{{ .tag | default $.Chart.AppVersion }}{{ with .digest }}@{{ . }}{{ end }}"
+          imagePullPolicy: {{ .pullPolicy }}
+          {{- end }}
+          args: [nri]
+          env:
+            - {name: RUNTIMEHOOK_HOST_ROOT, value: /host}
+            - {name: RUNTIMEHOOK_CONFIG, value: /etc/runtimehook/config.yaml}
+            - {name: RUNTIMEHOOK_METRICS_ADDRESS, value: ":{{ .Values.metricsPort }}"}
+            - {name: RUNTIMEHOOK_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            {{- if .Values.startupTaint.enabled }}
+            - {name: RUNTIMEHOOK_STARTUP_TAINT, value: {{ quote .Values.startupTaint.key }} }
+            {{- end }}
+            {{- range .Values.env }}
+            - {{ toJson . }}
+            {{- end }}
+          ports: [{name: metrics, containerPort: {{ .Values.metricsPort }} }]
+          # A pod with a bad config is not ready, which stops a roll-out at its first node.
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+            # The default profiles of both forbid the host's bus and cgroups.
+            appArmorProfile: {type: Unconfined}
+            seLinuxOptions: {type: spc_t}
+          # Folders, not sockets: a socket is made anew when its server restarts. HostToContainer lets go of the mounts
+          # of other pods below these folders.
+          volumeMounts:
+            - {name: config, mountPath: /etc/runtimehook, readOnly: true}
+            - {name: state, mountPath: /run/runtimehook}
+            - {name: nri, mountPath: /host/run/nri, readOnly: true}
+            - {name: containerd, mountPath: {{ printf "/host%s" .Values.hostPaths.containerd | quote }}, readOnly: true, mountPropagation: HostToContainer}
+            - {name: containerd-config, mountPath: {{ printf "/host%s" .Values.hostPaths.containerdConfig | quote }}, readOnly: true}
+            - {name: dbus, mountPath: /host/run/dbus, readOnly: true}
+            - {name: kubelet, mountPath: {{ printf "/host%s" .Values.hostPaths.kubelet | quote }}, readOnly: true, mountPropagation: HostToContainer}
+            - {name: proc, mountPath: /host/proc, readOnly: true}
+            - {name: devices, mountPath: /host/sys/devices, readOnly: true}
+            - {name: cgroup, mountPath: /host/sys/fs/cgroup}
+            # For cpuIsolation. irqbalance makes its folder anew at each restart, hence the whole of /run.
+            - {name: interrupts, mountPath: /host/proc/irq}
+            - {name: work-queues, mountPath: /host/sys/devices/virtual/workqueue}
+            - {name: run, mountPath: /host/var/run, readOnly: true, mountPropagation: HostToContainer}
+            - {name: last-good-config, mountPath: /host/var/lib/runtimehook}
+      volumes:
+        - {name: config, configMap: {name: {{ include "runtimehook.fullname" . }} }}
+        - {name: state, hostPath: {path: /run/runtimehook, type: DirectoryOrCreate}}
+        - {name: nri, hostPath: {path: /var/run/nri, type: Directory}}
+        - {name: containerd, hostPath: {path: {{ quote .Values.hostPaths.containerd }}, type: Directory}}
+        - {name: containerd-config, hostPath: {path: {{ quote .Values.hostPaths.containerdConfig }}, type: DirectoryOrCreate}}
+        - {name: dbus, hostPath: {path: /run/dbus, type: DirectoryOrCreate}}
+        - {name: kubelet, hostPath: {path: {{ quote .Values.hostPaths.kubelet }}, type: Directory}}
+        - {name: proc, hostPath: {path: /proc, type: Directory}}
+        - {name: devices, hostPath: {path: /sys/devices, type: Directory}}
+        - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+        - {name: interrupts, hostPath: {path: /proc/irq, type: Directory}}
+        - {name: work-queues, hostPath: {path: /sys/devices/virtual/workqueue, type: Directory}}
+        - {name: run, hostPath: {path: /run, type: Directory}}
+        - {name: last-good-config, hostPath: {path: /var/lib/runtimehook, type: DirectoryOrCreate}}

@@ -1,0 +1,49 @@
+{{- if .Values.serviceAccount.create }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ include "runtimehook.account" . }}
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "runtimehook.labels" . | nindent 4 }}
+  annotations: {{ toJson .Values.serviceAccount.annotations }}
+{{- end }}
+{{- if .Values.rbac.create }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "runtimehook.metadata" . | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  # RBAC cannot name a daemon's own node. The admission policy confines these writes.
+  - apiGroups: [""]
+    resources: [pods/status, nodes/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  {{- if .Values.startupTaint.enabled }}
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [patch]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "runtimehook.metadata" . | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ include "runtimehook.fullname" . }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "runtimehook.account" . }}
+    namespace: {{ .Release.Namespace }}
+{{- end }}

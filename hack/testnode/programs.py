@@ -1,0 +1,44 @@
+"""The programs that run on the host: the control plane and its clients, from conda-forge and Debian."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from .host import NodeError, building, cache_dir, call, digest, which
+
+_VERSION = "1.34.3"
+_VARIABLE = "RUNTIMEHOOK_TEST_CONTROL_PLANE"
+_PACKAGES = {
+    "kubectl": f"kubernetes-client={_VERSION}",
+    **dict.fromkeys(("kube-apiserver", "kube-scheduler", "kube-controller-manager"), f"kubernetes-server={_VERSION}"),
+    "etcd": "etcd",
+    "helm": "kubernetes-helm=3",
+}
+
+
+def program(name: str) -> Path:
+    if given := os.environ.get(_VARIABLE):
+        return Path(given, name)
+    if name == "promtool":
+        return Path(which(name) or _promtool())
+    package = _PACKAGES[name]
+    target = cache_dir() / f"{package.partition('=')[0]}-{digest(package)}"
+    if not target.is_dir():
+        if not which("micromamba"):
+            raise NodeError(f"micromamba is missing\nhint: or set {_VARIABLE} to a folder with {', '.join(_PACKAGES)}")
+        with building(target) as scratch:
+            call("micromamba", "create", "-y", "-q", "-p", scratch / "env", "--no-deps", "-c", "conda-forge", package)
+    return target / "env/bin" / name
+
+
+def _promtool() -> Path:
+    """conda-forge's prometheus lacks it. Debian's is only unpacked: before trixie, installing it starts a server."""
+    target = cache_dir() / "promtool"
+    if not target.is_dir():
+        with building(target) as scratch:
+            package = "promtool" if call("apt-cache", "search", "--names-only", "^promtool$") else "prometheus"
+            subprocess.run(["apt-get", "download", package], cwd=scratch, capture_output=True, check=False)
+            if not (archive := next(scratch.glob("*.deb"), None)):
+                raise NodeError("promtool is missing\nhint: put it on PATH, or run apt-get update")
+            call("dpkg-deb", "--extract", archive, scratch)
+    return target / "usr/bin/promtool"

@@ -1,0 +1,98 @@
+"""`kubectl runtimehook`. It runs `kubectl get`, so every flag, context and credential plugin of kubectl's works."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+
+from runtimehook import VERSION
+from runtimehook.cli import output
+from runtimehook.clients._objects import Json
+from runtimehook.report._cluster import node_row, pod_row
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION)
+def plugin() -> None:
+    """Shows what runtimehook has given, across the cluster.
+
+    Names, and flags such as --context, -n, -l and --field-selector, are passed on to `kubectl get`.
+    """
+
+
+def _table_command(command: Callable[..., None]) -> click.Command:
+    command = click.argument("arguments", nargs=-1, metavar="[NAME | KUBECTL FLAG]...")(command)
+    command = click.option("--no-headers", is_flag=True, help="Leave out the table's first line.")(command)
+    command = click.option("-o", "--output", "form", type=click.Choice(["json", "wide"]), help="The form of output.")(
+        command
+    )
+    return plugin.command(context_settings={"ignore_unknown_options": True})(command)
+
+
+@_table_command
+def nodes(form: str | None, no_headers: bool, arguments: tuple[str, ...]) -> None:
+    """Each node's daemon, its config, and its granted and free exclusive CPUs."""
+    rows = [node_row(one) for one in _get("nodes", arguments)]
+    header = ("NAME", "READY", "MODE", "CONFIG", "GROUP", "GRANTED", "FREE", "ADVERTISED", "MESSAGE")
+    fields = (
+        "name",
+        "ready",
+        "mode",
+        "config_hash",
+        "node_group",
+        "granted_cpus",
+        "free_cpus",
+        "advertised_cpus",
+        "message",
+    )
+    _print(rows, () if no_headers else header, fields, form)
+
+
+@_table_command
+def pods(form: str | None, no_headers: bool, arguments: tuple[str, ...]) -> None:
+    """Each pod that asks for something: what it got, or why not. In all namespaces, unless -n or a name is given."""
+    everywhere = not any(word.startswith(("-n", "--namespace")) for word in arguments) and not _names(arguments)
+    found = _get("pods", (*arguments, "--all-namespaces") if everywhere else arguments)
+    rows = sorted(filter(None, map(pod_row, found)), key=lambda row: row.applied is True)
+    fields = ("namespace", "name", "node", "applied", "reason", "message")
+    _print(rows, () if no_headers else [name.upper() for name in fields], fields, form)
+
+
+def _names(arguments: Sequence[str]) -> bool:
+    """A word that neither is a flag nor could be the value of one."""
+    pairs = zip(("", *arguments), arguments, strict=False)
+    return any(not word.startswith("-") and ("=" in before or not before.startswith("-")) for before, word in pairs)
+
+
+def _get(kind: str, arguments: Sequence[str]) -> list[Json]:
+    try:
+        done = subprocess.run(
+            ["kubectl", "get", kind, *arguments, "--output=json"], stdout=subprocess.PIPE, check=False
+        )
+    except FileNotFoundError as error:
+        raise click.ClickException("kubectl is not on PATH") from error
+    if done.returncode:
+        sys.exit(1)  # kubectl has said why
+    found = json.loads(done.stdout)
+    return list(found.get("items", [found]))
+
+
+def _print(rows: Sequence[Any], header: Sequence[str], fields: Sequence[str], form: str | None) -> None:
+    if form == "json":
+        output.print_json({"items": rows})
+    elif not rows:
+        click.echo("No resources found.", err=True)
+    else:
+        cells = ([getattr(row, name) for name in fields] for row in rows)
+        output.table(header, (["-" if cell is None else str(cell) for cell in row] for row in cells))
+
+
+def main() -> None:
+    # kubectl's flags may stand before the command too.
+    words = sys.argv[1:]
+    if command := next((word for word in words if word in plugin.commands), None):
+        words.insert(0, words.pop(words.index(command)))
+    plugin(words, prog_name="kubectl runtimehook")

@@ -1,0 +1,93 @@
+"""What the daemon keeps of a Pod and of a Node, from their JSON."""
+
+from typing import Any
+
+from runtimehook.model._cluster import APPLIED, READY, RESOURCE, ApiNode, ApiPod, Condition, pod_key
+from runtimehook.model.quantity import parse_api_quantity
+from runtimehook.model.workload import Requests, own_annotations, share_pod_request
+
+Json = dict[str, Any]
+
+
+def _runtime_uid(metadata: Json) -> str:
+    """A static pod's UID on the node is the hash in its mirror's annotation."""
+    return str(metadata.get("annotations", {}).get("kubernetes.io/config.mirror") or metadata["uid"])
+
+
+def key_of(found: Json) -> str:
+    metadata = found["metadata"]
+    return pod_key(metadata["namespace"], metadata["name"], _runtime_uid(metadata))
+
+
+def _containers(spec: Json) -> list[tuple[Json, bool]]:
+    """In the order in which they start, each with whether it goes on running."""
+    init = ((one, one.get("restartPolicy") == "Always") for one in spec.get("initContainers", ()))
+    return [*init, *((one, True) for one in spec["containers"])]
+
+
+def _amount(holder: Json, side: str, resource: str) -> int:
+    return parse_api_quantity(holder.get("resources", {}).get(side, {}).get(resource, "0"))
+
+
+def requests_of(found: Json, at_once: bool = False) -> Requests:
+    """The spec of a resize that kubelet has not admitted can name any size, so the status counts while one waits.
+
+    A watch sees the spec `at_once`, before kubelet has said whether it waits, and then takes the smaller of the two.
+    """
+    spec, status = found["spec"], found.get("status", {})
+    conditions = {one["type"] for one in status.get("conditions", ())}
+    pending = "PodResizePending" in conditions or status.get("resize") in ("Deferred", "Infeasible")
+
+    def admitted(asked: int, state: Json) -> int:
+        stated = state.get("allocatedResources") or state.get("resources", {}).get("requests")
+        size = parse_api_quantity((stated or {}).get("memory", "0"))
+        return size if pending else min(asked, size) if at_once and stated else asked
+
+    sizes = {one["name"]: _amount(one, "requests", "memory") for one, _ in _containers(spec)}
+    for one in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        sizes[one["name"]] = admitted(sizes.get(one["name"], 0), one)
+    whole = _amount(spec, "requests", "memory")
+    whole = whole and admitted(whole, {"resources": status.get("resources", {})})
+    lasting = [one["name"] for one, lasts in _containers(spec) if lasts]
+    return Requests(share_pod_request(whole, sizes, lasting), pending)
+
+
+def condition_of(found: Json, kind: str) -> Condition | None:
+    for one in found.get("status", {}).get("conditions", ()):
+        if one["type"] == kind:
+            return Condition(one["status"] == "True", one.get("reason", ""), one.get("message", ""))
+    return None
+
+
+def pod_of(found: Json) -> ApiPod:
+    metadata, spec = found["metadata"], found["spec"]
+    exclusive, most, lasting = {}, 0, 0
+    for one, lasts in _containers(spec):
+        if count := _amount(one, "limits", RESOURCE):
+            exclusive[one["name"]] = count
+        most, lasting = max(most, lasting + count), lasting + (count if lasts else 0)
+    return ApiPod(
+        uid=_runtime_uid(metadata),
+        api_uid=metadata["uid"],
+        namespace=metadata["namespace"],
+        name=metadata["name"],
+        labels=metadata.get("labels", {}),
+        annotations=own_annotations(metadata.get("annotations", {})),
+        priority_class=spec.get("priorityClassName", ""),
+        memory_requests=requests_of(found, at_once=True).memory,
+        exclusive_cpus=exclusive,
+        scheduled_cpus=most,
+        lasting=tuple(one["name"] for one, lasts in _containers(spec) if lasts),
+        ended=found.get("status", {}).get("phase") in ("Succeeded", "Failed"),
+        gated=any(gate["conditionType"] == APPLIED for gate in spec.get("readinessGates", ())),
+        condition=condition_of(found, APPLIED),
+    )
+
+
+def node_of(found: Json) -> ApiNode:
+    return ApiNode(
+        labels=found["metadata"].get("labels", {}),
+        taints=tuple(taint["key"] for taint in found.get("spec", {}).get("taints", ())),
+        advertised=found.get("status", {}).get("capacity", {}).get(RESOURCE),
+        condition=condition_of(found, READY),
+    )

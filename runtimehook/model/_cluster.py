@@ -1,0 +1,63 @@
+"""What the daemon reads from the Kubernetes API and publishes there."""
+
+from msgspec import Struct
+
+from runtimehook.model.workload import DOMAIN
+
+RESOURCE = f"{DOMAIN}/exclusive-cpus"
+APPLIED = f"{DOMAIN}/Applied"
+READY = "RuntimehookReady"
+
+
+class Cluster(Struct, frozen=True):
+    """The config's `cluster` key."""
+
+    watch_pods: bool = False
+    advertise: bool = False
+    conditions: bool = False
+
+
+class Condition(Struct, frozen=True):
+    status: bool
+    reason: str
+    message: str
+
+
+def pod_key(namespace: str, name: str, uid: str) -> str:
+    """Not the UID alone: a tenant can give a pod a mirror's annotation, and so claim any UID."""
+    return f"{namespace}/{name}/{uid}"
+
+
+class ApiPod(Struct, frozen=True):
+    """A pod of this node. A static pod's `uid` is the runtime's, and its `api_uid` that of its mirror."""
+
+    uid: str
+    api_uid: str
+    namespace: str
+    name: str
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}  # only ours
+    priority_class: str = ""
+    memory_requests: dict[str, int] = {}
+    # The extended resource: by container, and as the scheduler counts the whole pod.
+    exclusive_cpus: dict[str, int] = {}
+    scheduled_cpus: int = 0
+    lasting: tuple[str, ...] = ()  # its containers and sidecars
+    ended: bool = False
+    gated: bool = False  # our condition is one of its readiness gates
+    condition: Condition | None = None
+
+
+class ApiNode(Struct, frozen=True):
+    labels: dict[str, str] = {}
+    taints: tuple[str, ...] = ()  # their keys, in order
+    advertised: str | None = None
+    condition: Condition | None = None
+
+
+class NodeIdentity(Struct, frozen=True):
+    """What a node group is matched against. `labels` is None until the API server has been asked."""
+
+    name: str
+    cpus: int
+    labels: dict[str, str] | None = None

@@ -1,0 +1,92 @@
+"""What the daemon takes from a pod's API object, and what it publishes. Pure functions of the ledger."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from runtimehook.model._cluster import ApiPod, Condition
+from runtimehook.model.cpuset import CpuSet
+from runtimehook.model.errors import printable
+from runtimehook.model.settings import Setting, annotation_name
+from runtimehook.model.workload import STAMP_KEY, Pod, State
+from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.slots import Sandbox, Slot
+
+_LONGEST_MESSAGE = 1024
+NOTHING_ASKED = Condition(True, "NothingAsked", "no rule, annotation or resource asks for anything")
+
+
+def merged(pod: Pod, found: ApiPod) -> Pod:
+    """A static pod keeps its own labels and annotations: editing its mirror changes nothing in Kubernetes."""
+    pod = replace(pod, watched=True, priority_class=found.priority_class, exclusive_cpus=found.exclusive_cpus)
+    if found.uid != found.api_uid:
+        return pod
+    kubelets = {key: value for key, value in pod.labels.items() if key.startswith("io.kubernetes.pod.")}
+    # A forged stamp is known by the annotation that the sandbox was made with, so that one must stay.
+    annotations = {key: value for key, value in found.annotations.items() if key != STAMP_KEY}
+    annotations |= {key: value for key, value in pod.annotations.items() if key == STAMP_KEY}
+    return replace(pod, labels=found.labels | kubelets, annotations=annotations)
+
+
+def to_advertise(ledger: Ledger, pods: Iterable[ApiPod]) -> int | None:
+    """The node's capacity in the extended resource. None withdraws it.
+
+    At each restart kubelet admits its pods afresh, and fails those that exceed the capacity. It ignores a resource that
+    the node does not have. So the figure is never below what the node's pods request, and never 0.
+    """
+    node = ledger.node
+    if (
+        not ledger.limits.enforce
+        or node.no_grants
+        or node.kubelet.static_cpu_policy
+        or Setting.CPUSET in node.unsupported
+    ):
+        return None
+    paid_for = sum(
+        min(sum(sandbox.pod.exclusive_cpus.values()), len(CpuSet.union(map(ledger.claimed, sandbox.slots.values()))))
+        for sandbox in ledger.sandboxes.values()
+        if sandbox.pod.exclusive_cpus
+    )
+    requested = sum(pod.scheduled_cpus for pod in pods if not pod.ended)
+    return max(ledger.grants.free_count() + paid_for, requested) or None
+
+
+def applied(ledger: Ledger, sandbox: Sandbox, found: ApiPod) -> Condition | None:
+    """The pod's condition. None: it is too early to say, and the one that it has should stay."""
+    slots = [slot for slot in sandbox.slots.values() if not slot.finished and _matters(slot, found)]
+    asking = [slot for slot in slots if slot.settings.asks]
+    if asking and not ledger.limits.enforce:
+        return Condition(False, "Observing", "the node is in observe mode, and applies nothing")
+    for reason, find in (("HeldBack", _held_back), ("Refused", _refusals), ("NotInEffect", _problems)):
+        if lines := [f"{slot.name}: {why}" for slot in asking if (why := find(ledger, slot))]:
+            return _condition(False, reason, lines)
+    if not {slot.name for slot in slots if slot.run.state in (State.RUNNING, State.EXITED)} >= set(found.lasting):
+        return None
+    if not asking:
+        return NOTHING_ASKED
+    if any(slot.run.state.live and slot.run.verified != ledger.wanted(slot) for slot in asking):
+        return None
+    lines = [f"{slot.name}: {text}" for slot in asking if (text := ledger.plan(slot).summary())]
+    return _condition(True, "Applied", lines or ["nothing that was asked applies to its containers"])
+
+
+def _matters(slot: Slot, found: ApiPod) -> bool:
+    """An init container counts only while it stands in the pod's way, and an ephemeral one never."""
+    return slot.name in found.lasting or (bool(slot.held_back) and not slot.sandbox.slots.keys() >= set(found.lasting))
+
+
+def _held_back(_: Ledger, slot: Slot) -> str:
+    return slot.held_back
+
+
+def _refusals(ledger: Ledger, slot: Slot) -> str:
+    return "; ".join(f"{annotation_name(key)}: {why}" for key, why in ledger.plan(slot).refusals().items())
+
+
+def _problems(_: Ledger, slot: Slot) -> str:
+    problems = slot.run.problems if slot.run.state is State.RUNNING else {}
+    return "; ".join(f"{annotation_name(key)}: {why}" for key, why in problems.items() if key in slot.settings.asks)
+
+
+def _condition(status: bool, reason: str, lines: list[str]) -> Condition:
+    return Condition(status, reason, printable(". ".join(sorted(lines)))[:_LONGEST_MESSAGE])

@@ -123,8 +123,11 @@ class Node(Guest):
     def wait(self, predicate: Callable[[], T | None], what: str, timeout: float = 120, interval: float = 0.5) -> T:
         """Poll until `predicate` returns something true, and return that."""
         deadline = time.monotonic() + timeout
-        while not (value := predicate()):
+        while True:
+            began = time.monotonic()
+            if value := predicate():
+                return value
             if time.monotonic() > deadline:
                 raise NodeError(f"timed out after {timeout:g} s waiting for {what}\n{self.journal()}")
-            time.sleep(interval)
-        return value
+            # Under emulation, asking costs as much as what is waited for, so most of the time is left to that.
+            time.sleep(max(interval, min(3 * (time.monotonic() - began), 3)))

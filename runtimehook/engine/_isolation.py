@@ -180,7 +180,7 @@ class Isolator:
     async def _save(self) -> None:
         masks, unmovable = self._masks.held, frozenset(self._masks.unmovable)
         record = IsolationRecord(1, dict(self._lists), dict(masks), unmovable) if self._lists or masks else None
-        if record != self._saved:
-            self._saved = record
-            self._journal.mark(IsolationRecord, "node", lambda _: self._saved)
+        changed, self._saved = record != self._saved, record
+        self._journal.mark(IsolationRecord, "node", lambda _: self._saved)
+        if changed:
             await self._journal.flush()

@@ -41,7 +41,7 @@ class MaskWriter:
         try:
             kernel = await asyncio.to_thread(self._read)
         except OSError as error:
-            self.failures = {"irqbalance": error}
+            self.failures = {"the host": error}
             return 0
         self.held = {key: self._plan(key, now, isolated) for key, now in kernel.items()}
         self.unmovable &= kernel.keys()

@@ -27,6 +27,7 @@ class Masks:
         self._irqs, self._queues = root / "proc/irq", root / "sys/devices/virtual/workqueue"
         # The DaemonSet has the host's /run at var/run, since irqbalance's own folder is made anew at each restart.
         self._balancers = [root / "run/irqbalance", root / "var/run/irqbalance"]
+        self._last_ban: tuple[Path | None, CpuSet | None] = None, None
 
     def read(self) -> dict[str, CpuSet]:
         """irqbalance and the default come first: once they are written, nothing new lands on the CPUs."""
@@ -69,10 +70,14 @@ class Masks:
 
     def _banned(self, path: Path) -> CpuSet | None:
         """None: an irqbalance that has died left the socket behind."""
-        with suppress(ConnectionError, FileNotFoundError):
-            if match := re.search("BANNED ([0-9a-f,]+)", _ask(path, "setup")):
-                return _from_hex(match[1])
-        return None
+        try:
+            match = re.search("BANNED ([0-9a-f,]+)", _ask(path, "setup"))
+            self._last_ban = path, _from_hex(match[1]) if match else None
+        except (ConnectionError, FileNotFoundError):
+            return None
+        except (TimeoutError, BlockingIOError):
+            pass  # one that hangs moves no interrupt, and must not hold up the other masks
+        return self._last_ban[1] if self._last_ban[0] == path else None
 
 
 def _ask(path: Path, command: str) -> str:

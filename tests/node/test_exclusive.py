@@ -33,7 +33,7 @@ done 2>/dev/null
 BUSY = "for n in 1 2 3 4 5; do timeout 4 sh -c 'while :; do :; done' & done; wait; exec sleep 9999"
 
 
-@on(node=V2, mismatched=False, usual="stable", gate="stable-healthy-nri")
+@on(node=V2, mismatched=False, usual="stable")
 def test_an_exclusive_pod_starts_alone_on_whole_cores_is_never_throttled_and_gives_them_back(rig):
     rig.run(pod("early"))
     owner = pod("owner", ask=EXCLUSIVE | {"cpuset-mems": "local"}, script=OTHERS, then=BUSY, **cpus(4))

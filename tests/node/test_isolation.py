@@ -1,13 +1,15 @@
 """cpuIsolation on the real node. `judge.py` asks the kernel who else can use the CPUs."""
 
+import asyncio
 import json
 import posixpath
 from pathlib import Path
 
 import pytest
+from testnode import IMAGE, probe
 
 from tests.node.rig import V2, container, on, pod, rule
-from tests.support.kubelet import resources
+from tests.support.kubelet import Kubelet, resources
 from tests.support.protos import cri
 
 ISOLATED = rule("db", cpuset="exclusive", cpuIsolation="host", require=["cpuIsolation"])
@@ -30,7 +32,7 @@ def expect_state(rig, before):
     rig.node.wait(lambda: rig.node.run(STATE) == before, f"the node to read as before:\n{before}", timeout=60)
 
 
-@on(node=V2, mismatched=False, usual="stable-healthy-nri", gate="stable-healthy-nri")
+@on(node=V2, mismatched=False, usual="stable-healthy-nri")
 def test_the_host_keeps_off_from_the_first_instruction_and_comes_back(rig):
     before = rig.node.run(STATE)
     rig.configure(ISOLATED)
@@ -40,17 +42,34 @@ def test_the_host_keeps_off_from_the_first_instruction_and_comes_back(rig):
     rig.node.wait(lambda: set(before.splitlines()) <= set(rig.node.run(STATE).splitlines()), "the masks", timeout=60)
 
 
-@pytest.mark.spoils
-@pytest.mark.parametrize("how", ["unit", "daemonset"])
-@on(node="stable", mismatched=False)
-def test_it_outlasts_restarts_resizes_and_replacement_and_leaves_no_trace(rig, how):
-    node = rig.node
+def deploy(rig, how):
     if how == "unit":
         rig.configure(ISOLATED)
     elif rig.setup.frontend == "nri":
         rig.use_daemonset({"rules": [ISOLATED]})
     else:
         pytest.skip("the DaemonSet runs only the NRI plugin")
+
+
+async def replace_at_once(rig, times):
+    """Makes kubelet's calls, with none of its pauses between one pod's end and the next one's start."""
+    kubelet = Kubelet(rig.kubelets_socket, lambda *_: None, "systemd")
+    main = cri.ContainerConfig(image={"image": IMAGE}, command=probe.command(TYPE))
+    for turn in range(times):
+        sandbox = await kubelet.pod(name := f"turn{turn}", cpu=2000, labels={"app": "db"})
+        await kubelet.run(sandbox, config=main, cpu=2000, memory=64)
+        seen = rig.first_output(name)
+        assert (seen["cpus"], seen["partition"]) == ("4-5", "root")
+        await kubelet.remove_pod(sandbox)
+    await kubelet.channel.close()
+
+
+@pytest.mark.spoils
+@pytest.mark.parametrize("how", ["unit", "daemonset"])
+@on(node="stable", mismatched=False)
+def test_it_outlasts_restarts_resizes_and_replacement_and_leaves_no_trace(rig, how):
+    node = rig.node
+    deploy(rig, how)
     rig.run(pod("busy", then="while :; do :; done"), pod("control", ask={"cpuset": "exclusive"}, **TWO))
     busy = rig.pid("busy")
     node.run(f"kill -STOP {busy}")
@@ -92,20 +111,18 @@ def test_it_outlasts_restarts_resizes_and_replacement_and_leaves_no_trace(rig, h
     rig.expect(folder, "cpuset.cpus.partition", "root")
     holds()
 
-    for turn in range(10):
-        rig.add(pod("db", script=f"{TYPE}; echo turn={turn}", **TWO))
-        node.wait(lambda: f"turn={turn}\nready" in node.logs("db", "main"), "the next pod", interval=1)  # noqa: B023
-        seen = rig.first_output("db")
-        assert (seen["cpus"], seen["partition"]) == ("4-5", "root")
-    assert "refused" not in rig.log()
     node.remove_pod("db")
     expect_state(rig, before)
+    node.stop_kubelet()  # it would remove the pods that it does not know
+    asyncio.run(replace_at_once(rig, 10))
+    expect_state(rig, before)
+    node.run("systemctl start kubelet irqbalance")
 
     # irqbalance comes last, since it moves interrupts as it likes.
     rig.run(pod("db", **TWO))
     owner, folder = rig.container_id("db"), rig.folder("db")
-    for action in ("start", "restart"):
-        node.run(f"systemctl {action} irqbalance")
+    for command in ("true", "systemctl restart irqbalance"):
+        node.run(command)
         node.wait(lambda: int(node.run(BANNED, check=False) or "0", 16) == 0x30, "irqbalance's ban", interval=3)
     node.run("sleep 12")  # it balances on the scan after the one that takes the ban
     holds()

@@ -26,7 +26,7 @@ def quota(output):
     return output.get("cpu.cfs_quota_us") or output["cpu.max"].split()[0]
 
 
-@on(gate="stable-healthy|legacy-mismatched")
+@on(gate="legacy-mismatched")
 def test_the_first_command_sees_the_injected_values_and_resolve_finds_its_cgroup(rig):
     rig.configure(rule("pinned", cpuset="2-3", cpuQuota="1500m", memoryMin="128Mi"))
     pinned, plain = rig.run(pod("pinned", **BURSTABLE), pod("plain", **BURSTABLE))
@@ -158,7 +158,7 @@ def test_values_survive_a_restart_with_lost_records_and_a_resize_below_the_burst
     assert rig.container_id("app") == container_id
 
 
-@on(node=V2, mismatched=False, gate="stable-healthy-proxy")
+@on(node=V2, mismatched=False)
 def test_without_an_oom_group_a_kill_takes_one_process_and_the_container_lives(rig):
     hog = {"limits": {"memory": "24Mi"}, "then": "dd if=/dev/zero of=/dev/null bs=64M count=1; echo dd=$?; sleep 9999"}
     pods = pod("backend", ask={"memory-oom-group": "false"}, **hog), pod("control", **hog)

@@ -38,8 +38,8 @@ _FILES = ("cpuset.cpus", "cpuset.mems", "cpu.max", "cpu.max.burst", "memory.min"
 
 class World:
     def __init__(self, frontend="proxy", driver="systemd", mismatched=False, api=False, **tree):
-        # Not pytest's folder: its paths can be too long for a socket.
-        self.folder = Path(tempfile.mkdtemp(prefix="rh-"))
+        # Not pytest's folder: its paths can be too long for a socket. In memory, as /run and the cgroups are.
+        self.folder = Path(tempfile.mkdtemp(prefix="rh-", dir="/dev/shm"))
         self.frontend, self.driver = frontend, driver
         self.tree = Tree(self.folder / "host", **tree)
         self.systemd = FakeSystemd(self.tree)

@@ -57,31 +57,26 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/runtimehook, readOnly: true}
             - {name: state, mountPath: /run/runtimehook}
-            - {name: nri, mountPath: /host/run/nri, readOnly: true}
-            - {name: containerd, mountPath: /host/run/containerd, readOnly: true, mountPropagation: HostToContainer}
-            - {name: containerd-config, mountPath: /host/etc/containerd, readOnly: true}
-            - {name: dbus, mountPath: /host/run/dbus, readOnly: true}
-            - {name: kubelet, mountPath: /host/var/lib/kubelet, readOnly: true, mountPropagation: HostToContainer}
+            # The sockets of containerd, NRI, systemd and irqbalance; and the settings of kubelet and containerd.
+            - {name: run, mountPath: /host/run, readOnly: true, mountPropagation: HostToContainer}
+            - {name: etc, mountPath: /host/etc, readOnly: true}
+            - {name: var-lib, mountPath: /host/var/lib, readOnly: true, mountPropagation: HostToContainer}
             - {name: proc, mountPath: /host/proc, readOnly: true}
             - {name: devices, mountPath: /host/sys/devices, readOnly: true}
             - {name: cgroup, mountPath: /host/sys/fs/cgroup}
-            # For cpuIsolation. irqbalance makes its folder anew at each restart, hence the whole of /run.
+            # For cpuIsolation.
             - {name: interrupts, mountPath: /host/proc/irq}
             - {name: work-queues, mountPath: /host/sys/devices/virtual/workqueue}
-            - {name: run, mountPath: /host/var/run, readOnly: true, mountPropagation: HostToContainer}
             - {name: last-good-config, mountPath: /host/var/lib/runtimehook}
       volumes:
         - {name: config, configMap: {name: runtimehook}}
         - {name: state, hostPath: {path: /run/runtimehook, type: DirectoryOrCreate}}
-        - {name: nri, hostPath: {path: /var/run/nri, type: Directory}}
-        - {name: containerd, hostPath: {path: /run/containerd, type: Directory}}
-        - {name: containerd-config, hostPath: {path: /etc/containerd, type: DirectoryOrCreate}}
-        - {name: dbus, hostPath: {path: /run/dbus, type: DirectoryOrCreate}}
-        - {name: kubelet, hostPath: {path: /var/lib/kubelet, type: Directory}}
+        - {name: run, hostPath: {path: /run, type: Directory}}
+        - {name: etc, hostPath: {path: /etc, type: Directory}}
+        - {name: var-lib, hostPath: {path: /var/lib, type: Directory}}
         - {name: proc, hostPath: {path: /proc, type: Directory}}
         - {name: devices, hostPath: {path: /sys/devices, type: Directory}}
         - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
         - {name: interrupts, hostPath: {path: /proc/irq, type: Directory}}
         - {name: work-queues, hostPath: {path: /sys/devices/virtual/workqueue, type: Directory}}
-        - {name: run, hostPath: {path: /run, type: Directory}}
         - {name: last-good-config, hostPath: {path: /var/lib/runtimehook, type: DirectoryOrCreate}}

@@ -9,6 +9,7 @@ PACKAGES = (
     "busybox-static",
     "containerd",
     "containernetworking-plugins",
+    "crun",
     "dbus",
     "initramfs-tools",  # Never run, but the kernel depends on some such tool, and images.py disarms this one.
     "iproute2",

@@ -11,12 +11,13 @@ from runtimehook.cli import daemon
 from runtimehook.cli.daemon import DaemonOptions
 from runtimehook.cli.monitoring import parse_address
 from runtimehook.cli.options import Command, Common, common, kubeconfig_option, option
-from runtimehook.clients.endpoint import HOOK_DIR, HOOK_FILE, NRI_SOCKET, PROXY_ENDPOINT, socket_path
+from runtimehook.clients.endpoint import HOOK_DIR, HOOK_FILE, PROXY_ENDPOINT, socket_path
 from runtimehook.frontends import hook_server as hooks
 from runtimehook.frontends import proxy as cri_proxy
 from runtimehook.frontends.listener import listening
 from runtimehook.frontends.nri import plugin
-from runtimehook.frontends.nri.link import connected
+from runtimehook.frontends.nri.link import DEFAULT_INDEX, connected
+from runtimehook.host.containerd import find_nri_socket
 
 
 def daemon_options(command: Command) -> Command:
@@ -61,13 +62,17 @@ def proxy(shared: Common, options: DaemonOptions, listen: str) -> None:
 
 
 @click.command()
-@option("--nri-socket", type=click.Path(path_type=Path), help=f"containerd's NRI socket.  [default: /{NRI_SOCKET}]")
+@option("--nri-socket", type=click.Path(path_type=Path), help="The NRI socket.  [default: from containerd's config]")
+@option(
+    "--nri-index", type=click.IntRange(0, 99), default=DEFAULT_INDEX, help="Plugins with a lower one run before us."
+)
 @common
 @daemon_options
-def nri(shared: Common, options: DaemonOptions, nri_socket: Path | None) -> None:
+def nri(shared: Common, options: DaemonOptions, nri_socket: Path | None, nri_index: int = DEFAULT_INDEX) -> None:
     """Run as a containerd NRI plugin."""
-    path = nri_socket or shared.host_root / NRI_SOCKET
-    daemon.run(shared, options, plugin.FRONTEND, lambda engine, _: connected(engine, path))
+    find = None if nri_socket else functools.partial(find_nri_socket, shared.host_root)
+    path = nri_socket or find_nri_socket(shared.host_root)
+    daemon.run(shared, options, plugin.FRONTEND, lambda engine, _: connected(engine, path, nri_index, find))
 
 
 @click.command("hook-server")

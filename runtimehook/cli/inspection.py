@@ -97,9 +97,17 @@ def _print_diagnosis(report: Diagnosis) -> None:
 def _step_lines(step: str | Edit) -> list[str]:
     if isinstance(step, str):
         return [step]
-    assignment = f"{step.key} = {step.value}" if ".toml" in step.file else f"{step.key}: {step.value}"
-    return [
-        f"In {step.file}, set:",
-        *[f"  {step.table}"] * bool(step.table),
-        f"  {'  ' * bool(step.table)}{assignment}",
-    ]
+    if step.old:
+        return [
+            f"In {step.file}, " + (f"change `{step.old}` to `{step.new}`." if step.new else f"remove `{step.old}`.")
+        ]
+    if ".toml" in step.file:
+        lines = [step.table, f"  {step.key} = {step.value}"] if step.table else [f"{step.key} = {step.value}"]
+    elif step.syntax == "json":
+        top, _, gate = step.key.partition(".")
+        value = step.value if step.value in ("false", "null", "0.9") else f'"{step.value}"'
+        lines = [f'"{top}": {{"{gate}": {value}}}' if gate else f'"{top}": {value}']
+    else:
+        top, _, gate = step.key.partition(".")
+        lines = [f"{top}:", f"  {gate}: {step.value}"] if gate else [f"{top}: {step.value}"]
+    return [f"In {step.file}, set:", *(f"  {line}" for line in lines)]

@@ -15,13 +15,14 @@ from runtimehook.cli import output
 from runtimehook.cli.inspection import with_runtime
 from runtimehook.cli.options import DEFAULT_STATE_DIR, Common, common, kubeconfig_option
 from runtimehook.clients.cri import Runtime
-from runtimehook.clients.endpoint import NRI_SOCKET, PROXY_ENDPOINT, dial, socket_path
+from runtimehook.clients.endpoint import PROXY_ENDPOINT, dial, socket_path
 from runtimehook.clients.kubernetes import Api, ApiFailure
 from runtimehook.engine._membership import withdraw
 from runtimehook.engine.give_back import give_back
+from runtimehook.host.containerd import find_nri_socket
 from runtimehook.host.files import read_text
 from runtimehook.host.machine import Host
-from runtimehook.host.units import MODES, Units, service_text, unit_name
+from runtimehook.host.units import KUBELET, MODES, Units, service_text, unit_name
 from runtimehook.model._cluster import READY, RESOURCE
 from runtimehook.model.errors import OperatorError
 from runtimehook.model.records import NodeRecord
@@ -32,7 +33,6 @@ from runtimehook.store.records import RecordStore
 
 dry_run_flag = click.option("--dry-run", is_flag=True, help="Print the changes without making them.")
 _PATIENCE = 300  # seconds; on a busy node a reload takes long
-_KUBELET = "kubelet.service"
 _NEEDS_API = "run install again with --kubeconfig /etc/kubernetes/kubelet.conf; the config needs the Kubernetes API."
 
 
@@ -63,7 +63,7 @@ class _Installer:
 
     async def install(self, mode: str | None, kubeconfig: Path | None) -> list[str]:
         options, units = self._options, self._units
-        has_nri = (options.host_root / NRI_SOCKET).exists()
+        has_nri = find_nri_socket(options.host_root).exists()
         mode = mode or next(iter(units.installed()), "nri" if has_nri else "proxy")
         config = options.config.load()  # with a bad config the daemon would start and do nothing
         by_labels = any(match.labels for match, _ in config.groups)
@@ -134,10 +134,13 @@ class _Installer:
         return []
 
     async def _point_kubelet_at_proxy(self) -> list[str]:
+        if self._units.drop_in_hides_command():
+            self._remove(self._units.kubelet_drop_in)
+        await self._reload()
         text, pointed = self._units.kubelet_drop_in_text(), _is_ours(self._host.kubelet.endpoints())
         if text is None:
             flag = f"--container-runtime-endpoint={PROXY_ENDPOINT}"
-            return [] if pointed else [f"give kubelet {flag} and restart it; no {_KUBELET} runs it directly."]
+            return [] if pointed else [f"give kubelet {flag} and restart it; no {KUBELET} runs it directly."]
         self._write(self._units.kubelet_drop_in, text)
         await self._reload()
         return [] if pointed and self._host.kubelet.running() else ["systemctl restart kubelet (pods keep running)."]
@@ -160,7 +163,7 @@ class _Installer:
         self._remove(drop_in)
         await self._reload()
         if pointed and self._host.kubelet.running():
-            await self._restart(_KUBELET, "restart")
+            await self._restart(KUBELET, "restart")
 
     def _change(self, what: str) -> bool:
         """Announces a change, and says whether to make it."""

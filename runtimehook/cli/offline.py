@@ -17,6 +17,8 @@ from runtimehook.report import explain as explaining
 from runtimehook.store._node import NodeFile
 from runtimehook.store.config_file import ConfigFile, read_input
 
+_NAMED = 40
+
 
 @click.command("check-config")
 @click.argument("file", type=click.Path(path_type=Path))
@@ -57,22 +59,49 @@ def explain(
 ) -> None:
     """Show what a manifest would get, and why.
 
-    Takes pods, workloads with a pod template, and lists of them; - reads standard input.
+    Takes what `kubectl apply -f` does: a file, a folder, or - for standard input.
     """
-    data = sys.stdin.buffer.read(MAX_BYTES + 1) if str(file) == "-" else read_input(file)
-    try:
-        pods = manifest.read_pods(data, namespace)
-    except DocumentError as error:
-        raise OperatorError(error.in_file(file)) from error
-    if not pods:
-        raise OperatorError(f"{file} has no pod", "Give a Pod, or a workload such as a Deployment.")
+    manifests = {path: _read(path, namespace) for path in _files(file)}
     node, node_name = explaining.choose_node(options.host_root, named=options.named_root is not None)
-    report = explaining.explain(_config_for(options, node, node_group), node, node_name, pods, api=not no_api)
+    pods = [pod for one in manifests.values() for pod in one.pods]
+    passed_over = [name for one in manifests.values() for name in one.passed_over]
+    chosen = _config_for(options, node, node_group)
+    labels = {key for rule in chosen.rules for key in rule.match.labels}  # a rule may match on any label
+    warnings = [
+        one.warning.in_file(path)
+        for path, found in manifests.items()
+        for one in found.misplaced
+        if not (one.is_label and one.key in labels)
+    ]
+    if not pods:
+        hint = warnings[0] if warnings else "Give a Pod, or a workload such as a Deployment."
+        raise OperatorError(f"{file} has no pod" + (f", only {_some(passed_over)}" if passed_over else ""), hint)
+    report = explaining.explain(chosen, node, node_name, pods, api=not no_api)
+    report.passed_over, report.warnings = passed_over, warnings
     if as_json:
         output.print_json(report)
     else:
         _print_explanation(report)
     sys.exit(0 if report.fine else 1)
+
+
+def _files(path: Path) -> list[Path]:
+    if str(path) == "-" or not path.is_dir():
+        return [path]
+    return sorted(one for one in path.iterdir() if one.suffix in (".yaml", ".yml", ".json") and one.is_file())
+
+
+def _read(path: Path, namespace: str) -> manifest.Manifest:
+    data = sys.stdin.buffer.read(MAX_BYTES + 1) if str(path) == "-" else read_input(path)
+    try:
+        return manifest.read_manifest(data, namespace)
+    except DocumentError as error:
+        raise OperatorError(error.in_file(path)) from error
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _NAMED
+    return ", ".join(names[:_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 def _config_for(options: Common, node: Node, group: str | None) -> config.Config:
@@ -94,7 +123,8 @@ def _print_explanation(report: explaining.Explanation) -> None:
     for pod in report.pods:
         for container in pod.containers:
             output.say()
-            output.say(f"{pod.namespace}/{pod.name} ({pod.qos_class}), container {container.name}", bold=True)
+            origin = f", in {pod.origin}" if pod.origin else ""
+            output.say(f"{pod.namespace}/{pod.name} ({pod.qos_class}), container {container.name}{origin}", bold=True)
             rows = [
                 (
                     setting,
@@ -115,3 +145,9 @@ def _print_explanation(report: explaining.Explanation) -> None:
                 output.say(f"  warning: {warning}")
             if container.refusal:
                 output.say(f"  would not start: {container.refusal}")
+    if report.passed_over or report.warnings:
+        output.say()
+    if report.passed_over:
+        output.say(f"Passed over, since they have no pod template: {_some(report.passed_over)}.")
+    for warning in report.warnings:
+        output.say(f"warning: {warning}")

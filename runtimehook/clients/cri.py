@@ -206,6 +206,11 @@ class Runtime:
         info, status = _verbose(reply.info, "info", _Info), reply.status
         spec = info.runtime_spec or _Spec()
         cpu, resources = spec.linux.resources.cpu, spec.linux.resources
+        now = Resources(
+            cpu.period, cpu.quota, cpu.shares, resources.memory.limit, cpu.cpus, cpu.mems, resources.unified
+        )
+        # CRI-O does not show the create request. These four fields of the spec are the nearest to it.
+        requested = Resources(cpu.period, cpu.quota, cpu.shares, resources.memory.limit)
         return SeenContainer(
             id=status.id or container_id,
             pod_id=info.sandbox_id,
@@ -214,10 +219,8 @@ class Runtime:
             pid=info.pid,
             exit_code=status.exit_code,
             finished_at=status.finished_at,
-            requested=resources_from((info.config or _Request()).linux.resources),
-            spec=Resources(
-                cpu.period, cpu.quota, cpu.shares, resources.memory.limit, cpu.cpus, cpu.mems, resources.unified
-            ),
+            requested=resources_from(info.config.linux.resources) if info.config else requested,
+            spec=now,
             # The proxy's stamp is in the request; NRI's is only in the spec.
             stamp=status.annotations.get(STAMP_KEY) or spec.annotations.get(STAMP_KEY, ""),
             stamp_in_spec_only=STAMP_KEY not in status.annotations,

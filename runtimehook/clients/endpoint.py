@@ -14,6 +14,7 @@ _KNOWN = (
     ("var/snap/microk8s/common/run/containerd.sock", "var/snap/microk8s/common/var/lib/containerd"),
 )
 _PLAIN = "run/containerd/containerd.sock"
+_OTHERS = ("run/k0s/containerd.sock", "run/crio/crio.sock")
 # Not through var/run, an absolute link that would lead out of --host-root.
 NRI_SOCKET = "run/nri/nri.sock"
 PROXY_ENDPOINT = "unix:///run/runtimehook/cri.sock"
@@ -48,7 +49,7 @@ def find_runtime(host_root: Path) -> Path:
     for socket, sign in _KNOWN:
         if (host_root / socket).exists() or (host_root / sign).exists():
             return host_root / socket
-    return host_root / _PLAIN
+    return next((host_root / one for one in (_PLAIN, *_OTHERS) if (host_root / one).exists()), host_root / _PLAIN)
 
 
 def dial(path: Path) -> grpc.aio.Channel:

@@ -1,6 +1,7 @@
 """One container's cgroup: finding it, comparing it with the target, and the few direct writes to its files."""
 
 import logging
+import posixpath
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from runtimehook.host.machine import Host
 from runtimehook.model.node import NOT_ON_HOST, V2
+from runtimehook.model.quantity import UNLIMITED
 from runtimehook.model.settings import Setting, Values
 from runtimehook.model.workload import UNIFIED, Resources
 from runtimehook.plan.compare import differences
@@ -17,6 +19,9 @@ from runtimehook.plan.slots import Slot
 log = logging.getLogger(__name__)
 # runc refuses to start a container that has any `unified` key on cgroup v1.
 _IN_V1_REQUEST = frozenset(Setting) - UNIFIED.keys()
+# Any negative quota lifts it. crun before 1.22 also multiplies it by a million, unsigned, for the scope, where -1
+# becomes 1% of a CPU. This one wraps around to more CPUs than any node has.
+_NO_QUOTA_FOR_CRUN = -(2**58) + 8192 * 1_000_000
 
 
 class ContainerCgroups:
@@ -31,8 +36,23 @@ class ContainerCgroups:
             return values.only(_IN_V1_REQUEST)
         return values if node.partitions or values.cpu_isolation is None else replace(values, cpu_isolation=None)
 
-    def patch(self, values: Values) -> Resources:
-        return Resources.carrying(self.in_request(values))
+    def patch(self, slot: Slot, values: Values) -> Resources:
+        patch = Resources.carrying(self.in_request(values))
+        return replace(patch, cpu_quota=_NO_QUOTA_FOR_CRUN) if patch.cpu_quota < 0 and slot.sandbox.on_crun else patch
+
+    async def align_scope(self, slot: Slot) -> None:
+        """crun gives a container's scope neither a burst nor a lifted quota, and the scope would go on throttling."""
+        if not (slot.sandbox.on_crun and (cgroup := slot.run.cgroup)):
+            return
+        scope, target = cgroup.outer, self._ledger.target(slot)
+        kernel = self._cgroups.read(scope, [Setting.CPU_QUOTA, Setting.CPU_BURST])
+        with suppress(OSError):  # the read-back reports it
+            if target.cpu_burst not in (None, kernel.cpu_burst):
+                self._cgroups.write(scope, Setting.CPU_BURST, target.amount(Setting.CPU_BURST))
+            if target.cpu_quota == UNLIMITED and kernel.cpu_quota not in (None, UNLIMITED):
+                self._cgroups.write(scope, Setting.CPU_QUOTA, UNLIMITED)
+                unit = posixpath.basename(scope.of(V2) or "")
+                await self._host.systemd.set_properties(unit, {"CPUQuotaPerSecUSec": UNLIMITED})
 
     def unsent(self, slot: Slot) -> bool:
         """Whether the runtime's spec lacks some of the target."""
@@ -50,7 +70,7 @@ class ContainerCgroups:
             self._on_gone()
             return {}
         if Setting.CPU_ISOLATION in faults and self._ledger.node.partitions:
-            state = self._cgroups.partitions.state(cgroup.of(V2) or "")
+            state = self._cgroups.partitions.state(cgroup.leaf.of(V2) or "")
             faults[Setting.CPU_ISOLATION] = f"not applied: cpuset.cpus.partition reads {state or 'nothing'}"
         return faults
 
@@ -59,7 +79,11 @@ class ContainerCgroups:
 
     def locate(self, slot: Slot, pid: int) -> None:
         """Raises ProcessGone."""
-        cgroup = self._host.locate(pid, slot.run.id)
+        cgroup, pod = self._host.locate(pid, slot.run.id), slot.sandbox.pod
+        # CRI-O's status does not show a pod's cgroup, by which we know its QoS class.
+        parent = posixpath.dirname(cgroup.of("cpu") or "") if cgroup and not pod.cgroup_parent else ""
+        if parent and (found := replace(pod, cgroup_parent=parent)).qos:
+            self._ledger.learn_pod(slot.sandbox, found)
         placement = self._host.place_beside(cgroup, slot.sandbox.pod.cgroup_parent) if cgroup else NOT_ON_HOST
         self._ledger.located(slot, cgroup, placement)
 
@@ -67,8 +91,8 @@ class ContainerCgroups:
         """The kernel refuses a quota below the present burst, even when the same request lowers that too."""
         run = slot.run
         if run.cgroup and quota and Setting.CPU_BURST in run.changed:
-            burst = self._cgroups.read(run.cgroup, [Setting.CPU_BURST]).amount(Setting.CPU_BURST)
-            if burst > quota:
+            levels = (self._cgroups.read(one, [Setting.CPU_BURST]) for one in (run.cgroup.outer, run.cgroup.leaf))
+            if any(one.amount(Setting.CPU_BURST) > quota for one in levels):
                 self.write(slot, Values(cpu_burst=0))
 
     def write(self, slot: Slot, values: Values, resend: bool = False) -> None:

@@ -25,6 +25,9 @@ from runtimehook.plan.cpuset import asks_for_grant, depends_on_reserved
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Run, Sandbox, Slot
 
+# A partition in crun's child cgroup could begin only after the start, once its new parent lists the CPUs too.
+_NO_CHILD_CGROUP = {"run.oci.systemd.subgroup": ""}
+
 
 @dataclass(frozen=True, slots=True)
 class Ticket:
@@ -151,4 +154,5 @@ class Creates:
         request = slot.run.container.memory_request
         stamp = Stamp(1, container.resources, values, self.ledger.grant(slot), request, container.id, first)
         moves = self.neighbours.move_in_reply(slot)
-        return Decision(self.cgroups.patch(values), encode(stamp).decode(), ticket, parent, moves)
+        annotations = _NO_CHILD_CGROUP if values.cpu_isolation and sandbox.on_crun else {}
+        return Decision(self.cgroups.patch(slot, values), encode(stamp).decode(), ticket, parent, moves, annotations)

@@ -18,12 +18,12 @@ from runtimehook.host.machine import Host
 from runtimehook.model._wishes import Isolation
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.figures import Counts
-from runtimehook.model.node import V2, lineage
+from runtimehook.model.node import V2
 from runtimehook.model.records import IsolationRecord
 from runtimehook.model.settings import Setting
 from runtimehook.model.workload import State
 from runtimehook.plan._changes import IsolationChanged, LedgerOpened
-from runtimehook.plan._isolation import list_writes, pod_path
+from runtimehook.plan._isolation import above_partition, list_writes, pod_path
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
 from runtimehook.store.records import Saved
@@ -45,7 +45,7 @@ class Isolator:
         self, ledger: Ledger, host: Host, cgroups: ContainerCgroups, journal: Journal, saved: Saved, counts: Counts
     ) -> None:
         self._ledger, self._cgroups, self._journal, self._counts = ledger, cgroups, journal, counts
-        self._partitions = host.cgroups.partitions
+        self._partitions, self._host = host.cgroups.partitions, host
         self._masks = MaskWriter(ledger, host, saved.isolation, self._save)
         self._lists = dict(saved.isolation.lists) if saved.isolation else {}
         self._list_error = ""
@@ -68,8 +68,8 @@ class Isolator:
         deadline_for_kernel = min(deadline, after(_FOR_KERNEL))
         await within(deadline, self.workers.settled(Job if masks or not self._partitions.supported else [Job.LISTS]))
         while self._partitions.supported and slot in self._ledger.isolated.owners:
-            self._move_siblings(slot)
-            self._end_if_broken(slot)
+            self._end_if_unsafe(slot)
+            await self._move_siblings(slot, deadline)
             if not self._blocked(slot) or after(_POLL) > deadline_for_kernel:
                 break
             await asyncio.sleep(_POLL)
@@ -135,25 +135,46 @@ class Isolator:
         for slot in self._ledger.isolated.owners:
             run = slot.run
             settled = run.state is State.RUNNING and run.progress.free and not self._cgroups.unsent(slot)
-            if settled and not run.problems and (why := self._cgroups.fault(slot, Setting.CPU_ISOLATION)):
+            if (
+                settled
+                and run.verified
+                and not run.problems
+                and (why := self._cgroups.fault(slot, Setting.CPU_ISOLATION))
+            ):
                 self._counts.drift["partition"] += 1
                 log.warning("a partition is broken; repairing", {**slot.log_fields(), "reason": why})
+                self._end_if_unsafe(slot)
                 self._ledger.found_changed(slot, {Setting.CPU_ISOLATION: why})
 
-    def _move_siblings(self, owner: Slot) -> None:
+    async def _move_siblings(self, owner: Slot, deadline: float) -> None:
         """A container of the same pod that names the CPUs makes the partition invalid, so it cannot wait its turn."""
-        claimed = self._ledger.claimed(owner)
+        claimed, scopes = self._ledger.claimed(owner), {}
         for slot in list(owner.sandbox.slots.values()):
             path = slot.run.cgroup.of(V2) if slot.run.cgroup and slot.run.state.live else None
-            if slot is not owner and path and self._partitions.named(path) & claimed:
-                self._cgroups.write(slot, self._ledger.target(slot).only({Setting.CPUSET}), resend=True)
+            if (
+                slot is not owner
+                and path
+                and (self._partitions.named(path) | (slot.run.sent.cpuset or EMPTY)) & claimed
+            ):
+                target = self._ledger.target(slot).only({Setting.CPUSET})
+                self._cgroups.write(slot, target, resend=True)
+                scopes[posixpath.basename(path)] = target.cpuset
+        # systemd may write a scope's old CPUs again at any change in its slice.
+        for unit, cpus in scopes.items():
+            if cpus and unit.endswith(".scope"):
+                with suppress(OSError):
+                    await within(deadline, self._host.systemd.allow_cpus(unit, cpus))
 
-    def _end_if_broken(self, slot: Slot) -> None:
-        """The kernel does not mend a remote partition. It must end, and the runtime must write its type again."""
-        if slot.run.state is State.RUNNING and (path := slot.run.cgroup and slot.run.cgroup.of(V2)):
-            level = self._partitions.level(path)
-            too_small = level and self._partitions.effective(path) != self._partitions.named(path) & self._online
-            if level == Isolation.BROKEN or too_small:
+    def _end_if_unsafe(self, slot: Slot) -> None:
+        """Ends a partition that is broken or about to grow. The runtime's next update begins it again.
+
+        In Linux 6.12 a remote partition that meets a sibling's CPUs turns invalid and yet keeps its own. If the runtime
+        then writes its type, the node loses those CPUs until a reboot. Only `member` gives them back.
+        """
+        if slot.run.state is State.RUNNING and (path := slot.run.cgroup and slot.run.cgroup.leaf.of(V2)):
+            level, named = self._partitions.level(path), self._partitions.named(path)
+            too_small = self._partitions.effective(path) != named & self._online
+            if level == Isolation.BROKEN or (level and (too_small or self._ledger.grant(slot) - named)):
                 with suppress(OSError):
                     self._partitions.end(path)
                 self._ledger.note_changed(slot, [Setting.CPU_ISOLATION], resend=True)
@@ -165,13 +186,14 @@ class Isolator:
     def _blocked(self, slot: Slot) -> str:
         """Why the kernel would make the container's partition invalid."""
         partitions, grant, pod = self._partitions, self._ledger.grant(slot), pod_path(slot)
-        for path in lineage(pod):
+        for path in above_partition(slot):
             if missing := grant - (partitions.listed(path) or EMPTY):
                 return f"not in effect: {self._list_error or f'{path} does not list CPU {missing} as exclusive'}"
         own = EMPTY
         for path in partitions.children(pod):
             if slot.run.id and slot.run.id in path:
-                own = partitions.effective(path) if partitions.level(path) else EMPTY
+                leaf = (slot.run.cgroup and slot.run.cgroup.leaf.of(V2)) or path
+                own = partitions.effective(leaf) if partitions.level(leaf) else EMPTY
             elif named := partitions.named(path) & grant:
                 return f"not in effect: {posixpath.basename(path)}, in the same pod, names CPU {named}"
         taken = grant - own - partitions.effective("")

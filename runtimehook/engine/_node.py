@@ -1,12 +1,15 @@
 """Reads the node: its CPUs, its cgroups and kubelet's settings."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 
 from runtimehook.engine.workers import Workers
 from runtimehook.host.machine import Host
 from runtimehook.model.node import Node
+
+log = logging.getLogger(__name__)
 
 
 class NodeReader:
@@ -26,6 +29,9 @@ class NodeReader:
 
     async def _read(self, _: None) -> bool:
         # In a thread, because kubelet's files are on a disk, which may stall.
-        self.node = replace(await asyncio.to_thread(self._host.node), no_grants=self._no_grants)
+        before, self.node = self.node, replace(await asyncio.to_thread(self._host.node), no_grants=self._no_grants)
+        unknown = self.node.kubelet.unknown
+        if unknown and self._host.kubelet.is_current() and not (before and before.kubelet.unknown == unknown):
+            log.warning("kubelet's settings are not all known; see runtimehook doctor", {"reason": "; ".join(unknown)})
         self._on_read(self.node)
         return True

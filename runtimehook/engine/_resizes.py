@@ -32,7 +32,7 @@ class Resizes:
         """Raises Refused."""
         ledger, run, deadline = self.ledger, slot.run, after(deadlines.start)
         if self.style.is_echo(slot, asked):
-            return Decision(self.cgroups.patch(ledger.echo_write(slot)))
+            return Decision(self.cgroups.patch(slot, ledger.echo_write(slot)))
         asked, replayed = without_replay(asked, last_reply, run.container.resources)
         # So that our reply replaces them, with kubelet's values if ours are no longer wanted.
         ledger.note_changed(slot, replayed)
@@ -46,6 +46,7 @@ class Resizes:
         await self.ancestors.lower_pod_burst(slot.sandbox, deadline)
         if ledger.claimed(slot) != claimed:
             await within(deadline, self.journal.flush())  # the next daemon must know of the new CPUs
+        if ledger.claimed(slot) != claimed or run.sent.cpu_isolation:
             await self.isolator.prepare(slot, deadline, masks=True)
         if slot.run is not run or run.progress.phase is not Phase.RESIZING:
             return Decision()
@@ -54,4 +55,4 @@ class Resizes:
         self.cgroups.clear_burst(slot, offered.cpu_quota or asked.values().cpu_quota)
         if not self.style.overrides(slot, asked, offered):
             return Decision()
-        return Decision(self.cgroups.patch(offered), encode(Stamp(1, run.container.resources, offered)).decode())
+        return Decision(self.cgroups.patch(slot, offered), encode(Stamp(1, run.container.resources, offered)).decode())

@@ -72,6 +72,8 @@ class Barrier:
         # Background workers do all three at once. A wait that begins after the deadline ends at once.
         left = await within(deadline, self._neighbours.leave(slot))
         updated = await within(deadline, self._style.updated([slot]))
+        if sandbox.on_crun:
+            await within(deadline, self._cgroups.align_scope(slot))
         written = await within(deadline, ancestors.workers.settled(ancestors.above(sandbox, wanted)))
 
         if sandbox.placement is None:

@@ -40,6 +40,8 @@ class Decision:
     parent: str = ""
     # Updates to other containers, by id, for a front end whose reply can carry them.
     neighbours: Mapping[str, Resources] = field(default_factory=dict)
+    # For the OCI runtime, where the front end can edit the container's spec.
+    annotations: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -68,8 +68,10 @@ class ContainerWriter:
             located = await self._locate(slot)
             if self._writable(slot) and self._ledger.grant(slot) and run.state is State.RUNNING:
                 await self._isolator.prepare(slot, after(_FOR_ISOLATION))
+            await self._cgroups.align_scope(slot)
             if self._writable(slot) and self._needs_runtime(slot):
                 await self._update(slot)
+                await self._cgroups.align_scope(slot)
             return self._verify(slot) and located
         except (NotFound, ProcessGone):
             self._on_gone()
@@ -115,7 +117,7 @@ class ContainerWriter:
                 self.workers.mark(slot)  # one of kubelet's calls has come first
             elif target := ledger.note_changing(slot):
                 self._cgroups.clear_burst(slot, target.cpu_quota)
-                update, applied = self._cgroups.patch(target), None
+                update, applied = self._cgroups.patch(slot, target), None
                 ledger.begin_write(slot, update, target)
                 try:
                     await self._runtime.update(run.id, update)

@@ -25,8 +25,7 @@ def _from_hex(text: str | None) -> CpuSet | None:
 class Masks:
     def __init__(self, root: Path) -> None:
         self._irqs, self._queues = root / "proc/irq", root / "sys/devices/virtual/workqueue"
-        # The DaemonSet has the host's /run at var/run, since irqbalance's own folder is made anew at each restart.
-        self._balancers = [root / "run/irqbalance", root / "var/run/irqbalance"]
+        self._balancers = root / "run/irqbalance"
         self._last_ban: tuple[Path | None, CpuSet | None] = None, None
 
     def read(self) -> dict[str, CpuSet]:
@@ -66,7 +65,7 @@ class Masks:
             _ask(path, f"settings cpus {cpus or 'NULL'}")
 
     def _sockets(self) -> dict[str, Path]:
-        return {path.name: path for folder in self._balancers for path in folder.glob("irqbalance*.sock")}
+        return {path.name: path for path in self._balancers.glob("irqbalance*.sock")}
 
     def _banned(self, path: Path) -> CpuSet | None:
         """None: an irqbalance that has died left the socket behind."""

@@ -9,15 +9,17 @@ from typing import Any
 from cgroupspy.controllers import CpuController, CpuSetController, MemoryController
 from cgroupspy.interfaces import IntegerFile
 from cgroupspy.nodes import Node
+from msgspec.structs import replace
 
 from runtimehook.host._partitions import Partitions
 from runtimehook.host.files import ABSENT, read_list, read_text, read_value, write_text
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.node import V2, Cgroup
 from runtimehook.model.quantity import UNLIMITED
-from runtimehook.model.settings import Setting, Value, Values, file_text, kernel_text
+from runtimehook.model.settings import PROTECTIONS, Setting, Value, Values, file_text, kernel_text
 
 NOT_ON_V1 = "unsupported on cgroup v1"
+_BANDWIDTH = {Setting.CPU_QUOTA, Setting.CPU_BURST}
 
 
 class Cgroups(ABC):
@@ -49,6 +51,8 @@ class Cgroups(ABC):
         directory = self.directory(cgroup, setting.controller)
         if directory is None:
             raise FileNotFoundError(f"no {setting.controller} cgroup")
+        if cgroup.inner:
+            self.write(cgroup.leaf, setting, value)
         self._write(directory, setting, value)
 
 
@@ -59,6 +63,21 @@ def at(path: str) -> Cgroup:
 
 def _missing(controller: str) -> str:
     return f"unsupported: the kernel's {controller} controller is not enabled"
+
+
+def _in_force(outer: Values, inner: Values) -> Values:
+    """What a process gets whose cgroup has a parent of its own with limits."""
+    found = dict(inner.items())
+    limits = [*PROTECTIONS, Setting.MEMORY_HIGH, Setting.MEMORY_LIMIT]
+    if outer.cpu_quota not in (None, UNLIMITED) and outer.cpu_period and inner.cpu_period:
+        outer = replace(outer, cpu_quota=outer.amount(Setting.CPU_QUOTA) * inner.cpu_period // outer.cpu_period)
+        limits += _BANDWIDTH
+    for setting, value in outer.only(found).items():
+        if setting in limits:
+            found[setting] = min(inner.amount(setting), outer.amount(setting))
+        elif setting is Setting.CPU_SHARES or (setting is Setting.MEMORY_OOM_GROUP and value):
+            found[setting] = value
+    return Values.of(found)
 
 
 class CgroupsV2(Cgroups):
@@ -76,6 +95,10 @@ class CgroupsV2(Cgroups):
         return os.path.isdir(self.directory(cgroup, V2) or "")
 
     def read(self, cgroup: Cgroup, settings: Iterable[Setting]) -> Values:
+        if cgroup.inner:
+            asked = set(settings)
+            both = asked | {Setting.CPU_QUOTA, Setting.CPU_PERIOD} if asked & _BANDWIDTH else asked
+            return _in_force(self.read(cgroup.outer, both), self.read(cgroup.leaf, both)).only(asked)
         directory = self.directory(cgroup, V2)
         found: dict[Setting, Value | None] = {}
         files: dict[str, list[bytes]] = {}  # quota and period share one

@@ -1,18 +1,45 @@
-"""containerd's config file: where it is, what it says, and where an operator should edit it. It is only ever read."""
+"""containerd's config: its files, what they come to, and which of them decides a key. It is only ever read."""
 
+import posixpath
 import re
 import tomllib
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from runtimehook.host.files import read_text
-from runtimehook.host.processes import find_process, flags_of
+from runtimehook.host._launch import MICROK8S, find_rancher
+from runtimehook.host._services import read_service, text_of
+from runtimehook.host.files import below, matching, read_bytes
+from runtimehook.host.processes import find_process, flags_in, flags_of
 
 _PLAIN = "/etc/containerd/config.toml"
-_MICROK8S = "/var/snap/microk8s/current/args"
 NRI_TABLE = ("plugins", "io.containerd.nri.v1.nri")
-_CRI_PLUGIN = {1: "cri", 2: "io.containerd.grpc.v1.cri"}
+_NRI_SOCKET = "/run/nri/nri.sock"
+# By config version, from 1.
+_CRI_PLUGINS = ("cri", "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime")
+_MOST_FILES = 256
+
+
+def _get(content: Any, keys: tuple[str, ...]) -> Any:
+    return reduce(lambda value, key: value.get(key) if isinstance(value, dict) else None, keys, content)
+
+
+@dataclass(frozen=True, slots=True)
+class ConfigPart:
+    """The main file, or one that it imports."""
+
+    path: str
+    text: str
+    content: dict[str, Any]
+    # For each plugin as the main file names it, the name that counts in this one.
+    names: dict[str, str]
+
+    def spelt(self, keys: tuple[str, ...]) -> tuple[str, ...]:
+        return (keys[0], self.names.get(keys[1], keys[1]), *keys[2:]) if keys[:1] == ("plugins",) else keys
+
+    def get(self, *keys: str) -> Any:
+        return _get(self.content, self.spelt(keys))
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,9 +49,13 @@ class ContainerdConfig:
     editable: str
     restart: str
     text: str | None = None  # None: there is no such file
-    content: dict[str, Any] = field(default_factory=dict)
+    content: dict[str, Any] = field(default_factory=dict)  # with its imports merged in
     error: str = ""
     template_exists: bool = True
+    parts: tuple[ConfigPart, ...] = ()  # the weakest first
+    # containerd 2 merges files key by key. Before that, a file that touches a plugin replaces its whole table.
+    merges_keys: bool = False
+    template: str | None = None  # its text, on k3s and RKE2
 
     @property
     def version(self) -> int:
@@ -33,47 +64,141 @@ class ContainerdConfig:
         return stated if isinstance(stated, int) else 2
 
     def get(self, *keys: str) -> Any:
-        value: Any = self.content
-        for key in keys:
-            value = value.get(key) if isinstance(value, dict) else None
-        return value
+        return _get(self.content, keys)
 
     def handler_table(self, handler: str) -> tuple[str, ...]:
-        plugin = _CRI_PLUGIN.get(self.version, "io.containerd.cri.v1.runtime")
-        return "plugins", plugin, "containerd", "runtimes", handler
+        return "plugins", _cri_plugin(self.version), "containerd", "runtimes", handler
 
     @property
     def nri_table(self) -> tuple[str, ...]:
-        return ("plugins", "nri") if self.version == 1 else NRI_TABLE
+        """containerd 2 knows no short name for it."""
+        return ("plugins", "nri") if self.version == 1 and not self.merges_keys else NRI_TABLE
+
+    @property
+    def nri_socket(self) -> str:
+        return str(self.get(*self.nri_table, "socket_path") or _NRI_SOCKET)
+
+    def decider(self, *keys: str) -> ConfigPart | None:
+        """The file in which a plugin's key must be set to count: of those that come closest to setting it, the last."""
+        for depth in range(len(keys), 1, -1) if self.merges_keys else (2,):
+            for part in reversed(self.parts):
+                if part.get(*keys[:depth]) is not None and (not self.merges_keys or depth >= min(len(keys) - 1, 5)):
+                    return part
+        return next(iter(self.parts), None)
 
 
 def table_name(keys: tuple[str, ...]) -> str:
     return "[" + ".".join(key if re.fullmatch(r"[\w-]+", key) else f'"{key}"' for key in keys) + "]"
 
 
-def read_containerd_config(root: Path) -> ContainerdConfig:
-    def below(path: str) -> Path:
-        return root / path.lstrip("/")
-
-    flags = dict(flags_of(root, find_process(root, "containerd")))
-    path, restart, template = flags.get("config") or flags.get("c") or _PLAIN, "systemctl restart containerd", ""
-    for name, unit in (("k3s", "k3s (k3s-agent on an agent)"), ("rke2", "rke2-server (rke2-agent on an agent)")):
-        if below(generated := f"/var/lib/rancher/{name}/agent/etc/containerd/config.toml").exists():
-            path, restart, template = generated, f"systemctl restart {unit}", f"{generated}.tmpl"
-    if below(f"{_MICROK8S}/containerd-template.toml").exists():
-        path, restart, template = (
-            f"{_MICROK8S}/containerd.toml",
-            "snap restart microk8s",
-            f"{_MICROK8S}/containerd-template.toml",
+def read_containerd_config(root: Path, release: tuple[int, int] | None = None) -> ContainerdConfig:
+    """`release` is containerd's. Without it, only a config of version 3 or later is taken to be containerd 2's."""
+    pid, rancher = find_process(root, "containerd"), find_rancher(root)
+    flags = dict(flags_of(root, pid) if pid else flags_in(read_service(root, "containerd.service").arguments(root)))
+    path, restart, editable = flags.get("config") or flags.get("c") or _PLAIN, "systemctl restart containerd", ""
+    if rancher and below(root, rendered := f"{rancher.data_dir}/agent/etc/containerd/config.toml").exists():
+        path, restart, editable = (
+            rendered,
+            f"systemctl restart {rancher.service.removesuffix('.service')}",
+            f"{rendered}.tmpl",
         )
-    text, content, error = None, {}, ""
-    try:
-        text = read_text(below(path))
-        content = tomllib.loads(text or "")
-    except (OSError, tomllib.TOMLDecodeError) as failure:
-        error = str(failure)
-    if content.get("version") == 3:
-        template = template.replace("config.toml.tmpl", "config-v3.toml.tmpl")
-    return ContainerdConfig(
-        path, template or path, restart, text, content, error, not template or below(template).exists()
+    elif below(root, editable := f"{MICROK8S}/args/containerd-template.toml").exists():
+        path, restart, rancher = f"{MICROK8S}/args/containerd.toml", "snap restart microk8s", None
+    else:
+        editable, rancher = path, None
+    files, error = _load(root, path)
+    main = files[path][1] if path in files else {}
+    version = stated if isinstance(stated := main.get("version", 1), int) else 2
+    merges_keys = release >= (2, 0) if release else version >= 3
+    parts = tuple(
+        ConfigPart(name, text, content, _names(content, version, merges_keys))
+        for name, (text, content) in files.items()
     )
+    if rancher and version >= 3:
+        editable = editable.replace("config.toml.tmpl", "config-v3.toml.tmpl")
+    exists = editable == path or below(root, editable).exists()
+    return ContainerdConfig(
+        path,
+        editable,
+        restart,
+        None if read_bytes(root, path) is None else text_of(root, path).strip(),
+        _merged(parts, merges_keys),
+        error,
+        exists,
+        parts,
+        merges_keys,
+        (text_of(root, editable) if exists else "") if rancher else None,
+    )
+
+
+def find_nri_socket(root: Path) -> Path:
+    """By either merge rule, since the runtime may be down and cannot be asked for its release."""
+    found = [nri_socket_of(root, read_containerd_config(root, release)) for release in ((2, 0), (1, 7))]
+    return next((path for path in found if path.exists()), found[0])
+
+
+def nri_socket_of(root: Path, config: ContainerdConfig) -> Path:
+    # The DaemonSet has the host's /run, but not the link that leads there from /var/run.
+    return below(root, re.sub("^/var/run/", "/run/", config.nri_socket))
+
+
+def _cri_plugin(version: int) -> str:
+    return _CRI_PLUGINS[min(max(version, 1), 3) - 1]
+
+
+def _load(root: Path, main: str) -> tuple[dict[str, tuple[str, dict[str, Any]]], str]:
+    """Each file's text and content, in containerd's order: breadth first, and each once. And the first error."""
+    files: dict[str, tuple[str, dict[str, Any]]] = {}
+    pending, errors = [main], []
+    for path in pending:
+        if path in files or len(files) == _MOST_FILES:
+            continue
+        if read_bytes(root, path) is None:
+            if path != main or below(root, path).exists():
+                errors.append(f"{path} is missing here or closed to us")
+            continue
+        try:
+            text = text_of(root, path)
+            files[path] = text, tomllib.loads(text)
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            errors.append(f"{path}: {error}")
+            continue
+        imports = files[path][1].get("imports")
+        for entry in imports if isinstance(imports, list) else ():
+            entry = posixpath.normpath(posixpath.join(posixpath.dirname(path), str(entry)))
+            pending += matching(root, entry) if "*" in entry else [entry]
+    return files, next(iter(errors), "")
+
+
+def _names(content: dict[str, Any], main_version: int, merges_keys: bool) -> dict[str, str]:
+    """containerd 2 migrates each older file on its own. One that states no version may use any of the names."""
+    version = content.get("version")
+    if not merges_keys or version == main_version:
+        return {}
+    used = (name for name in reversed(_CRI_PLUGINS) if _get(content, ("plugins", name, "containerd")) is not None)
+    name = _cri_plugin(version) if isinstance(version, int) else next(used, _cri_plugin(main_version))
+    return {_cri_plugin(main_version): name}
+
+
+def _merged(parts: tuple[ConfigPart, ...], merges_keys: bool) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for part in parts:
+        plugins = part.content.get("plugins")
+        plugins = dict(plugins) if isinstance(plugins, dict) else {}
+        for ours, theirs in part.names.items():
+            table = plugins.pop(theirs, None)
+            plugins = {name: one for name, one in plugins.items() if name != ours} | (
+                {} if table is None else {ours: table}
+            )
+        before = merged.get("plugins", {})
+        others = {key: value for key, value in part.content.items() if key not in ("plugins", "version") or not merged}
+        merged = _merge(merged, others)
+        if before or plugins:
+            merged["plugins"] = _merge(before, plugins) if merges_keys else before | plugins
+    return merged
+
+
+def _merge(base: Any, other: Any) -> Any:
+    if isinstance(base, dict) and isinstance(other, dict):
+        return base | {key: _merge(base.get(key), value) for key, value in other.items()}
+    return other

@@ -1,8 +1,10 @@
-"""Small kernel files, whose absence is an answer."""
+"""The node's small files, whose absence is an answer."""
 
 import errno
+import glob
 import os
 from functools import lru_cache
+from pathlib import Path
 
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.errors import InvalidValue
@@ -10,6 +12,39 @@ from runtimehook.model.errors import InvalidValue
 # ENODEV: a cgroup that is being removed. ESRCH: a process that is exiting. EINVAL: an attribute of an offline CPU.
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENODEV, errno.ESRCH, errno.EINVAL)
 _LONGEST_VALUE = 32768  # every second one of 8192 CPUs
+_MOST_LINKS = 40
+
+
+def below(root: Path, path: str) -> Path:
+    """One of the node's paths, where `root` is its /. An absolute link, such as /var/run, stays inside it."""
+    found, parts, links = root, path.split("/")[::-1], 0
+    while parts:
+        part = parts.pop()
+        if part == "..":
+            found = found if found == root else found.parent
+        elif links < _MOST_LINKS and os.path.islink(found / part):
+            target, links = os.readlink(found / part), links + 1
+            found = root if target.startswith("/") else found
+            parts += target.split("/")[::-1]
+        else:
+            found /= part
+    return found
+
+
+def read_bytes(root: Path, path: str) -> bytes | None:
+    """One of the node's config files. None: it is missing, or we may not read it."""
+    try:
+        return below(root, path).read_bytes()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
+        return None
+
+
+def matching(root: Path, pattern: str) -> list[str]:
+    """The node's paths that match a pattern, in order."""
+    fixed, star, rest = pattern.partition("*")
+    folder, _, start = fixed.rpartition("/")
+    found = glob.glob(start + star + rest, root_dir=below(root, folder), include_hidden=True)
+    return sorted(f"{folder}/{name}" for name in found)
 
 
 def read_text(path: str | os.PathLike[str]) -> str | None:

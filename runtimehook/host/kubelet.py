@@ -1,15 +1,14 @@
-"""kubelet's own settings, from its command line and its files. They are only ever read."""
+"""Finds kubelet and reads its settings. They are only ever read."""
 
-import json
 import time
-from functools import lru_cache
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from runtimehook.host.files import read_text
-from runtimehook.host.processes import flags_of, is_process, list_pids
+from runtimehook.host._kubelet_settings import KubeletSettings, Layer
+from runtimehook.host._launch import PROGRAMS, Launch, parse_mapping, read_launch
+from runtimehook.host.files import below, matching, read_bytes
+from runtimehook.host.processes import list_pids, name_of
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import InvalidValue
 from runtimehook.model.node import Kubelet
@@ -18,43 +17,38 @@ _RESCAN_SECONDS = 60
 _DEFAULT_CONFIG = "/var/lib/kubelet/config.yaml"
 
 
-@lru_cache(maxsize=16)
-def _mapping(text: str) -> dict[str, Any]:
-    try:
-        parsed = json.loads(text) if text.startswith("{") else yaml.safe_load(text)
-    except (ValueError, yaml.YAMLError):
-        return {}
-    return parsed if isinstance(parsed, dict) else {}
-
-
 class KubeletFiles:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._pid = ""
-        self._flags: list[tuple[str, str]] = []
-        # On k3s there is no such process at all, so most searches look only at processes that are new.
+        self._launch = Launch()
+        self._seen_running = False
+        # While there is no kubelet, most searches look only at processes that are new.
         self._others: set[str] = set()
         self._next_full_search = 0.0
+        self._last_good: dict[str, dict[str, Any]] = {}  # by path
 
     def is_current(self) -> bool:
         """Whether the kubelet whose flags were last read is still running."""
-        return bool(self._pid) and is_process(self._root, self._pid, "kubelet")
+        return bool(self._pid and name_of(self._root, self._pid, PROGRAMS))
 
     def search_again(self) -> None:
         """Makes the next search look at every process: one that we have seen may have become kubelet since."""
         self._next_full_search = 0.0
 
     def flags(self) -> dict[str, str]:
-        """The running kubelet's flags, or the last that were seen."""
+        """The running kubelet's flags, or the last that were seen, or those with which it will start."""
         if not self.is_current():
-            if time.monotonic() >= self._next_full_search:
+            if full := time.monotonic() >= self._next_full_search:
                 self._others, self._next_full_search = set(), time.monotonic() + _RESCAN_SECONDS
             pids = list_pids(self._root)
-            pid = next((pid for pid in pids - self._others if is_process(self._root, pid, "kubelet")), "")
-            if pid:
-                self._flags = flags_of(self._root, pid)
+            # `k3s kubectl` is called k3s too, hence the order.
+            names = ((name, pid) for pid in pids - self._others if (name := name_of(self._root, pid, PROGRAMS)))
+            program, pid = min(names, key=lambda one: (PROGRAMS.index(one[0]), int(one[1])), default=("", ""))
+            if pid or (not self._seen_running and (full or not self._launch.known)):
+                self._launch, self._seen_running = read_launch(self._root, pid, program), bool(pid)
             self._pid, self._others = pid, set() if pid else pids
-        return dict(self._flags)
+        return dict(self._launch.flags)
 
     def running(self) -> bool:
         self.flags()
@@ -63,44 +57,65 @@ class KubeletFiles:
     def endpoints(self) -> list[str]:
         """Each runtime endpoint that kubelet is given, the weakest first."""
         stated = self.config().get("containerRuntimeEndpoint")
-        flags = (value for name, value in self._flags if name == "container-runtime-endpoint")
+        flags = (value for name, value in self._launch.flags if name == "container-runtime-endpoint")
         return [*([str(stated)] if stated else []), *flags]
-
-    def _file(self, path: str | Path) -> dict[str, Any]:
-        try:
-            return _mapping(read_text(self._root / str(path).lstrip("/")) or "")
-        except (PermissionError, IsADirectoryError):
-            return {}
 
     def config_path(self) -> str:
         return self.flags().get("config", _DEFAULT_CONFIG)
 
     def config(self) -> dict[str, Any]:
-        return self._merged(self.flags())
+        return self.settings().merged()
 
-    def _merged(self, flags: dict[str, str]) -> dict[str, Any]:
-        merged = dict(self._file(flags.get("config", _DEFAULT_CONFIG)))
-        if folder := flags.get("config-dir"):
-            for path in sorted((self._root / folder.lstrip("/")).glob("*.conf")):
-                for key, value in self._file(path.relative_to(self._root)).items():
-                    both = isinstance(value, dict) and isinstance(merged.get(key), dict)
-                    merged[key] = merged[key] | value if both else value
-        return merged
+    def settings(self) -> KubeletSettings:
+        flags, launch = self.flags(), self._launch
+        problems = [f"{path} cannot be read" for path in (launch.rancher.unread if launch.rancher else ())]
+        paths = [flags["config"]] if flags.get("config") else []
+        if folder := flags.get("config-dir", "").rstrip("/"):
+            paths += self._drop_ins(folder)
+            if not below(self._root, folder).is_dir():
+                problems.append(f"{folder} is missing here")
+        if not launch.known and not paths:
+            problems.append("no kubelet process, service or config file was found")
+        layers = []
+        for path in map(self._original, paths):
+            data = read_bytes(self._root, path)
+            if (content := None if data is None else parse_mapping(data)) is None:
+                problems.append(f"{path} {'is missing here or closed to us' if data is None else 'is not valid YAML'}")
+            # kubelet read the file at its start, so one that is broken now has changed nothing.
+            self._last_good[path] = self._last_good.get(path, {}) if content is None else content
+            generated = bool(launch.rancher and path == f"{folder}/00-{launch.rancher.name}-defaults.conf")
+            layers.append(Layer(path, self._last_good[path], generated, (data or b"").lstrip().startswith(b"{")))
+        return KubeletSettings(launch, tuple(layers), tuple(problems))
+
+    def policy_in_force(self, settings: KubeletSettings, manager: str) -> str:
+        """The policy that kubelet's cpu or memory manager last ran with."""
+        state = parse_mapping(read_bytes(self._root, settings.state_file(manager)) or b"") or {}
+        return str(state.get("policyName") or settings.get(f"{manager}ManagerPolicy").value or "")
 
     def read(self) -> Kubelet:
-        flags = self.flags()
-        config = self._merged(flags)
-        state = self._file(flags.get("root-dir", "/var/lib/kubelet") + "/cpu_manager_state")
-        policy = state.get("policyName") or flags.get("cpu-manager-policy") or config.get("cpuManagerPolicy")
-        gates = config.get("featureGates")
+        settings = self.settings()
+        reserved, problems = settings.get("reservedSystemCPUs"), settings.problems
         try:
-            reserved = CpuSet.parse(str(flags.get("reserved-cpus", config.get("reservedSystemCPUs", ""))))
-        except InvalidValue:
-            reserved = EMPTY
-        return Kubelet(
-            static_cpu_policy=policy == "static",
-            memory_qos="MemoryQoS=true" in flags.get("feature-gates", "")
-            or (isinstance(gates, dict) and gates.get("MemoryQoS") is True)
-            or config.get("memoryReservationPolicy") == "TieredReservation",
-            reserved_cpus=reserved,
-        )
+            cpus = CpuSet.parse("" if reserved.value is None else str(reserved.value))
+        except InvalidValue as error:
+            cpus, problems = EMPTY, (*problems, f"reservedSystemCPUs in {reserved.source}: {error}")
+        return Kubelet(self.policy_in_force(settings, "cpu") == "static", settings.memory_qos, cpus, problems)
+
+    def _drop_ins(self, folder: str) -> Iterator[str]:
+        """As kubelet walks them: by name, depth first, and not into a link."""
+        for path in matching(self._root, f"{folder}/*"):
+            entry = below(self._root, folder) / path.rpartition("/")[2]
+            if entry.is_dir() and not entry.is_symlink():
+                yield from self._drop_ins(path)
+            elif path.endswith(".conf"):
+                yield path
+
+    def _original(self, path: str) -> str:
+        """k3s and RKE2 copy the user's files among their drop-ins at each start. An edit lasts only in the original."""
+        rancher = self._launch.rancher
+        for name, copy in (("config", "10-cli-config.conf"), ("config-dir", "20-cli-config-dir")):
+            if rancher and (given := dict(rancher.kubelet_flags).get(name)):
+                original = path.replace(f"{rancher.kubelet_drop_ins}/{copy}", given.rstrip("/"))
+                if original != path and below(self._root, original).is_file():
+                    return original
+        return path

@@ -14,6 +14,7 @@ from runtimehook.model.workload import SeenPod
 # Runtimes that keep containers in a VM or a user-space kernel, so that only the sandbox has a cgroup on the host.
 _SANDBOXED = ("kata", "runsc", "gvisor", "firecracker")
 _MAX_HIDDEN_DEPTH = 5
+_CRUN_CHILD = "container"
 
 
 class ProcessGone(Exception):
@@ -30,7 +31,7 @@ def locate(root: Path, cgroups: Cgroups, pid: int, runtime_id: str) -> Cgroup | 
     text = read_text(root / f"proc/{pid}/cgroup") if pid > 0 else None
     if not text or text.endswith("(deleted)"):
         raise ProcessGone
-    paths, own = {}, False
+    paths, own, inner = {}, False, ""
     for line in text.splitlines():
         _, controllers, path = line.split(":", 2)
         if isinstance(cgroups, CgroupsV2) == bool(controllers):
@@ -44,9 +45,10 @@ def locate(root: Path, cgroups: Cgroups, pid: int, runtime_id: str) -> Cgroup | 
             elif found := _below_mount(cgroups.mount(controller), parts[1 : depth + 1]):
                 paths[controller] = found
                 own |= controller in (V2, "cpu", "cpuset", "memory")
+                inner = _CRUN_CHILD if controller == V2 and parts[depth + 1 : depth + 2] == [_CRUN_CHILD] else ""
     if runtime_id in text and not own:
         raise ProcessGone  # its cgroup has just been removed
-    return Cgroup(paths) if own else None
+    return Cgroup(paths, inner) if own else None
 
 
 def _below_mount(mount: str, parts: list[str]) -> str | None:
@@ -86,4 +88,5 @@ def place_beside(cgroups: Cgroups, topology: Topology, cgroup: Cgroup, asked_par
         has_burst=cgroups.read(cgroup, [Setting.CPU_BURST]).cpu_burst is not None,
         cpus=cpus if cpus and not topology.online <= cpus else None,
         mems=allowed.cpuset_mems if allowed.cpuset_mems and not topology.mems <= allowed.cpuset_mems else None,
+        crun=bool(cgroup.inner),
     )

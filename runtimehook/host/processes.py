@@ -2,19 +2,24 @@
 
 import os
 import re
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from runtimehook.host.files import read_text
 
 
-def is_process(root: Path, pid: str, name: str) -> bool:
+def name_of(root: Path, pid: str, names: Collection[str]) -> str:
+    """The process's name if it is one of these, and is the node's own: a pod can give its process any name."""
     try:
-        # A pod can give its own process any name.
-        return read_text(f"{root}/proc/{pid}/comm") == name and not re.search(
-            r"pod[0-9a-f_-]{32}", read_text(f"{root}/proc/{pid}/cgroup") or ""
-        )
+        name = read_text(f"{root}/proc/{pid}/comm") or ""
+        own = name in names and not re.search(r"pod[0-9a-f_-]{32}", read_text(f"{root}/proc/{pid}/cgroup") or "")
     except PermissionError:
-        return False
+        return ""
+    return name if own else ""
+
+
+def is_process(root: Path, pid: str, name: str) -> bool:
+    return bool(name_of(root, pid, (name,)))
 
 
 def list_pids(root: Path) -> set[str]:
@@ -25,6 +30,17 @@ def find_process(root: Path, name: str) -> str:
     return next((pid for pid in sorted(list_pids(root), key=int) if is_process(root, pid, name)), "")
 
 
+def flags_in(arguments: Iterable[str]) -> list[tuple[str, str]]:
+    """As Go's programs take them: with one dash or two, and with = or a space before the value."""
+    return re.findall(r"\0--?([\w-]+)(?:=|\0(?!-))([^\0]*)", "".join(f"\0{word}" for word in arguments))
+
+
 def flags_of(root: Path, pid: str) -> list[tuple[str, str]]:
     command = read_text(f"{root}/proc/{pid}/cmdline") if pid else ""
-    return re.findall(r"\0--?([\w-]+)(?:=|\0(?!-))([^\0]*)", command or "")
+    return flags_in((command or "").split("\0")[1:])
+
+
+def service_of(root: Path, pid: str) -> str:
+    """The systemd service that runs the process, or nothing."""
+    found = re.search(r"/([^/\n]+\.service)\b", read_text(f"{root}/proc/{pid}/cgroup") or "") if pid else None
+    return found[1] if found else ""

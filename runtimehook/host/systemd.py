@@ -1,4 +1,4 @@
-"""systemd's slices, over its bus. systemd rewrites a slice's files from its properties, so only those last."""
+"""systemd's units, over its bus. systemd rewrites a slice's files from its properties, so only those last."""
 
 import asyncio
 from collections.abc import Mapping
@@ -62,6 +62,12 @@ class Systemd:
         if (state := await self.state(unit)) != "active":
             raise SystemdError(f"{unit} is {state}")
 
+    async def properties(self, unit: str) -> dict[str, Any]:
+        """All that `systemctl show` prints."""
+        (path,) = await self._call("LoadUnit", "s", unit)
+        (found,) = await self._call("GetAll", "s", "", path=path, interface="org.freedesktop.DBus.Properties")
+        return {name: variant.value for name, variant in found.items()}
+
     async def reload(self) -> None:
         await self._call("Reload", "")
 
@@ -92,11 +98,18 @@ class Systemd:
             self._bus.disconnect()
             self._bus = None
 
-    async def _call(self, member: str, signature: str, *body: object) -> list[Any]:
+    async def _call(
+        self,
+        member: str,
+        signature: str,
+        *body: object,
+        path: str = "/org/freedesktop/systemd1",
+        interface: str = "org.freedesktop.systemd1.Manager",
+    ) -> list[Any]:
         message = Message(
             destination="org.freedesktop.systemd1",
-            path="/org/freedesktop/systemd1",
-            interface="org.freedesktop.systemd1.Manager",
+            path=path,
+            interface=interface,
             member=member,
             signature=signature,
             body=list(body),

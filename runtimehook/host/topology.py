@@ -11,10 +11,26 @@ from runtimehook.model.node import Core, NumaNode, Topology
 
 # The fast cores of one chip differ by a few percent in capacity, and its efficiency cores by a quarter or more.
 _EFFICIENT_BELOW = 0.85
+_CORE_FILES = ("core_cpus_list", "thread_siblings_list", "core_cpus", "thread_siblings")
+_PACKAGE_FILES = ("package_cpus_list", "core_siblings_list", "package_cpus", "core_siblings")
 
 
 def _numbered(folder: Path, prefix: str) -> CpuSet:
-    return CpuSet.of(int(path.name[len(prefix) :]) for path in folder.glob(prefix + "[0-9]*") if path.is_dir())
+    numbers = (path.name.removeprefix(prefix) for path in folder.glob(prefix + "[0-9]*"))
+    return CpuSet.of(int(number) for number in numbers if re.fullmatch("[0-9]{1,4}", number))
+
+
+def _cpus(folder: Path, *names: str) -> CpuSet:
+    """From the first of these files that says any. Older kernels have only the hexadecimal masks."""
+    for name in names:
+        if name.endswith("list"):
+            cpus = read_list(folder / name)
+        else:
+            digits = (read_text(folder / name) or "").rstrip("\0\n").replace(",", "")
+            cpus = CpuSet(int(digits, 16)) if re.fullmatch("[0-9a-f]{1,2048}", digits) else None
+        if cpus:
+            return cpus
+    return EMPTY
 
 
 def read_memory_total(meminfo: Path) -> int | None:
@@ -34,14 +50,7 @@ def read_online(root: Path) -> CpuSet:
 
 def read_topology(root: Path) -> Topology:
     system, online = root / "sys/devices/system", read_online(root)
-    nodes = tuple(
-        NumaNode(
-            node,
-            (read_list(system / f"node/node{node}/cpulist") or EMPTY) & online,
-            read_memory_total(system / f"node/node{node}/meminfo"),
-        )
-        for node in _numbered(system / "node", "node")
-    )
+    nodes = tuple(_nodes(system / "node", online))
     return Topology(
         online=online,
         present=(read_list(system / "cpu/present") or _numbered(system / "cpu", "cpu")) | online,
@@ -51,8 +60,17 @@ def read_topology(root: Path) -> Topology:
     )
 
 
+def _nodes(parent: Path, left: CpuSet) -> Iterator[NumaNode]:
+    """Some firmware gives one CPU to several nodes. The first has it."""
+    for node in _numbered(parent, "node"):
+        folder = parent / f"node{node}"
+        cpus = (_cpus(folder, "cpulist", "cpumap") or _numbered(folder, "cpu")) & left
+        left -= cpus
+        yield NumaNode(node, cpus, read_memory_total(folder / "meminfo"))
+
+
 def _number(path: Path) -> int | None:
-    text = read_text(path) or ""
+    text = (read_text(path) or "").rstrip("\0\n")
     return int(text) if re.fullmatch("[0-9]{1,9}", text) else None
 
 
@@ -66,7 +84,7 @@ def _efficient(root: Path, online: CpuSet) -> CpuSet:
 
 def _l3(folder: Path, cpu: int) -> CpuSet:
     for index in sorted(folder.glob("cache/index[0-9]*"), reverse=True):
-        if _number(index / "level") == 3 and cpu in (sharing := read_list(index / "shared_cpu_list") or EMPTY):
+        if _number(index / "level") == 3 and cpu in (sharing := _cpus(index, "shared_cpu_list", "shared_cpu_map")):
             return sharing
     return EMPTY
 
@@ -79,10 +97,11 @@ def _cores(root: Path, online: CpuSet, nodes: tuple[NumaNode, ...]) -> Iterator[
             continue
         folder = root / f"sys/devices/system/cpu/cpu{cpu}"
         node = next((node for node in nodes if cpu in node.cpus), NumaNode(-1, online, None))
-        listed = (read_list(folder / "topology" / name) for name in ("core_cpus_list", "thread_siblings_list"))
-        siblings = next((cpus for cpus in listed if cpus and cpu in cpus), CpuSet.of([cpu])) & left & node.cpus
+        listed = (_cpus(folder / "topology", name) for name in _CORE_FILES)
+        siblings = next((cpus for cpus in listed if cpu in cpus), CpuSet.of([cpu])) & left & node.cpus
         left -= siblings
-        socket = _number(folder / "topology/physical_package_id") or 0
+        if (socket := _number(folder / "topology/physical_package_id")) is None:  # -1 on POWER and on older Arm
+            socket = min(_cpus(folder / "topology", *_PACKAGE_FILES), default=0)
         if cpu not in caches:
             caches |= dict.fromkeys(_l3(folder, cpu), cpu)
         # With no L3 on record, the socket stands in for it.

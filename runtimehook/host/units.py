@@ -1,29 +1,25 @@
 """systemd's unit files, and the ones that runtimehook puts among them."""
 
+import hashlib
+import json
 import re
 import shlex
 from collections.abc import Iterator, Mapping
-from configparser import RawConfigParser
 from importlib import resources
 from itertools import chain
 from pathlib import Path
 
+from runtimehook.host._services import Service, ask_systemd, assignments, text_of, unit_files
 from runtimehook.host.files import read_text
 
 MODES = ("nri", "proxy", "hook-server")
 _ADMIN = "etc/systemd/system"
 # Where `systemctl set-property --runtime` writes, for a unit with a file and for a transient one.
 _PROPERTY_FOLDERS = ("run/systemd/system.control", "run/systemd/transient")
-# The strongest first.
-_FOLDERS = (
-    _ADMIN,
-    "run/systemd/system",
-    "usr/local/lib/systemd/system",
-    "usr/lib/systemd/system",
-    "lib/systemd/system",
-)
 # Drop-ins apply in the order of their names, and ours must follow any other that sets kubelet's command.
 _DROP_IN = "zz-runtimehook.conf"
+KUBELET = "kubelet.service"
+_OUR_FLAG = "--container-runtime-endpoint=unix:///run/runtimehook/cri.sock"
 _SHIPPED_COMMAND = "/usr/local/bin/runtimehook"
 
 
@@ -38,7 +34,7 @@ def _shipped(name: str) -> str:
 def quoted(word: str) -> str:
     """One word of a unit file's line."""
     escaped = word.replace("%", "%%")
-    return escaped if re.fullmatch(r"[\w/:=.%+@-]+", word) else '"' + re.sub(r'["\\]', r"\\\g<0>", escaped) + '"'
+    return escaped if re.fullmatch(r"[\w/:=.,%+@${}-]+", word) else json.dumps(escaped, ensure_ascii=False)
 
 
 def service_text(mode: str, command: list[str], environment: Mapping[str, str], state_dir: Path | None) -> str:
@@ -47,16 +43,6 @@ def service_text(mode: str, command: list[str], environment: Mapping[str, str], 
         lines.append(f"ReadWritePaths={quoted(str(state_dir))}\n")
     text = _shipped(unit_name(mode)).replace(_SHIPPED_COMMAND, " ".join(map(quoted, command)))
     return text.replace("EnvironmentFile=", "".join(lines) + "EnvironmentFile=", 1)
-
-
-def _assignments(path: Path) -> dict[str, str | None]:
-    """A unit file's last value for each key. systemd, unlike configparser, continues a line with a backslash."""
-    lines = (line.strip() for line in (read_text(path) or "").splitlines())
-    text = "\n".join(line for line in lines if not line.startswith(("#", ";"))).replace("\\\n", " ")
-    parser = RawConfigParser(strict=False, delimiters=("=",), allow_no_value=True)
-    parser.optionxform = str  # type: ignore[assignment, method-assign]
-    parser.read_string(f"[Unit]\n{text}")
-    return {key: value for section in parser.values() for key, value in section.items()}
 
 
 class Units:
@@ -81,19 +67,27 @@ class Units:
 
     def value(self, unit: str, key: str) -> str:
         """The last assignment of a key in a unit's own files, our drop-in and runtime properties aside."""
-        folders = [self._root / folder for folder in _FOLDERS]
-        drop_ins = {path.name: path for folder in reversed(folders) for path in folder.glob(f"{unit}.d/*.conf")}
-        drop_ins.pop(_DROP_IN, None)
-        main = [folder / unit for folder in folders if (folder / unit).is_file()][:1]
-        values = [_assignments(path).get(key) for path in (*main, *map(drop_ins.__getitem__, sorted(drop_ins)))]
-        return next((value for value in reversed(values) if value is not None), "")
+        paths = [path for path in unit_files(self._root, unit) if not path.endswith(f"/{_DROP_IN}")]
+        return next(reversed(assignments(self._root, paths, key)), "")
 
     def kubelet_drop_in_text(self) -> str | None:
         """None where kubelet is started in a way to which no flag can be added."""
-        command = self.value("kubelet.service", "ExecStart")
-        if not re.match(r"(\S*/)?kubelet(\s|$)", command):
+        command, origin = self.value(KUBELET, "ExecStart"), ""
+        if service := ask_systemd(self._root, KUBELET):
+            words = [word for word in service.command if word != _OUR_FLAG]
+            command, origin = " ".join(map(quoted, words)), self._origin(service)
+        if not re.match(r"[-+!]*(\S*/)?kubelet(\s|$)", command):
             return None
-        return re.sub(r"(?m)(?<=^ExecStart=)/.*(?= \\$)", lambda _: command, _shipped(_DROP_IN))
+        return re.sub(r"(?m)(?<=^ExecStart=)/.*(?= \\$)", lambda _: command, _shipped(_DROP_IN)) + origin
+
+    def drop_in_hides_command(self) -> bool:
+        """Whether kubelet's other files have changed since our drop-in was written. systemd shows only our command."""
+        service, text = ask_systemd(self._root, KUBELET), read_text(self.kubelet_drop_in)
+        return bool(service and text and self._origin(service).strip() not in text)
+
+    def _origin(self, service: Service) -> str:
+        texts = (text_of(self._root, path) for path in service.unit_files if not path.endswith(f"/{_DROP_IN}"))
+        return f"# kubelet's other files were {hashlib.sha256(''.join(texts).encode()).hexdigest()[:12]}.\n"
 
     def spent_properties(self, touched: set[str]) -> Iterator[Path]:
         """The properties that we set on units, once they say no more than the unit would without them."""

@@ -31,13 +31,15 @@ def read_usage(cgroups: Cgroups, cgroup: Cgroup) -> Usage | None:
     if not cgroups.exists(cgroup):
         return None
     cpu, pages = table("cpu", "cpu.stat"), table("memory", "memory.stat")
+    if cgroup.inner:  # either level can throttle
+        cpu = max(cpu, table("cpu", f"{cgroup.inner}/cpu.stat"), key=lambda one: one.get("nr_throttled", 0))
     if isinstance(cgroups, CgroupsV2):
         used, throttled = seconds(cpu.get("usage_usec"), 1e6), seconds(cpu.get("throttled_usec"), 1e6)
         memory, inactive = number("memory", "memory.current"), pages.get("inactive_file", 0)
     else:
         used, throttled = seconds(number("cpuacct", "cpuacct.usage"), 1e9), seconds(cpu.get("throttled_time"), 1e9)
         memory, inactive = number("memory", "memory.usage_in_bytes"), pages.get("total_inactive_file", 0)
-    path = cgroup.of("memory") or ""
+    path = cgroup.leaf.of("memory") or ""
     own = memory_min(cgroups, path)
     return Usage(
         cpu_seconds=used,

@@ -63,6 +63,7 @@ class Kubelet:
     static_cpu_policy: bool = False
     memory_qos: bool = False
     reserved_cpus: CpuSet = EMPTY
+    unknown: tuple[str, ...] = ()  # why some of its settings may have been missed
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,10 +79,20 @@ class Node:
     partitions: bool = True
 
 
-class Cgroup(Struct, frozen=True):
+class Cgroup(Struct, frozen=True, omit_defaults=True):
     """Paths below the cgroup mount: one for each controller on v1, where they can differ, and one on v2."""
 
     paths: dict[str, str]
+    # crun keeps the processes in a child of this name. The limits of both levels apply.
+    inner: str = ""
+
+    @property
+    def outer(self) -> "Cgroup":
+        return Cgroup(self.paths)
+
+    @property
+    def leaf(self) -> "Cgroup":
+        return Cgroup({V2: f"{self.paths[V2]}/{self.inner}"}) if self.inner else self
 
     def of(self, controller: str) -> str | None:
         return self.paths.get(controller) or self.paths.get(V2)
@@ -95,6 +106,7 @@ class Placement(Struct, frozen=True, omit_defaults=True, rename="camel"):
     has_burst: bool = False
     cpus: CpuSet | None = None  # set only where the parent is narrower than the node
     mems: CpuSet | None = None
+    crun: bool = False  # with the systemd driver, on cgroup v2
 
     def misplaces(self, pod: Pod) -> bool:
         """Whether the pod has a cgroup of its own, and its containers are elsewhere."""

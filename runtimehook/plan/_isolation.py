@@ -62,14 +62,21 @@ def pod_path(slot: Slot) -> str:
     return (placement and placement.parent and placement.parent.of(V2)) or ""
 
 
+def above_partition(slot: Slot) -> tuple[str, ...]:
+    """The cgroups that must list a container's CPUs as exclusive."""
+    cgroup = slot.run.cgroup
+    return lineage(cgroup.paths[V2] if cgroup and cgroup.inner and slot.run.state.live else pod_path(slot))
+
+
 def survey(node: Node, grants: Mapping[Slot, CpuSet]) -> Isolated:
     lists: defaultdict[str, CpuSet] = defaultdict(CpuSet)
     starting: defaultdict[Sandbox, CpuSet] = defaultdict(CpuSet)
     for slot, cpus in grants.items() if node.partitions else ():
-        for path in lineage(pod_path(slot)):
+        for path in above_partition(slot):
             lists[path] |= cpus
         run = slot.run
-        if run.state in _NOT_STARTED and run.sent.cpu_isolation and Setting.CPU_ISOLATION not in run.problems:
+        begins = run.state in _NOT_STARTED and run.sent.cpu_isolation and not slot.sandbox.on_crun
+        if begins and Setting.CPU_ISOLATION not in run.problems:
             starting[slot.sandbox] |= cpus
     return Isolated(CpuSet.union(grants.values()), frozenset(grants), dict(lists), dict(starting))
 

@@ -49,9 +49,21 @@ def claim_of(draft: Draft, live: bool = True) -> Claim | None:
     count = _requested(draft)
     whole = Setting.WHOLE_CORES in settings.asks and _wants_whole_cores(draft)
     count += -count % draft.node.topology.threads if whole else 0
+    near = _beside_memory(draft)
     if isinstance(wish, PodCpus):
-        return Claim(count, usable, wish.priority, wish.required, whole_cores=whole)
-    return Claim(count, usable, settings.priority, settings.requires_grant, live, whole_cores=whole)
+        return Claim(count, usable, wish.priority, wish.required, whole_cores=whole, preferred=near)
+    return Claim(count, usable, settings.priority, settings.requires_grant, live, whole_cores=whole, preferred=near)
+
+
+def _chosen_mems(draft: Draft) -> CpuSet:
+    """The NUMA nodes that kubelet's Memory Manager, or an earlier plugin, has chosen."""
+    resources = draft.container.resources
+    return (resources.values().cpuset_mems if resources.cpuset_mems else None) or EMPTY
+
+
+def _beside_memory(draft: Draft) -> CpuSet:
+    mems = _chosen_mems(draft)
+    return CpuSet.union(node.cpus for node in draft.node.topology.nodes if node.id in mems) if mems else EMPTY
 
 
 def _requested(draft: Draft) -> int:
@@ -116,7 +128,10 @@ def _give_grant(draft: Draft) -> None:
     elif grant:
         draft.placed = True
         rest = draft.node.topology.siblings(grant)
-        draft.give(Setting.CPUSET, grant, f"not whole cores: the sibling CPU {rest} is shared" if rest else "")
+        notes = [f"not whole cores: the sibling CPU {rest} is shared"] if rest else []
+        if (near := _beside_memory(draft)) and not grant <= near:
+            notes.append(f"its memory is on NUMA node {_chosen_mems(draft)}, which had too few free CPUs")
+        draft.give(Setting.CPUSET, grant, "; ".join(notes))
     elif draft.shortage:
         draft.refuse(Setting.CPUSET, draft.shortage, Cause.SHORTAGE)
     else:
@@ -169,7 +184,16 @@ def _give_list(draft: Draft, listed: CpuSet, usable: CpuSet, remark: str = "") -
 def give_mems(draft: Draft) -> None:
     wish = draft.wish(Setting.CPUSET_MEMS)
     usable = usable_mems(draft.node, draft.placement)
-    if isinstance(wish, CpuSet) and not wish <= usable:
+    if wish and (chosen := _chosen_mems(draft)):
+        why, cpus = (
+            f"kubelet's Memory Manager or another plugin has chosen NUMA node {chosen}",
+            draft.values.get(Setting.CPUSET),
+        )
+        if wish == chosen or (wish is Keyword.LOCAL and isinstance(cpus, CpuSet) and cpus <= _beside_memory(draft)):
+            draft.skip(Setting.CPUSET_MEMS, why)
+        else:
+            draft.refuse(Setting.CPUSET_MEMS, why, Cause.OTHER_OWNER)
+    elif isinstance(wish, CpuSet) and not wish <= usable:
         draft.refuse(Setting.CPUSET_MEMS, f"only NUMA node {usable} has memory that this pod can use")
     elif isinstance(wish, CpuSet):
         draft.give(Setting.CPUSET_MEMS, wish)

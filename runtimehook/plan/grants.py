@@ -9,7 +9,7 @@ After every `settle`:
 """
 
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from runtimehook.model.cpuset import EMPTY, CpuSet
@@ -34,6 +34,12 @@ class Claim:
     exact: bool = False
     # Only whole cores meet it. `count` has been rounded up for that.
     whole_cores: bool = False
+    # The CPUs beside the container's memory. It gets others only if too few of these are free.
+    preferred: CpuSet = EMPTY
+
+    @property
+    def narrowed(self) -> "Claim":
+        return replace(self, usable=self.usable & self.preferred, preferred=EMPTY)
 
 
 @dataclass(frozen=True, slots=True)
@@ -281,6 +287,8 @@ class Grants(Generic[K]):
 
     def _place_cores(self, claim: Claim, own: CpuSet, granted: CpuSet, near: CpuSet) -> CpuSet:
         """Whole cores of its own CPUs and the free ones. Cores of one size, so that they add up to the count."""
+        if claim.preferred and (cpus := self._place_cores(claim.narrowed, own, granted, near)):
+            return cpus
         free = own | self._free(claim, granted)
         cores = [core.cpus for core in self._topology.cores if core.cpus <= free]
         for size in sorted({len(core) for core in cores if claim.count % len(core) == 0}, reverse=True):
@@ -351,6 +359,8 @@ class Grants(Generic[K]):
         return len(free & isolated) + min(len(free - isolated), self._spare(granted))
 
     def _place(self, count: int, claim: Claim, granted: CpuSet, near: CpuSet) -> CpuSet:
+        if claim.preferred and (cpus := self._place(count, claim.narrowed, granted, near)):
+            return cpus
         if self._available(claim, granted) < count:
             return EMPTY
         place, isolated = self._allocator.place, self._topology.isolated

@@ -52,8 +52,8 @@ class Ledger(Recovery):
     @publishing
     def found_sandbox(self, pod: Pod, placement: Placement | None, record: PodRecord | None) -> None:
         """The runtime lists a sandbox that we did not see being made."""
-        # What the pod watch told an earlier daemon is newer than the runtime's copy, and the API server may be away.
-        sandbox = self.add_sandbox(record.pod if record and record.pod.watched else pod)
+        # What the pod watch told an earlier daemon is newer than the runtime's copy. CRI-O's has no cgroup parent.
+        sandbox = self.add_sandbox(record.pod if record and (record.pod.watched or not pod.cgroup_parent) else pod)
         if placement:
             self.place(sandbox, placement)
         if record:
@@ -231,7 +231,8 @@ class Ledger(Recovery):
     def located(self, slot: Slot, cgroup: Cgroup | None, placement: Placement) -> None:
         """The container's own process shows where it is, which is better evidence than its sandbox's."""
         slot.run.cgroup = cgroup
-        self.place(slot.sandbox, placement)
+        # An isolated container may have no child cgroup to show that it is crun's.
+        self.place(slot.sandbox, replace(placement, crun=True) if slot.sandbox.on_crun and cgroup else placement)
         self.dirty_records.add(slot.sandbox.pod.id)
         # systemd names a container's cgroup a scope, so a bare id in a pod's slice is a repair whose record is lost.
         if cgroup and (cgroup.of("cpu") or "").endswith(f".slice/{slot.run.id}"):

@@ -32,7 +32,9 @@ class Recollection:
         unseen = {key: value for key, value in seen.requested.unified.items() if ours.get(key) != value}
         original = replace(original, unified=unseen | original.unified)
         request = record.container.memory_request if record else stamp.memory_request if stamp else None
-        self.run = Run(Container(seen.name, original, seen.id, bool(created.cpuset_cpus), request), seen.state)
+        # The create request does not show a cpuset that an earlier NRI plugin set.
+        pinned = bool(created.cpuset_cpus or (record and record.container.pinned))
+        self.run = Run(Container(seen.name, original, seen.id, pinned, request), seen.state)
         self.run.described = True
         self.first: Resources | None = (record.first if record else None) or (stamp.first if stamp else None) or created
         self.moved_on = False  # kubelet's values are not what they were thought to be
@@ -93,7 +95,8 @@ class Recollection:
         run.changed = frozenset(ours) | (changed - theirs)  # a write that was cut off, or a burst on v1, is in no spec
         updated = run.container.resources.updated(Resources.carrying(self.spec.only(theirs)))
         self.moved_on = updated != run.container.resources
-        run.container = replace(run.container, resources=updated)
+        pinned = run.container.pinned or (Setting.CPUSET in theirs and not self._record and not self._edited)
+        run.container = replace(run.container, resources=updated, pinned=pinned)
 
 
 def believed_stamp(pod: Pod, seen: SeenContainer) -> Stamp | None:

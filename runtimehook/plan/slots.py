@@ -93,6 +93,10 @@ class Sandbox:
     reported: Resources | None = None
     account: Account = field(default_factory=Account)
 
+    @property
+    def on_crun(self) -> bool:
+        return self.placement is not None and self.placement.crun
+
 
 @dataclass(eq=False, slots=True)
 class Slot:

@@ -88,11 +88,14 @@ def load(data: bytes) -> list[Entry]:
     return list(stream(data))
 
 
-def stream(data: bytes) -> Iterator[Entry]:
-    """The same, one at a time, so that a fault in one is reported before the next is read."""
+def stream(data: bytes, strict: bool = True) -> Iterator[Entry]:
+    """The same, one at a time, so that a fault in one is reported before the next is read.
+
+    Unless it is `strict`, the last of two equal keys counts, as it does for kubectl.
+    """
     if len(data) > MAX_BYTES:
         raise DocumentError(1, "", f"the file is larger than {MAX_BYTES // 2**20} MiB")
-    builder = _Builder(yaml.parse(data, Loader=_LOADER))
+    builder = _Builder(yaml.parse(data, Loader=_LOADER), strict)
     try:
         yield from (document for document in builder.documents() if document.value is not None)
     except yaml.MarkedYAMLError as error:
@@ -119,8 +122,8 @@ def _line(event: yaml.Event) -> int:
 
 
 class _Builder:
-    def __init__(self, events: Iterator[yaml.Event]) -> None:
-        self._events = events
+    def __init__(self, events: Iterator[yaml.Event], strict: bool) -> None:
+        self._events, self._strict = events, strict
         self._anchors: dict[str | None, Entry] = {}
         # Values in the present document; and those that aliases stand for, in all of them.
         self._values = self._aliased = 0
@@ -151,7 +154,7 @@ class _Builder:
                     raise DocumentError(_line(child), "", f"nested more than {MAX_DEPTH} levels deep")
                 children.append(self._entry(child, depth + 1))
             is_list = isinstance(event, yaml.SequenceStartEvent)
-            entry = Entry(children if is_list else _mapping(children), line, size=self._values - before)
+            entry = Entry(children if is_list else _mapping(children, self._strict), line, size=self._values - before)
         if self._values > MAX_VALUES or self._aliased > MAX_VALUES:
             raise DocumentError(line, "", f"more than {MAX_VALUES} values once aliases are expanded")
         if event.anchor:
@@ -159,17 +162,19 @@ class _Builder:
         return entry
 
 
-def _mapping(children: list[Entry]) -> dict[str, Entry]:
+def _mapping(children: list[Entry], strict: bool) -> dict[str, Entry]:
     merged: dict[str, Entry] = {}
     own: dict[str, Entry] = {}
     for key, value in zip(children[::2], children[1::2], strict=True):
+        if key.value is None and not strict:
+            continue
         if not isinstance(key.value, str):
             raise key.error("a key must be a name")
         if key.value == "<<":
             for source in value.value if isinstance(value.value, list) else [value]:
                 merged = source.fields() | merged
-        elif key.value in own:
+        elif key.value in own and strict:
             raise key.error(f"{quote(key.value)} is repeated; it is first set on line {own[key.value].line}")
         else:
-            own[key.value] = replace(value, line=key.line)
+            own[key.value] = Entry(value.value, key.line, size=value.size)
     return merged | own

@@ -1,11 +1,10 @@
 """Kubernetes manifests, turned into what kubelet would send to the runtime."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from runtimehook.model._cluster import RESOURCE
-from runtimehook.model.errors import quote
 from runtimehook.model.quantity import parse_api_quantity, parse_bytes, parse_millicores
 from runtimehook.model.workload import (
     DEFAULT_PERIOD,
@@ -17,18 +16,10 @@ from runtimehook.model.workload import (
     share_pod_request,
     shares_for,
 )
-from runtimehook.policy import document
-from runtimehook.policy.document import Entry
+from runtimehook.policy._objects import Misplaced, Object, read_objects
+from runtimehook.policy.document import DocumentError, Entry
 
 _NONE = Resources()
-_TEMPLATES = {
-    "Pod": (),
-    "PodTemplate": ("template",),
-    "CronJob": ("spec", "jobTemplate", "spec", "template"),
-    **dict.fromkeys(
-        ("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet", "ReplicationController", "Job"), ("spec", "template")
-    ),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +51,7 @@ class PodSpec:
     # From pod-level `resources`.
     limits: Resources = _NONE
     memory_request: int = 0
+    origin: str = ""  # where its template stands, in a kind that is not one of Kubernetes' own
 
     def memory_requests(self) -> dict[str, int]:
         lasting = [one.name for one in self.containers if not one.finishes]
@@ -68,35 +60,51 @@ class PodSpec:
         )
 
 
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    pods: list[PodSpec]
+    passed_over: list[str]  # the objects that have no pod template
+    misplaced: list[Misplaced]
+
+
+def read_manifest(data: bytes, namespace: str) -> Manifest:
+    """Raises DocumentError."""
+    found = Manifest([], [], [])
+    for one in read_objects(data):
+        why, templates = "", one.templates()
+        try:
+            pods = [_pod(one, template, f"pod{len(found.pods) + n}", namespace) for n, template in enumerate(templates)]
+        except DocumentError as error:
+            if one.is_workload:
+                raise
+            pods, why = [], f" (what looks like a pod template is none: line {error.line}, {error})"
+        found.pods.extend(pods)
+        found.misplaced.extend(one.misplaced(templates))
+        if not pods:
+            found.passed_over.append(f"{one}{why}")
+    return found
+
+
 def read_pods(data: bytes, namespace: str) -> list[PodSpec]:
-    """Every pod or pod template in a file. Objects of other kinds are passed over. Raises DocumentError."""
-    objects = (one for entry in document.stream(data) for one in _objects(entry))
-    workloads = [one for one in objects if one.at("kind").text() in _TEMPLATES]
-    return [_pod(entry, f"pod{index}", namespace) for index, entry in enumerate(workloads)]
-
-
-def _objects(entry: Entry) -> Iterator[Entry]:
-    if (kind := entry.at("kind")).text().endswith("List"):
-        for item in entry.at("items").items():
-            yield from _objects(item)
-        return
-    for known in _TEMPLATES:
-        if kind.text() != known and kind.text().lower().rstrip(".") == known.lower():
-            raise kind.error(f"{quote(kind.text())} is no kind; did you mean {known!r}?")
-    yield entry
+    """Every pod or pod template in a file. Raises DocumentError."""
+    return read_manifest(data, namespace).pods
 
 
 def _text(entry: Entry) -> str:
     return "" if entry.value is None else entry.text()
 
 
+def _name(container: Entry) -> str:
+    """Knative and some other controllers fill in a missing one."""
+    return _text(container.at("name")) or "unnamed"
+
+
 def _texts(entry: Entry) -> dict[str, str]:
     return {key: _text(value) for key, value in entry.fields().items()}
 
 
-def _pod(entry: Entry, pod_id: str, namespace: str) -> PodSpec:
-    template = entry.at(*_TEMPLATES[entry.at("kind").text()])
-    main = template.at("spec", "containers")
+def _pod(owner: Object, template: Entry, pod_id: str, namespace: str) -> PodSpec:
+    entry, main = owner.entry, template.at("spec", "containers")
     if not main.items():
         raise main.error("a pod needs at least one container")
     containers = (
@@ -109,7 +117,7 @@ def _pod(entry: Entry, pod_id: str, namespace: str) -> PodSpec:
         id=pod_id,
         uid=pod_id,
         namespace=_text(entry.at("metadata", "namespace")) or namespace,
-        name=_text(entry.at("metadata", "name")) or _text(entry.at("metadata", "generateName")) or "unnamed",
+        name=owner.name,
         labels=_texts(template.at("metadata", "labels")),
         annotations=own_annotations(_texts(template.at("metadata", "annotations"))),
         cgroup_parent=f"/kubepods/{_qos_level([whole] if any(stated) else containers)}{pod_id}",
@@ -118,7 +126,7 @@ def _pod(entry: Entry, pod_id: str, namespace: str) -> PodSpec:
         watched=True,
         priority_class=_text(template.at("spec", "priorityClassName")),
         exclusive_cpus={
-            item.at("name").text(): count
+            _name(item): count
             for kind in ("initContainers", "containers")
             for item in template.at("spec", kind).items()
             if (limit := item.at("resources", "limits", RESOURCE)).value and (count := limit.parse(parse_api_quantity))
@@ -126,7 +134,8 @@ def _pod(entry: Entry, pod_id: str, namespace: str) -> PodSpec:
     )
     _, cpu_limit, _, memory_limit = stated
     limits = _resources(0, cpu_limit or 0, memory_limit or 0)
-    return PodSpec(pod, containers, limits, whole.memory_request if any(stated) else 0)
+    origin = "" if owner.is_workload else f"{template.key} of a {owner.kind}"
+    return PodSpec(pod, containers, limits, whole.memory_request if any(stated) else 0, origin)
 
 
 def _whole_pod(stated: list[int | None], containers: Sequence[ContainerSpec]) -> ContainerSpec:
@@ -176,4 +185,4 @@ def _container(entry: Entry, init: bool) -> ContainerSpec:
     # The API server fills in a missing request from the limit.
     cpu_request, memory_request = cpu_limit if cpu is None else cpu, memory_limit if memory is None else memory
     finishes = init and _text(entry.at("restartPolicy")) != "Always"
-    return ContainerSpec(entry.at("name").text(), cpu_request, cpu_limit, memory_request, memory_limit, finishes)
+    return ContainerSpec(_name(entry), cpu_request, cpu_limit, memory_request, memory_limit, finishes)

@@ -50,7 +50,7 @@ def occupants(
             stays = IRQ + number in unmovable or masks.is_read_only(number)
             (fixed if stays else movable).append(f"{number} ({', '.join(devices)})")
     return Occupants(
-        partition=partitions.state(cgroup.of(V2) or "") if partitions.supported else "",
+        partition=partitions.state(cgroup.leaf.of(V2) or "") if partitions.supported else "",
         user_threads=dict(user.most_common()),
         unbound_kernel_threads=dict(unbound.most_common()),
         per_cpu_kernel_threads=dict(per_cpu.most_common()),

@@ -53,6 +53,7 @@ class ExplainedPod(Struct, rename="camel"):
     qos_class: str
     uses_api: bool
     containers: list[ExplainedContainer]
+    origin: str = ""
 
 
 class Explanation(Struct, rename="camel"):
@@ -60,16 +61,19 @@ class Explanation(Struct, rename="camel"):
     mode: str
     pods: list[ExplainedPod]
     node_group: str = ""
+    passed_over: list[str] = []
+    warnings: list[str] = []  # of keys that stand where they do nothing
 
     @property
     def fine(self) -> bool:
         containers = (container for pod in self.pods for container in pod.containers)
-        return not any(c.warnings or any(row.state == "refused" for row in c.settings.values()) for c in containers)
+        faults = (c.warnings or any(row.state == "refused" for row in c.settings.values()) for c in containers)
+        return not self.warnings and not any(faults)
 
 
 def choose_node(host_root: Path, named: bool) -> tuple[Node, str]:
     """A laptop's CPUs and cgroups say nothing about a cluster, so anything but a node gives way to the example."""
-    if not named and not (host_root / "var/lib/kubelet").is_dir():
+    if not named and not (host_root / "var/lib/kubelet").is_dir() and not Host(host_root).kubelet.running():
         return EXAMPLE_NODE, "an example node"
     node = Host(host_root).node()
     if not (host_root / "sys/fs/cgroup").is_dir():  # a recorded topology
@@ -85,15 +89,20 @@ def explain(config: Config, node: Node, node_name: str, specs: list[PodSpec], ap
     return Explanation(
         f"{node_name} ({shape})",
         config.mode,
-        [_pod(ledger, _as_seen(spec, watched), api and needs_requests(config, spec.pod)) for spec in specs],
+        [
+            _pod(ledger, _as_seen(spec, watched, n), api and needs_requests(config, spec.pod))
+            for n, spec in enumerate(specs)
+        ],
         config.group,
     )
 
 
-def _as_seen(spec: PodSpec, watched: bool) -> PodSpec:
-    """CRI carries neither a pod's priority class nor its extended resources."""
-    unwatched = replace(spec.pod, watched=False, priority_class="", exclusive_cpus={})
-    return spec if watched else dataclasses.replace(spec, pod=unwatched)
+def _as_seen(spec: PodSpec, watched: bool, number: int) -> PodSpec:
+    """Pods from several files need ids of their own. CRI carries no priority class and no extended resources."""
+    pod = replace(spec.pod, id=str(number), cgroup_parent=f"{spec.pod.cgroup_parent}-{number}")
+    return dataclasses.replace(
+        spec, pod=pod if watched else replace(pod, watched=False, priority_class="", exclusive_cpus={})
+    )
 
 
 def _pod(ledger: Ledger, spec: PodSpec, uses_api: bool) -> ExplainedPod:
@@ -129,7 +138,7 @@ def _pod(ledger: Ledger, spec: PodSpec, uses_api: bool) -> ExplainedPod:
         prefix, _, name = key.partition("/")
         if prefix.endswith(f".{DOMAIN}") and name not in names:
             containers[0].warnings += (f"the annotation {quote(key)} names no container; {suggest(name, names)}",)
-    return ExplainedPod(pod.namespace, pod.name, str(pod.qos), uses_api, containers)
+    return ExplainedPod(pod.namespace, pod.name, str(pod.qos), uses_api, containers, spec.origin)
 
 
 def _container(ledger: Ledger, slot: Slot, refusal: str) -> ExplainedContainer:

@@ -374,3 +374,25 @@ async def test_a_pod_that_replaces_one_whose_end_was_not_reported_gets_the_same_
     await world.settle()
     world.runtime._kill(world.runtime.pods[pod.id])
     assert await state(world, (await database(world, "next"))[1]) == ("2-3", "root")
+
+
+async def test_the_runtime_never_grows_a_live_partition_or_renews_a_broken_one(world):
+    """Either can cost a node on Linux 6.12 its CPUs until a reboot."""
+
+    async def look(request):
+        if request.container_id == db:
+            states.append(world.read(db, "cpuset.cpus.partition"))
+            known.append(world.systemd.properties[f"cri-containerd-{sidecar}.scope"]["AllowedCPUs"])
+
+    pod, states, known = await world.kubelet.pod("db", labels={"app": "db"}), [], []
+    sidecar, db = await world.kubelet.run(pod, "sidecar", cpu=100), await world.kubelet.run(pod, cpu=2000)
+    await world.settle()
+    world.runtime.before["write"] = look
+    await world.kubelet.update(db, resources(cpu=4000))
+    await world.settle()
+    assert (states[0], known[0]) == ("member", world.read(sidecar, "cpuset.cpus"))
+    states.clear()
+    world.tree.write(world.runtime.containers[db].cgroup, "cpuset.cpus.partition", "root invalid")
+    await world.kubelet.update(db, resources(cpu=4000, memory=64))
+    await world.settle()
+    assert (states[0], world.read(db, "cpuset.cpus.partition")) == ("member", "root")

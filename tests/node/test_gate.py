@@ -31,4 +31,8 @@ def test_the_proxy_gives_the_three_values_an_oom_switch_and_one_grant_to_a_whole
     whole["spec"]["resources"] = dict.fromkeys(("requests", "limits"), TWO["limits"])
     pinned, first = rig.run(pod("pinned", script="read value <memory.oom.group; echo group=$value", **BURSTABLE), whole)
     three_values(pinned)
-    assert (pinned["group"], first["cpus"] in ("2-3", "4-5"), rig.first_output("whole", "b")["cpus"]) == ("0", True, first["cpus"])
+    assert (pinned["group"], first["cpus"] in ("2-3", "4-5"), rig.first_output("whole", "b")["cpus"]) == (
+        "0",
+        True,
+        first["cpus"],
+    )

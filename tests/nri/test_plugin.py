@@ -47,7 +47,7 @@ async def test_a_whole_life_through_either_form_of_event(make_world, modern):
     await world.settle()
     assert (world.tree.read("/kubepods.slice", "memory.min"), world.store.load().pods) == ("0", {})
     (connection,) = world.runtime.connections
-    assert (connection.name.name, connection.name.index, connection.events) == ("runtimehook", "90", 0x7FF)
+    assert (connection.name.name, connection.name.index, connection.events) == ("runtimehook", "96", 0x7FF)
 
 
 async def test_an_unknown_call_is_unimplemented_and_an_unknown_event_is_ignored(world):

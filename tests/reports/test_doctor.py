@@ -110,7 +110,10 @@ async def test_each_handler_is_judged_alone(examine):
         world.runtime.other_handlers = {name: {"runtimeType": kind, "options": None} for name, kind in kinds.items()}
 
     findings, unknown = await examine(prepare=prepare)
-    assert (findings["driver-mismatch"].title.endswith("nvidia uses cgroupfs"), unknown) == (True, ["driver-mismatch"])
+    assert (findings["driver-mismatch"].title.endswith("nvidia uses cgroupfs"), unknown) == (
+        True,
+        ["driver-mismatch", "kubelet-settings"],
+    )
 
 
 @pytest.mark.parametrize(
@@ -154,4 +157,5 @@ async def test_what_cannot_be_found_out_is_called_unknown(make_world):
         "runtime-down",
         "outside-pod",
         "driver-mismatch",
+        "kubelet-settings",
     ]

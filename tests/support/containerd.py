@@ -47,6 +47,7 @@ class Box:
     serial: int = 0
     resizes: int = 0  # updates with shares that the runtime has accepted
     path: str = ""  # a cgroups_path that an NRI plugin has set
+    scope: str = ""  # under crun
 
 
 def _plain(message):
@@ -67,6 +68,8 @@ class FakeContainerd(grpc.GenericRpcHandler):
         self.ignore_updates = False
         self.copies_pod_annotations = False  # as with pod_annotations = ["*"]
         self.other_handlers = {}
+        self.name, self.version = "containerd", "1.7.24"  # as "cri-o", it shows no create request and no pause process
+        self.crun = False
         self._serial = itertools.count(100)
         self._server = None
 
@@ -133,12 +136,15 @@ class FakeContainerd(grpc.GenericRpcHandler):
 
     def _spawn(self, box):
         box.pid, box.cgroup = box.serial, self.cgroup_for(box)
+        if self.crun:
+            box.scope = box.cgroup
+            box.cgroup += "/container" if box.annotations.get("run.oci.systemd.subgroup") != "" else ""
         self.tree.make(box.cgroup)
         self.tree.spawn(box.pid, box.cgroup)
 
     def _kill(self, box, code=137):
         if box.cgroup:
-            self.tree.remove(box.cgroup)
+            self.tree.remove(box.scope or box.cgroup)
         self.tree.kill(box.pid)
         box.state, box.pid, box.exit_code = EXITED, 0, code
         box.finished_at = next(self._serial)
@@ -154,6 +160,8 @@ class FakeContainerd(grpc.GenericRpcHandler):
             over = not tree.v2 and "max" not in above and quota * 100000 > int(above.split()[0]) * period
             if quota < 1000 or quota < int(tree.read(cgroup, "cpu.max.burst") or 0) or over:
                 raise Failure("write cpu.max: invalid argument")
+        if box.scope and box.scope != cgroup:
+            self._apply_to_scope(box.scope, spec)
         files = {"cpu.max": f"{quota if quota > 0 else 'max'} {period}"}
         files |= {"cpuset.cpus": spec.cpuset_cpus, "cpuset.mems": spec.cpuset_mems, **spec.unified}
         if spec.cpu_shares:
@@ -167,6 +175,17 @@ class FakeContainerd(grpc.GenericRpcHandler):
                 tree.write(cgroup, name, value)
         if tree.partitions:
             tree.judge_partitions(posixpath.dirname(cgroup))
+
+    def _apply_to_scope(self, scope, spec):
+        """What crun 1.21 and systemd make of a spec, in unsigned arithmetic."""
+        period = spec.cpu_period or 100000
+        per_second = -(-(spec.cpu_quota * 10**6 % 2**64 // period) // 10000) * 10000
+        files = {"cpu.max": spec.cpu_quota and f"{max(per_second * period % 2**64 // 10**6, 1000)} {period}"}
+        files |= {"cpuset.cpus": spec.cpuset_cpus, "memory.max": spec.memory_limit_in_bytes}
+        files |= {name: spec.unified.get(name) for name in ("memory.min", "memory.low", "memory.high")}
+        for name, value in files.items():
+            if value:
+                self.tree.write(scope, name, value)
 
     def apply_update(self, box, resources):
         spec = cri.Resources()
@@ -182,7 +201,7 @@ class FakeContainerd(grpc.GenericRpcHandler):
         self._kill(self.containers[container_id], code)
 
     async def Version(self, request):
-        return cri.Version(id="fake", runtime_name="containerd", runtime_version="1.7.24")
+        return cri.Version(id="fake", runtime_name=self.name, runtime_version=self.version)
 
     async def Status(self, request):
         runc = {"runtimeType": "io.containerd.runc.v2", "options": {"SystemdCgroup": not self.mismatched}}
@@ -296,6 +315,7 @@ class FakeContainerd(grpc.GenericRpcHandler):
         config, handler = pod.request.config, pod.request.runtime_handler
         linux = {"cgroup_parent": config.linux.cgroup_parent, "resources": _plain(config.linux.resources)}
         info = {"pid": pod.pid, "runtimeType": f"io.containerd.{handler or 'runc'}.v2", "config": {"linux": linux}}
+        info = {"pid": 0} if self.name == "cri-o" else info
         status = {"id": pod.id, "metadata": config.metadata, "state": int(pod.state != RUNNING)}
         status |= {"labels": config.labels, "annotations": config.annotations, "runtime_handler": handler}
         return cri.PodStatus(status=status, info={"info": json.dumps(info)})
@@ -312,6 +332,8 @@ class FakeContainerd(grpc.GenericRpcHandler):
             "config": {"linux": {"resources": _plain(config.linux.resources)}},
             "runtimeSpec": {"annotations": box.annotations, "linux": {"resources": resources}},
         }
+        if self.name == "cri-o":
+            del info["config"]
         status = {"id": box.id, "metadata": config.metadata, "state": box.state, "exit_code": box.exit_code}
         status |= {"annotations": config.annotations, "finished_at": box.finished_at}
         return cri.ContainerStatus(status=status, info={"info": json.dumps(info)})

@@ -131,3 +131,21 @@ def test_pools_do_not_overlap_until_they_must_and_an_annotation_needs_permission
     assert gets(rules=[{"cpuset": "pool:all"}], pools={"all": {"size": 64}})["cpuset"] == "0-7"
     assert "needs beyondRequest" in gets({"runtimehook.io/cpuset": "pool:big"}, pools=pools)["cpuset"]
     assert "did you mean 'big'" in gets({"runtimehook.io/cpuset": "pool:bog"}, pools=pools, **TRUSTING)["cpuset"]
+
+
+def test_masks_and_an_unknown_package_id_give_the_same_topology_as_lists(tmp_path):
+    masks = {"cpulist": "cpumap", "thread_siblings_list": "thread_siblings", "shared_cpu_list": "shared_cpu_map"}
+    older = {}
+    for path, value in machine_files(cores=10).items():
+        folder, _, name = path.rpartition("/")
+        if name == "physical_package_id":
+            older |= {path: -1, f"{folder}/core_siblings_list": ("0-19", "20-39")[value]}
+        elif name in masks:
+            older[f"{folder}/{masks[name]}"] = f"{value.bits >> 32:08x},{value.bits % 2**32:08x}"
+        else:
+            older[path] = value
+    write_tree(tmp_path / "older", older)
+    write_tree(tmp_path / "newer", machine_files(cores=10))
+    found, expected = read_topology(tmp_path / "older"), read_topology(tmp_path / "newer")
+    assert (found.nodes, {core.socket for core in found.cores}) == (expected.nodes, {0, 20})
+    assert [(core.cpus, core.cache) for core in found.cores] == [(core.cpus, core.cache) for core in expected.cores]

@@ -106,7 +106,13 @@ def test_uninstall_changes_nothing_while_the_runtime_is_down(run, manager, tmp_p
     ("override", "command"),
     [
         ("", "/usr/bin/kubelet $ARGS"),
-        ("ExecStart=\nExecStart=/opt/kubelet \\\n# why\n  --v=2 \\\n  --x=a\\\\b", "/opt/kubelet  --v=2  --x=a\\\\b"),
+        (
+            "ExecStart=\nExecStart=/opt/kubelet \\\n# why\n  --v=2 \\\n  --x=a\\\\b",
+            "/opt/kubelet    --v=2    --x=a\\\\b",
+        ),
+        ("ExecStart=\nExecStart=/opt/kubelet --v=2 \\\n\nRestart=always", "/opt/kubelet --v=2"),
+        ("ExecStart=\r\nExecStart=/opt/kubelet \\\r\n--v=2 \\", "/opt/kubelet  --v=2"),
+        ("ExecStart=\nExecStart=/opt/kubelet --a \\ \n  --v=2", "/opt/kubelet --a \\"),
         ("ExecStart=\nExecStart=/bin/sh -c 'exec kubelet'", None),
     ],
 )

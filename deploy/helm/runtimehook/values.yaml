@@ -15,11 +15,9 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The node's folders. On k3s and RKE2, containerd's are /run/k3s/containerd and /var/lib/rancher/NAME/agent/etc.
-hostPaths:
-  containerd: /run/containerd
-  containerdConfig: /etc/containerd
-  kubelet: /var/lib/kubelet
+# The daemon reads the node's /etc, /run and /var/lib. Name any other folder in which kubelet or containerd keeps its
+# settings, such as /home/kubernetes on GKE or /var/snap/microk8s. `runtimehook doctor` names a file that it cannot see.
+extraHostPaths: []
 
 # Register your nodes with this taint, and the daemon removes it once it is ready.
 startupTaint:

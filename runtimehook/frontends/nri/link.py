@@ -4,8 +4,9 @@ The only call that we make is RegisterPlugin. An unsolicited UpdateContainers wo
 """
 
 import asyncio
+import itertools
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -19,8 +20,10 @@ from runtimehook.wire import nri_pb2 as nri
 
 log = logging.getLogger(__name__)
 NAME = "runtimehook"
-# Late in the chain: we then see a cpuset that another plugin has set, and leave it rather than fail on a conflict.
-_INDEX = "90"
+# The runtime fails a create in which two plugins set one field, and only the later one can see that and give way.
+# The balloons and topology-aware plugins, which set cpusets, have 90.
+DEFAULT_INDEX = 96
+_TRIES_PER_SEARCH = 10
 _RETRY_SECONDS = 0.5
 # The runtime takes one registration at a time, and describes every container before it synchronizes us.
 _HANDSHAKE_SECONDS = 60
@@ -31,8 +34,11 @@ _MAX_CALLS = 64  # the runtime makes one at a time
 
 
 class Link:
-    def __init__(self, engine: Engine, socket: Path) -> None:
-        self._engine, self._socket = engine, socket
+    def __init__(
+        self, engine: Engine, socket: Path, index: int = DEFAULT_INDEX, find: Callable[[], Path] | None = None
+    ) -> None:
+        """`find` looks for the socket again, since the runtime may have been restarted with another."""
+        self._engine, self._socket, self._index, self._find = engine, socket, index, find
         self._last_reason = ""
         self._calls: set[asyncio.Task[None]] = set()
 
@@ -41,9 +47,11 @@ class Link:
         # Without the config we could not refuse what `require` forbids. The runtime's containers can be read later.
         with suppress(TimeoutError):
             await asyncio.wait_for(self._engine.loaded(), _CONFIG_SECONDS)
-        while True:
+        for tries in itertools.count(1):
             reason = "an internal error"
             with guard({"in": "nri"}):
+                if self._find and tries % _TRIES_PER_SEARCH == 0:
+                    self._socket = await asyncio.to_thread(self._find)
                 reason = await self._connection()
             if reason != self._last_reason:
                 log.warning("not registered with NRI; retrying", {"socket": self._socket, "reason": reason})
@@ -78,7 +86,7 @@ class Link:
     async def _serve(
         self, plugin: Plugin, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, tasks: asyncio.TaskGroup
     ) -> None:
-        registration = nri.RegisterPluginRequest(plugin_name=NAME, plugin_idx=_INDEX).SerializeToString()
+        registration = nri.RegisterPluginRequest(plugin_name=NAME, plugin_idx=f"{self._index:02}").SerializeToString()
         request = nri.Request(service="nri.pkg.api.v1alpha1.Runtime", method="RegisterPlugin", payload=registration)
         writer.write(encode(Message(Channel.RUNTIME, 1, Kind.REQUEST, request.SerializeToString())))
         decoder = Decoder()
@@ -119,9 +127,11 @@ async def _answer(plugin: Plugin, call: Message, writer: asyncio.StreamWriter) -
 
 
 @asynccontextmanager
-async def connected(engine: Engine, socket: Path) -> AsyncIterator[None]:
+async def connected(
+    engine: Engine, socket: Path, index: int = DEFAULT_INDEX, find: Callable[[], Path] | None = None
+) -> AsyncIterator[None]:
     """Stays registered for as long as the block runs, and then lets a call in flight finish."""
-    link = Link(engine, socket)
+    link = Link(engine, socket, index, find)
     running = asyncio.create_task(link.run())
     try:
         yield

@@ -170,6 +170,8 @@ class Plugin:
         if decision.patch:
             _fill(reply.adjust.linux.resources, decision.patch)
             reply.adjust.annotations[STAMP_KEY] = decision.stamp
+        if decision.annotations:
+            reply.adjust.annotations.update(decision.annotations)
         if decision.parent:
             reply.adjust.linux.cgroups_path = f"{decision.parent}/{container.id}"
         for container_id, patch in decision.neighbours.items():

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from runtimehook.report.doctor import _isolation, cgroups, deployment
+from runtimehook.report.doctor import _isolation, _kubelet, cgroups, deployment
 from runtimehook.report.doctor.facts import Facts
 from runtimehook.report.doctor.findings import Finding, Unknown
 
@@ -14,6 +14,7 @@ _CHECKS = (
     cgroups.outside_pod,
     cgroups.controllers,
     cgroups.chain,
+    _kubelet.settings,
     cgroups.kubelet_managers,
     _isolation.isolation,
     deployment.daemon,
@@ -43,6 +44,7 @@ def diagnose(facts: Facts) -> Diagnosis:
         "handlers": ", ".join(f"{name} ({driver or 'driver unknown'})" for name, driver in handlers.items())
         or "unknown",
         "kubelet": f"{facts.kubelet.driver or 'unknown'} driver",
+        "reservedCPUs": _kubelet.reserved(facts),
         "nri": deployment.nri_state(facts),
         "daemon": f"{facts.frontend}, {'running' if facts.running else 'not running'}"
         if facts.frontend

@@ -8,10 +8,10 @@ from runtimehook.model.quantity import show_bytes
 from runtimehook.model.settings import OF_A_GRANT, Setting
 from runtimehook.model.workload import Driver
 from runtimehook.policy.resolve import mentions
+from runtimehook.report.doctor._kubelet import kubelet_fix, memory_qos, static_policy
 from runtimehook.report.doctor.facts import Facts, Member
-from runtimehook.report.doctor.findings import Edit, Finding, Results, Unknown, containerd_fix
+from runtimehook.report.doctor.findings import Finding, Results, Unknown, containerd_fix
 
-_RESTART_KUBELET = "Run `systemctl restart kubelet`."
 _RECREATE = "Drain the node, or delete its pods: a running container stays in the cgroup where it started."
 
 
@@ -21,6 +21,8 @@ def _where(member: Member) -> str:
 
 def drivers(facts: Facts) -> Results:
     runtime, kubelet, config = facts.runtime, facts.kubelet, facts.containerd
+    if facts.is_crio:
+        return
     if runtime is None or not runtime.handlers or kubelet.driver is None:
         missing = (
             "containerd does not show its handlers"
@@ -52,46 +54,54 @@ def drivers(facts: Facts) -> Results:
             consequence = (
                 "Containers run outside their pod's cgroup, so pod limits, eviction and usage figures miss them."
             )
-            consequence += " kubelet keeps restarting their pods." * facts.node.cgroup_v2
+            if facts.node.cgroup_v2:
+                consequence += " kubelet keeps restarting their pods."
             fix.append(_RECREATE)
             if not (facts.config and facts.config.limits.repair_cgroup_parent):
                 fix.append("Until then, `repairCgroupParent: true` in runtimehook's config places new pods correctly.")
         else:
             consequence = "No pod can start with this handler: runc refuses the cgroup path that kubelet asks for."
-            fix.append(f"Or set `cgroupDriver: systemd` in {kubelet.config_path}, and restart kubelet.")
+            source = kubelet.settings.get("cgroupDriver").source
+            fix.append(f"Or move kubelet to the systemd driver. Its cgroupfs comes from {source}.")
         title = f"kubelet uses the {kubelet.driver} cgroup driver, and containerd's handler {handler} uses {driver}"
         yield Finding("driver-mismatch", "error", title, evidence, consequence, fix)
 
 
 def _what_the_file_says(config: ContainerdConfig, table: tuple[str, ...], wanted: bool) -> list[str]:
-    stated, header = config.get(*table, "options", "SystemdCgroup"), table_name((*table, "options"))
-    if config.text is None or config.error:
-        return [f"{config.path} cannot be read: {config.error or 'there is no such file'}"]
+    keys = (*table, "options", "SystemdCgroup")
+    stated, part = config.get(*keys), config.decider(*keys)
+    if part is None or config.error:
+        return [f"containerd's config cannot be read: {config.error or f'there is no {config.path}'}"]
     if stated is wanted:
+        return [f"{part.path} has the right value, so containerd has not been restarted since"]
+    if overridden := [one.path for one in config.parts if one.get(*keys) is wanted]:
+        how = (
+            "overrides it" if config.merges_keys else "replaces the plugin's whole table, as containerd 1 merges files"
+        )
+        return [f"{overridden[-1]} has the right value, but {part.path} {how}"]
+    if stated is None and (stray := re.search(r"(?im)^\s*(systemd_?cgroup\s*=\s*true)", part.text)):
         return [
-            f"{config.path} has the right value, so containerd has not been restarted since, or an import overrides it"
+            f"{part.path} has `{stray[1]}`, but only SystemdCgroup under {table_name(part.spelt(keys[:-1]))} counts"
         ]
-    if stated is None and (stray := re.search(r"(?im)^\s*(systemd_?cgroup\s*=\s*true)", config.text)):
-        return [f"{config.path} has `{stray[1]}`, but only SystemdCgroup under {header} counts"]
-    return [f"{config.path} {'does not set it, and the default is false' if stated is None else 'says the same'}"]
+    return [f"{part.path} {'does not set it, and the default is false' if stated is None else 'says the same'}"]
 
 
 def kubelet_driver(facts: Facts) -> Results:
     kubelet = facts.kubelet
-    if kubelet.shown and kubelet.stated not in (None, kubelet.shown[0]):
+    stated = kubelet.settings.get("cgroupDriver")
+    if kubelet.shown and stated.value not in (None, kubelet.shown[0]):
         driver, path = kubelet.shown
-        cause = (
-            f"its flag --cgroup-driver={kubelet.flag} overrides the file"
-            if kubelet.flag
-            else "it has not been restarted since the file changed, or it takes the driver from containerd 2"
-        )
         yield Finding(
             "kubelet-driver",
             "warning",
-            f"kubelet's config file says {kubelet.stated}, and its cgroups show {driver}",
-            [f"{kubelet.config_path} has cgroupDriver: {kubelet.stated}", f"its cgroup is {path}", cause],
+            f"kubelet's config says {stated.value}, and its cgroups show {driver}",
+            [
+                f"cgroupDriver is {stated.value} in {stated.source}",
+                f"its cgroup is {path}",
+                "it has not been restarted since that changed, or it takes the driver from containerd 2",
+            ],
             "A restart or an upgrade of kubelet may switch the driver under running pods.",
-            [Edit(kubelet.config_path, "", "cgroupDriver", driver)],
+            kubelet_fix(kubelet, {"cgroupDriver": driver}),
         )
 
 
@@ -163,27 +173,5 @@ def chain(facts: Facts) -> Results:
 
 
 def kubelet_managers(facts: Facts) -> Results:
-    kubelet, path = facts.node.kubelet, facts.kubelet.config_path
-    if kubelet.static_cpu_policy:
-        yield Finding(
-            "static-cpu-policy",
-            "warning",
-            "kubelet's static CPU policy owns cpusets",
-            [f"the policy is static in {path}, in kubelet's flags or in its cpu_manager_state"],
-            "runtimehook sets no cpuset here: lists, pools and exclusive are refused.",
-            [
-                "Drain the node.",
-                Edit(path, "", "cpuManagerPolicy", "none"),
-                "Remove /var/lib/kubelet/cpu_manager_state.",
-                _RESTART_KUBELET,
-            ],
-        )
-    if kubelet.memory_qos:
-        yield Finding(
-            "memory-qos",
-            "warning",
-            "kubelet's MemoryQoS also writes memory protection",
-            [f"MemoryQoS is on in {path} or in kubelet's flags"],
-            "kubelet rewrites the QoS cgroups about once a minute, so our chain is short until the next pass.",
-            [Edit(path, "", "featureGates.MemoryQoS", "false"), _RESTART_KUBELET],
-        )
+    yield from static_policy(facts)
+    yield from memory_qos(facts)

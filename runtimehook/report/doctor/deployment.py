@@ -1,20 +1,17 @@
 """Checks that the daemon is where kubelet and containerd will call it, with a config that it can use."""
 
+import json
 import re
 
 from runtimehook.clients.endpoint import HOOK_DIR, HOOK_FILE, PROXY_ENDPOINT
-from runtimehook.host.containerd import table_name
+from runtimehook.host.containerd import ContainerdConfig, table_name
 from runtimehook.host.units import unit_name
 from runtimehook.model.settings import Keyword
+from runtimehook.report.doctor._kubelet import kubelet_fix
 from runtimehook.report.doctor.facts import Facts
 from runtimehook.report.doctor.findings import Edit, Finding, Results, Unknown, containerd_fix
 
 _UNADJUSTED = "Containers start with kubelet's values alone."
-
-
-def _release(facts: Facts) -> tuple[int, int] | None:
-    match = re.search(r"(\d+)\.(\d+)", facts.runtime_version)
-    return (int(match[1]), int(match[2])) if match else None
 
 
 def runtime(facts: Facts) -> Results:
@@ -26,12 +23,30 @@ def runtime(facts: Facts) -> Results:
             "the runtime does not answer",
             [f"{facts.runtime_socket}: {facts.seen.error}"],
             "No pod can start, unless this is the wrong socket.",
-            [
-                'Remove "cri" from disabled_plugins in ' + facts.containerd.editable + ", and restart containerd."
-                if "cri" in str(facts.containerd.get("disabled_plugins"))
-                else "Run as root, check `systemctl status containerd`, or set --runtime-endpoint."
-            ],
+            _runtime_fix(facts.containerd),
         )
+    if facts.is_crio:
+        yield Finding(
+            "unsupported-runtime",
+            "warning",
+            "CRI-O is not supported: only containerd is",
+            [f"the runtime is {facts.runtime_version or 'CRI-O'}"],
+            "Nothing is damaged. As an NRI plugin the daemon sets values at each create and keeps them, but that has "
+            "never been run. Burst and cpuIsolation come after the start, if CRI-O takes such updates at all.",
+            ["Use `mode: observe` here, or move the node to containerd."],
+        )
+
+
+def _runtime_fix(config: ContainerdConfig) -> list[str | Edit]:
+    steps: list[str | Edit] = []
+    for part in config.parts:
+        disabled = part.get("disabled_plugins") or []
+        if (kept := [name for name in disabled if "cri" not in str(name).split(".")]) != disabled:
+            file = config.editable if part.path == config.path else part.path
+            steps.append(Edit(file, "", "disabled_plugins", json.dumps(kept)))
+    if steps:
+        return [*steps, f"Run `{config.restart}`."]
+    return ["Run as root, check that the runtime's service is up, or set --runtime-endpoint."]
 
 
 def config(facts: Facts) -> Results:
@@ -60,7 +75,9 @@ def daemon(facts: Facts) -> Results:
 
 
 def nri_state(facts: Facts) -> str:
-    release, file = _release(facts), facts.containerd
+    release, file = facts.seen.release, facts.containerd
+    if facts.is_crio:
+        return "on" if facts.nri_socket else "unknown"
     if release and release < (1, 7):
         return "absent"
     disabled = file.get(*file.nri_table, "disable")
@@ -79,14 +96,15 @@ def nri(facts: Facts) -> Results:
     if not needed or state == "on":
         return
     if state == "unknown":
-        yield Unknown("nri", f"whether NRI is on: {file.path} does not say, and there is no socket")
+        yield Unknown("nri", "whether NRI is on: the runtime's config does not say, and there is no socket")
         return
-    header = table_name(file.nri_table)
+    header, key = table_name(file.nri_table), "disable" if state == "off" else "disable_connections"
+    path = part.path if (part := file.decider(*file.nri_table, key)) else file.path
     evidence = {
         "absent": f"this is {facts.runtime_version}, and NRI came with containerd 1.7",
-        "off": f"{file.path} does not have disable = false under {header}",
-        "closed to connections": f"{file.path} has disable_connections = true under {header}",
-    }.get(state, f"{file.path} turns NRI on, and its socket does not exist")
+        "off": f"{path} does not have disable = false under {header}",
+        "closed to connections": f"{path} has disable_connections = true under {header}",
+    }.get(state, f"NRI is on in containerd's config, and {file.nri_socket} does not exist")
     fix = containerd_fix(file, (file.nri_table, "disable", "false"), (file.nri_table, "disable_connections", "false"))
     if state == "absent":
         fix = ["Run `runtimehook install --mode proxy`, or upgrade containerd."]
@@ -110,10 +128,7 @@ def proxy(facts: Facts) -> Results:
             "kubelet is not pointed at the proxy",
             [f"kubelet uses {kubelet.endpoint or 'its default endpoint'}", f"the proxy listens on {ours}"],
             "Containers get their settings only after they have started, and `require` does not hold.",
-            [
-                f"Set kubelet's --container-runtime-endpoint=unix://{path(ours)}, as `runtimehook install` does.",
-                "Run `systemctl restart kubelet`.",
-            ],
+            kubelet_fix(kubelet, {} if kubelet.drop_in else {"containerRuntimeEndpoint": f"unix://{path(ours)}"}),
         )
 
 
@@ -158,7 +173,7 @@ def require(facts: Facts) -> Results:
     askers += [
         f"the pod {pod}" for pod in facts.seen.pods if any(re.search(r"(^|/)require\b", key) for key in pod.annotations)
     ]
-    file, release = facts.containerd, _release(facts)
+    file, release = facts.containerd, facts.seen.release
     table = (*file.nri_table, "default_validator")
     enforced = file.get(*table, "enable") and "runtimehook" in str(file.get(*table, "required_plugins"))
     if not askers or facts.frontend in ("", "proxy") or (facts.frontend == "nri" and enforced):
@@ -168,17 +183,18 @@ def require(facts: Facts) -> Results:
         if HOOK_FILE in facts.hook_servers and facts.hook_servers[HOOK_FILE].failure_policy == "Fail":
             return
         fix = ["Add RUNTIMEHOOK_FAILURE_POLICY=Fail to /etc/default/runtimehook, and restart the daemon."]
-    if facts.frontend == "nri" and release and release >= (2, 2):
+    if facts.frontend == "nri" and release and release >= (2, 2) and not facts.is_crio:
         fix = containerd_fix(
             file,
             (table, "enable", "true"),
             (table, "required_plugins", '["runtimehook"]'),
             (table, "tolerate_missing_plugins_annotation", '"tolerate-missing-plugins.noderesource.dev"'),
         )
+    when = " while the daemon is down" if facts.frontend == "nri" else ""
     yield Finding(
         "require",
         "advice" if facts.frontend == "nri" else "warning",
-        f"`require` does not hold in {facts.frontend} mode" + " while the daemon is down" * (facts.frontend == "nri"),
+        f"`require` does not hold in {facts.frontend} mode{when}",
         [f"it is used by {', '.join(askers[:3])}"],
         "A container can start without what it requires.",
         fix,

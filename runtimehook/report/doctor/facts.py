@@ -1,5 +1,6 @@
 """The evidence that doctor judges. Whatever cannot be read is None."""
 
+import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -8,8 +9,11 @@ from pathlib import Path
 import msgspec
 
 from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
-from runtimehook.clients.endpoint import HOOK_DIR, NRI_SOCKET
-from runtimehook.host.containerd import ContainerdConfig, read_containerd_config
+from runtimehook.clients.endpoint import HOOK_DIR
+from runtimehook.host._kubelet_settings import KubeletSettings
+from runtimehook.host._launch import Launch
+from runtimehook.host._services import text_of
+from runtimehook.host.containerd import ContainerdConfig, nri_socket_of, read_containerd_config
 from runtimehook.host.files import read_text
 from runtimehook.host.locate import ProcessGone
 from runtimehook.host.machine import Host
@@ -34,6 +38,9 @@ class KubeletFacts:
     stated: str | None
     # By its cgroups, with the one that shows it.
     shown: tuple[Driver, str] | None
+    settings: KubeletSettings = field(default_factory=lambda: KubeletSettings(Launch()))
+    flag_files: dict[str, str] = field(default_factory=dict)  # the text of each file in which a flag can be written
+    drop_in: bool = False  # the one that points kubelet at the proxy is in place
 
     @property
     def driver(self) -> str | None:
@@ -64,6 +71,11 @@ class Seen:
     members: list[Member] = field(default_factory=list)
     unseen: int = 0
 
+    @property
+    def release(self) -> tuple[int, int] | None:
+        match = re.search(r"(\d+)\.(\d+)", self.version)
+        return (int(match[1]), int(match[2])) if match else None
+
 
 @dataclass(frozen=True, slots=True)
 class Facts:
@@ -91,6 +103,10 @@ class Facts:
     def runtime_version(self) -> str:
         return self.seen.version
 
+    @property
+    def is_crio(self) -> bool:
+        return self.seen.version.startswith("cri-o") or self.runtime_socket.name == "crio.sock"
+
 
 async def gather(host: Host, runtime: Runtime, socket: Path, config_file: ConfigFile, state_dir: Path) -> Facts:
     seen = Seen()
@@ -108,17 +124,14 @@ async def gather(host: Host, runtime: Runtime, socket: Path, config_file: Config
         config = config.for_group(daemon.node_group) or config
     recorded = [daemon.frontend] if daemon and daemon.frontend in MODES else []
     frontends = [*recorded * running, *Units(host.root).installed(), *recorded, ""]
-    containerd = read_containerd_config(host.root)
-    nri_socket = (
-        str(containerd.get(*containerd.nri_table, "socket_path") or NRI_SOCKET).lstrip("/").removeprefix("var/")
-    )
+    containerd = read_containerd_config(host.root, seen.release)
     return Facts(
         node=host.node(),
         runtime_socket=socket,
         seen=seen,
         kubelet=_kubelet(host, seen.pods),
         containerd=containerd,
-        nri_socket=(host.root / nri_socket).exists(),
+        nri_socket=nri_socket_of(host.root, containerd).exists(),
         config=config,
         config_error=config_error,
         frontend=frontends[0],
@@ -157,7 +170,8 @@ def _kubelet(host: Host, pods: list[Pod]) -> KubeletFacts:
     # The top cgroup of an earlier driver stays until a reboot, so it counts only where it is the only one.
     paths = [pod.cgroup_parent for pod in pods if pod.qos] or host.kubepods_tops()
     drivers = {Driver.SYSTEMD if ".slice" in path else Driver.CGROUPFS: path for path in paths}
-    stated = files.config().get("cgroupDriver")
+    settings = files.settings()
+    stated = settings.in_files("cgroupDriver").value
     return KubeletFacts(
         config_path=files.config_path(),
         running=files.running(),
@@ -165,6 +179,9 @@ def _kubelet(host: Host, pods: list[Pod]) -> KubeletFacts:
         flag=files.flags().get("cgroup-driver"),
         stated=str(stated) if stated else None,
         shown=drivers.popitem() if len(drivers) == 1 else None,
+        settings=settings,
+        flag_files={path: text_of(host.root, path) for path in settings.launch.flag_files(host.root)},
+        drop_in=Units(host.root).kubelet_drop_in.exists(),
     )
 
 

@@ -1,5 +1,7 @@
 """What a check can say, and how it words an edit to containerd's config."""
 
+import posixpath
+import re
 from collections.abc import Iterator
 from typing import Literal
 
@@ -8,13 +10,19 @@ from msgspec import Struct
 from runtimehook.host.containerd import ContainerdConfig, table_name
 
 
-class Edit(Struct, frozen=True):
-    """Set `key` to `value`, in the file's own syntax, under the header `table`, or at the top if that is empty."""
+class Edit(Struct, frozen=True, omit_defaults=True):
+    """Set `key` to `value`, in the file's own syntax, under the header `table`, or at the top if that is empty.
+
+    A flag has no place of its own in a file, so for one the edit is to change the text `old` to `new`.
+    """
 
     file: str
     table: str
     key: str
     value: str
+    old: str = ""
+    new: str = ""
+    syntax: str = ""  # json, for a file of kubelet's that is not plain YAML
 
 
 class Finding(Struct):
@@ -34,13 +42,40 @@ class Unknown(Struct):
 Results = Iterator[Finding | Unknown]
 
 
-def containerd_fix(config: ContainerdConfig, *changes: tuple[tuple[str, ...], str, str]) -> list[str | Edit]:
+Change = tuple[tuple[str, ...], str, str]  # a table, a key and a value
+_BASE = '{{ template "base" . }}'
+
+
+def containerd_fix(config: ContainerdConfig, *changes: Change) -> list[str | Edit]:
     steps: list[str | Edit] = []
-    if not config.template_exists:
-        steps.append(f"Copy {config.path}, which is overwritten at each start, to {config.editable}.")
-    if not config.content and not config.error:
-        steps.append(Edit(config.editable, "", "version", "2"))
-    steps += [Edit(config.editable, table_name(table), key, value) for table, key, value in changes]
-    if imports := config.get("imports"):
-        steps.append(f"Check that no imported file overrides it: {imports}.")
+    in_main = []
+    for table, key, value in changes:
+        if (part := config.decider(*table, key)) and part.path != config.path:
+            steps.append(Edit(part.path, table_name(part.spelt(table)), key, value))
+        else:
+            in_main.append((table, key, value))
+    if in_main:
+        file, before = _file_for(config, [table for table, _, _ in in_main])
+        steps += [*before, *(Edit(file, table_name(table), key, value) for table, key, value in in_main)]
     return [*steps, f"Run `{config.restart}`; pods keep running."]
+
+
+def _file_for(config: ContainerdConfig, tables: list[tuple[str, ...]]) -> tuple[str, list[str | Edit]]:
+    """Where a change to the main file lasts, and what must be done first. A table may stand only once in a file."""
+    template, main = config.template, next(iter(config.parts), None)
+    if template is None or main is None:
+        is_new = not config.content and not config.error
+        return config.editable, [Edit(config.editable, "", "version", "2")] if is_new else []
+    if template and not re.search(r'\{\{-?\s*template\s+"base"', template):
+        return config.editable, []
+    own = {re.sub(r"""["'\s]""", "", header) for header in re.findall(r"(?m)^\s*\[([^]]*)\]", template)}
+    if all(main.get(*table) is None or ".".join(table) in own for table in tables):
+        return config.editable, [] if template else [f"Create {config.editable} with the one line `{_BASE}`."]
+    for pattern in main.get("imports") or () if config.merges_keys else ():
+        if str(pattern).endswith("/*.toml"):
+            drop_in = posixpath.join(posixpath.dirname(config.path), pattern).replace("*", "99-runtimehook")
+            return drop_in, [Edit(drop_in, "", "version", str(config.version))]
+    return config.editable, [
+        f"Copy {config.path}, which is overwritten at each start, to {config.editable}.",
+        "The base template has this table, and cannot be overridden. Copy the file afresh at each upgrade.",
+    ]

@@ -70,31 +70,32 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/runtimehook, readOnly: true}
             - {name: state, mountPath: /run/runtimehook}
-            - {name: nri, mountPath: /host/run/nri, readOnly: true}
-            - {name: containerd, mountPath: {{ printf "/host%s" .Values.hostPaths.containerd | quote }}, readOnly: true, mountPropagation: HostToContainer}
-            - {name: containerd-config, mountPath: {{ printf "/host%s" .Values.hostPaths.containerdConfig | quote }}, readOnly: true}
-            - {name: dbus, mountPath: /host/run/dbus, readOnly: true}
-            - {name: kubelet, mountPath: {{ printf "/host%s" .Values.hostPaths.kubelet | quote }}, readOnly: true, mountPropagation: HostToContainer}
+            # The sockets of containerd, NRI, systemd and irqbalance; and the settings of kubelet and containerd.
+            - {name: run, mountPath: /host/run, readOnly: true, mountPropagation: HostToContainer}
+            - {name: etc, mountPath: /host/etc, readOnly: true}
+            - {name: var-lib, mountPath: /host/var/lib, readOnly: true, mountPropagation: HostToContainer}
             - {name: proc, mountPath: /host/proc, readOnly: true}
             - {name: devices, mountPath: /host/sys/devices, readOnly: true}
             - {name: cgroup, mountPath: /host/sys/fs/cgroup}
-            # For cpuIsolation. irqbalance makes its folder anew at each restart, hence the whole of /run.
+            # For cpuIsolation.
             - {name: interrupts, mountPath: /host/proc/irq}
             - {name: work-queues, mountPath: /host/sys/devices/virtual/workqueue}
-            - {name: run, mountPath: /host/var/run, readOnly: true, mountPropagation: HostToContainer}
             - {name: last-good-config, mountPath: /host/var/lib/runtimehook}
+            {{- range $index, $path := .Values.extraHostPaths }}
+            - {name: extra-{{ $index }}, mountPath: {{ printf "/host%s" $path | quote }}, readOnly: true, mountPropagation: HostToContainer}
+            {{- end }}
       volumes:
         - {name: config, configMap: {name: {{ include "runtimehook.fullname" . }} }}
         - {name: state, hostPath: {path: /run/runtimehook, type: DirectoryOrCreate}}
-        - {name: nri, hostPath: {path: /var/run/nri, type: Directory}}
-        - {name: containerd, hostPath: {path: {{ quote .Values.hostPaths.containerd }}, type: Directory}}
-        - {name: containerd-config, hostPath: {path: {{ quote .Values.hostPaths.containerdConfig }}, type: DirectoryOrCreate}}
-        - {name: dbus, hostPath: {path: /run/dbus, type: DirectoryOrCreate}}
-        - {name: kubelet, hostPath: {path: {{ quote .Values.hostPaths.kubelet }}, type: Directory}}
+        - {name: run, hostPath: {path: /run, type: Directory}}
+        - {name: etc, hostPath: {path: /etc, type: Directory}}
+        - {name: var-lib, hostPath: {path: /var/lib, type: Directory}}
         - {name: proc, hostPath: {path: /proc, type: Directory}}
         - {name: devices, hostPath: {path: /sys/devices, type: Directory}}
         - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
         - {name: interrupts, hostPath: {path: /proc/irq, type: Directory}}
         - {name: work-queues, hostPath: {path: /sys/devices/virtual/workqueue, type: Directory}}
-        - {name: run, hostPath: {path: /run, type: Directory}}
         - {name: last-good-config, hostPath: {path: /var/lib/runtimehook, type: DirectoryOrCreate}}
+        {{- range $index, $path := .Values.extraHostPaths }}
+        - {name: extra-{{ $index }}, hostPath: {path: {{ quote $path }}, type: Directory}}
+        {{- end }}

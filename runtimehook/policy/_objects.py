@@ -1,0 +1,112 @@
+"""The Kubernetes objects in a file, their pod templates, and where our keys stand outside those."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from runtimehook.model.errors import quote
+from runtimehook.model.workload import split_annotation
+from runtimehook.policy import document
+from runtimehook.policy.document import DocumentError, Entry
+
+_TEMPLATES = {
+    "Pod": (),
+    "PodTemplate": ("template",),
+    "CronJob": ("spec", "jobTemplate", "spec", "template"),
+    **dict.fromkeys(
+        ("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet", "ReplicationController", "Job"), ("spec", "template")
+    ),
+}
+_OWN_GROUPS = ("", "apps", "batch", "extensions")
+_NOT_WRITTEN_BY_USERS = ("status", "metadata.managedFields")
+
+
+@dataclass(frozen=True, slots=True)
+class Misplaced:
+    key: str
+    warning: DocumentError
+    is_label: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Object:
+    entry: Entry
+    kind: str
+    # One of Kubernetes' own kinds that run pods. Another group may have a kind of the same name.
+    is_workload: bool
+
+    @property
+    def name(self) -> str:
+        names = (_child(_child(self.entry, "metadata"), key).value for key in ("name", "generateName"))
+        return next((name for name in names if isinstance(name, str) and name), "unnamed")
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}" if self.kind else f"the text at line {self.entry.line}"
+
+    def templates(self) -> list[Entry]:
+        """In a kind that we do not know, they are the keys that end in `template` and have spec.containers."""
+        if self.is_workload:
+            return [self.entry.at(*_TEMPLATES[self.kind])]
+        return [
+            replace(entry, key=f"{path}.{name}".lstrip("."))
+            for path, name, entry in _walk(self.entry if self.kind else Entry(None, 0))
+            if re.search("(?i)template(spec)?$", name)
+            if isinstance(found := _child(_child(entry, "spec"), "containers").value, list) and found
+        ]
+
+    def misplaced(self, templates: list[Entry]) -> Iterator[Misplaced]:
+        """One that a template has too is only a copy."""
+        right = [_child(_child(one, "metadata"), "annotations") for one in templates]
+        places = [f"{one.key}.metadata.annotations".removeprefix(self.entry.key).lstrip(".") for one in templates]
+        for path, name, entry in _walk(self.entry):
+            if split_annotation(name) and all(_child(one, name).value is None for one in right):
+                hint = f"move it to {places[0]}" if places else "it counts only as an annotation of a pod"
+                problem = f"{quote(name)} does nothing in {path or 'the top level'} of {self}; {hint}"
+                yield Misplaced(name, DocumentError(entry.line, "", problem), path.lower().endswith("labels"))
+
+
+def read_objects(data: bytes) -> Iterator[Object]:
+    """Raises DocumentError."""
+    if data.lstrip().startswith(b"{"):
+        data = re.sub(rb"(?<=\})(\s*\n)(?=\{)", rb"\1--- ", data)  # JSON objects one after another, as jq prints them
+    for entry in document.stream(data, strict=False):
+        yield from _objects(entry, "", "")
+
+
+def _objects(entry: Entry, kind: str, version: str) -> Iterator[Object]:
+    """The items of a PodList or the like need not state their kind."""
+    if not isinstance(entry.value, dict) or not (
+        kind or entry.value.keys() & {"kind", "apiVersion", "metadata", "spec"}
+    ):
+        yield Object(entry, "", False)  # such as the lines that helm prints when it pulls a chart
+        return
+    stated = entry.at("kind")
+    kind = kind if kind and stated.value is None else stated.text()
+    version = str(entry.at("apiVersion").value or version)
+    if kind.endswith("List") and "items" in entry.value:
+        for item in entry.at("items").items():
+            yield from _objects(item, kind.removesuffix("List"), version)
+        return
+    is_own = version.rpartition("/")[0] in _OWN_GROUPS
+    for known in _TEMPLATES if is_own else ():
+        if kind != known and kind.lower().rstrip(".") == known.lower():
+            raise stated.error(f"{quote(kind)} is no kind; did you mean {known!r}?")
+    yield Object(entry, kind, is_own and kind in _TEMPLATES)
+
+
+def _child(entry: Entry, name: str) -> Entry:
+    """Unlike `Entry.at`, it takes any shape."""
+    found = entry.value.get(name) if isinstance(entry.value, dict) else None
+    return found or Entry(None, entry.line)
+
+
+def _walk(entry: Entry, path: str = "") -> Iterator[tuple[str, str, Entry]]:
+    """Every key at any depth: the path to its mapping, its name and its value."""
+    if isinstance(entry.value, list):
+        for index, item in enumerate(entry.value):
+            yield from _walk(item, f"{path}[{index}]")
+    elif isinstance(entry.value, dict) and path not in _NOT_WRITTEN_BY_USERS:
+        for name, child in entry.value.items():
+            yield path, name, child
+            if not isinstance(child.value, str):
+                yield from _walk(child, f"{path}.{name[:128]}" if path else name[:128])

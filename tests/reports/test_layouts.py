@@ -1,0 +1,192 @@
+"""For each layout of a node: its settings are found, and each of doctor's fixes ends its finding."""
+
+import msgspec
+import pytest
+import yaml
+
+from runtimehook.clients.cri import Runtime
+from runtimehook.host.containerd import find_nri_socket
+from runtimehook.host.machine import Host
+from runtimehook.report.doctor import diagnose
+from runtimehook.report.doctor.facts import gather
+from runtimehook.store.config_file import ConfigFile
+from runtimehook.store.lock import folder_lock
+from tests.node.rig import PROJECT
+from tests.reports.layouts import CONTAINERDS, EXTRA, KUBELETS, MAIN, NRI, Folder, start_containerd
+from tests.support import process
+from tests.support.fixes import apply_fix
+from tests.support.tree import Tree, write_tree
+
+STATIC = {"cpuManagerPolicy": "static", "cpuManagerPolicyOptions": {"full-pcpus-only": True}}
+GATE = {"featureGates": {"Other": False, "MemoryQoS": True}}
+FAULTS = {
+    "static": ("static-cpu-policy", STATIC),
+    "gate": ("memory-qos", GATE),
+    "factor": ("memory-qos", GATE | {"memoryThrottlingFactor": 0.8}),
+    "tiered": ("memory-qos", GATE | {"memoryReservationPolicy": "TieredReservation"}),
+    "driver": ("kubelet-driver", {"cgroupDriver": "cgroupfs"}),
+    "endpoint": ("kubelet-endpoint", {}),
+    "another endpoint": ("kubelet-endpoint", {"containerRuntimeEndpoint": "unix:///run/other.sock"}),
+}
+
+
+def lay_out(root, name, settings):
+    layout = KUBELETS[name]
+    write_tree(root, layout.files | layout.put(settings))
+    node = Folder(root, layout)
+    node.start_kubelet()
+    return node
+
+
+async def findings(world):
+    with folder_lock(world.store.folder):
+        runtime, config = Runtime(world.direct.channel), ConfigFile(world.config_path)
+        report = diagnose(await gather(world.host(), runtime, world.runtime.socket, config, world.store.folder))
+    return {one["id"]: one for one in msgspec.json.decode(msgspec.json.encode(report.findings))}
+
+
+@pytest.mark.parametrize("running", [True, False], ids=["running", "before its start"])
+@pytest.mark.parametrize("name", KUBELETS)
+def test_kubelets_reserved_cpus_are_found(tmp_path, name, running):
+    Tree(tmp_path)
+    lay_out(tmp_path, name, {"reservedSystemCPUs": "0-3"})
+    if not running:
+        (tmp_path / "proc/7/comm").unlink()
+    kubelet = Host(tmp_path).node().kubelet
+    assert (str(kubelet.reserved_cpus), kubelet.unknown) == ("0-3", ())
+
+
+@pytest.mark.parametrize("name", KUBELETS)
+def test_the_daemonset_sees_them_too_or_says_that_it_cannot(tmp_path, name):
+    Tree(tmp_path / "node")
+    lay_out(tmp_path / "node", name, {"reservedSystemCPUs": "0-3"})
+    spec = yaml.safe_load((PROJECT / "deploy/base/daemonset.yaml").read_text())["spec"]["template"]["spec"]
+    for path in sorted(one["hostPath"]["path"][1:] for one in spec["volumes"] if "hostPath" in one):
+        if (tmp_path / "node" / path).exists():
+            (tmp_path / "pod" / path).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / "node" / path).rename(tmp_path / "pod" / path)
+    kubelet = Host(tmp_path / "pod").node().kubelet
+    needs_extra_path = name in ("GKE", "MicroK8s", "k3s with kubelet-arg and another data folder")
+    assert bool(kubelet.unknown) == needs_extra_path
+    assert needs_extra_path or str(kubelet.reserved_cpus) == "0-3"
+
+
+@pytest.mark.parametrize("frontend", ["nri"])
+@pytest.mark.parametrize("name", ["RKE2 with a config folder", "k3s with a drop-in", "EKS"])
+async def test_reserved_cpus_are_never_granted(make_world, name):
+    world = await make_world(daemon=False)
+    lay_out(world.tree.root, name, {"reservedSystemCPUs": "0-3"})
+    await world.start_daemon()
+    container = await world.kubelet.run(await world.kubelet.pod(ask={"cpuset": "exclusive"}), cpu=2000)
+    assert world.read(container, "cpuset.cpus") == "4-5"
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        (name, fault)
+        for name, layout in KUBELETS.items()
+        for fault in FAULTS
+        if not layout.by_flags
+        or (
+            fault not in ("factor", "tiered") and (fault != "endpoint" or "k3s" in name or name == "kubeadm with flags")
+        )
+    ],
+)
+async def test_a_fix_to_kubelet_ends_the_finding_and_kubelet_would_start(make_world, name, fault):
+    finding, settings = FAULTS[fault]
+    world = await make_world(daemon=False)
+    await world.direct.pod()
+    node = lay_out(world.tree.root, name, settings)
+    if finding == "kubelet-endpoint":
+        node.write("/etc/systemd/system/runtimehook-proxy.service", "")
+    if fault == "static":
+        node.write(f"{node.layout.root_dir}/cpu_manager_state", '{"policyName": "static"}')
+    before = await findings(world)
+    assert list(before) == [finding]
+    apply_fix(node, before[finding]["fix"])
+    assert (await findings(world), node.commands[-1].endswith(f" restart {node.layout.unit}")) == ({}, True)
+    get = world.host().kubelet.settings().get
+    gate_off = get("featureGates.MemoryQoS").value is False
+    assert not get("cpuManagerPolicyOptions").value
+    assert not gate_off or (get("memoryThrottlingFactor").value or 0.9, get("memoryReservationPolicy").value) == (
+        0.9,
+        None,
+    )
+
+
+@pytest.mark.parametrize("finding", ["driver-mismatch", "nri"])
+@pytest.mark.parametrize("name", CONTAINERDS)
+async def test_a_fix_to_containerd_ends_the_finding_and_containerd_would_start(make_world, name, finding):
+    release, files, base = CONTAINERDS[name]
+    world = await make_world(daemon=False, mismatched=True)
+    world.runtime.version, node = release, Folder(world.tree.root)
+    write_tree(node.root, files | {"sys/fs/cgroup/kubepods.slice/cgroup.procs": ""})
+    node.write("/etc/systemd/system/runtimehook-nri.service", "")
+    assert start_containerd(node, release, base) == (False, False)
+    apply_fix(node, (await findings(world))[finding]["fix"])
+    systemd, nri = start_containerd(node, release, base)
+    assert (systemd, nri) == (finding != "nri", finding == "nri")
+    world.runtime.mismatched = not systemd
+    write_tree(node.root, {"run/nri/nri.sock": ""} if nri else {})
+    assert list(await findings(world)) == ["driver-mismatch" if nri else "nri"]
+    assert node.commands == [f"systemctl restart {'k3s-agent' if base else 'containerd'}"]
+
+
+async def test_nri_that_a_drop_in_turns_on_is_on_at_the_socket_that_it_names(make_world):
+    world = await make_world(daemon=False)
+    files = {MAIN: f'version = 2\nimports = ["{EXTRA}/*.toml"]\n[plugins."{NRI}"]\ndisable = true'}
+    files[f"{EXTRA}/nri.toml"] = f'[plugins."{NRI}"]\ndisable = false\nsocket_path = "/var/run/mine/nri.sock"'
+    write_tree(world.tree.root, files | {"run/mine/nri.sock": "", "etc/systemd/system/runtimehook-nri.service": ""})
+    assert (await findings(world), find_nri_socket(world.tree.root)) == ({}, world.tree.root / "run/mine/nri.sock")
+
+
+async def test_a_disabled_cri_plugin_is_turned_on_where_it_was_turned_off(make_world):
+    world = await make_world(daemon=False)
+    node = Folder(world.tree.root)
+    write_tree(node.root, {MAIN: 'imports = ["a.toml"]', "etc/containerd/a.toml": 'disabled_plugins = ["cri", "zfs"]'})
+    result = await process.run(world, "doctor", "--json", RUNTIMEHOOK_RUNTIME_ENDPOINT=str(world.folder / "none.sock"))
+    apply_fix(node, msgspec.json.decode(result.out)["findings"][0]["fix"])
+    assert node.read("/etc/containerd/a.toml").strip() == 'disabled_plugins = ["zfs"]'
+
+
+@pytest.mark.parametrize(
+    ("files", "flags", "expected"),
+    [
+        ({"d/10.conf": "reservedSystemCPUs: '1'", "d/9.conf": "reservedSystemCPUs: '2'"}, "", ("2", False)),
+        ({"d/a/z.conf": "reservedSystemCPUs: '1'", "d/a.conf": "reservedSystemCPUs: '2'"}, "", ("2", False)),
+        ({"d/a.conf": "reservedSystemCPUs: null", "d/b.yaml": "reservedSystemCPUs: '2'"}, "", ("", False)),
+        ({"d/a.conf": "\ufeffreservedSystemCPUs: 0,4\r\n---\nx: 1"}, "", ("0,4", False)),
+        ({"d/a.conf": "featureGates: {MemoryQoS: true}", "d/b.conf": "featureGates: {B: true}"}, "", ("7", True)),
+        ({"d/a.conf": "featureGates: {MemoryQoS: true}", "d/b.conf": "featureGates: null"}, "", ("7", False)),
+        ({"d/a.conf": "featureGates: {MemoryQoS: true}"}, "--feature-gates=MemoryQoS=false", ("7", False)),
+        ({"d/a.conf": ""}, "--feature-gates=MemoryQoS=1 --feature-gates=B=true --reserved_cpus 3", ("3", True)),
+        ({"d/a.conf": "featureGates: {MemoryQoS: true}\nmemoryReservationPolicy: None"}, "", ("7", False)),
+    ],
+)
+def test_sources_merge_as_kubelet_merges_them(tmp_path, files, flags, expected):
+    Tree(tmp_path)
+    command = "\0".join(f"kubelet --config=/c.yaml --config-dir=/d {flags}".split())
+    write_tree(
+        tmp_path, files | {"c.yaml": "reservedSystemCPUs: '7'", "proc/7/comm": "kubelet", "proc/7/cmdline": command}
+    )
+    kubelet = Host(tmp_path).node().kubelet
+    assert (str(kubelet.reserved_cpus), kubelet.memory_qos, kubelet.unknown) == (*expected, ())
+
+
+async def test_a_file_that_cannot_be_read_is_reported_and_what_was_read_before_stays(make_world):
+    world = await make_world(daemon=False)
+    node, host = lay_out(world.tree.root, "GKE", {"reservedSystemCPUs": "0-3"}), world.host()
+    host.node()
+    node.write("/home/kubernetes/kubelet-config.yaml", "reservedSystemCPUs: [")
+    assert str(host.node().kubelet.reserved_cpus) == "0-3"
+    assert (await findings(world))["kubelet-settings"]["evidence"] == [
+        "/home/kubernetes/kubelet-config.yaml is not valid YAML"
+    ]
+
+
+def test_an_absolute_link_stays_below_the_host_root(tmp_path):
+    Tree(tmp_path)
+    write_tree(tmp_path, {"data/kubelet/config.yaml": "reservedSystemCPUs: '5'", "var/lib/x": ""})
+    (tmp_path / "var/lib/kubelet").symlink_to("/data/kubelet")
+    assert str(Host(tmp_path).node().kubelet.reserved_cpus) == "5"

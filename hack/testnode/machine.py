@@ -146,11 +146,14 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _accelerator() -> str:
+def has_kvm() -> bool:
     # Some sandboxes offer a /dev/kvm that opens but kills its guests; their CPUs show neither flag.
-    if re.search(r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text()) and os.access("/dev/kvm", os.R_OK | os.W_OK):
-        return "-accel kvm"
-    return "-accel tcg,thread=multi"
+    flagged = re.search(r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text())
+    return bool(flagged) and os.access("/dev/kvm", os.R_OK | os.W_OK)
+
+
+def _accelerator() -> str:
+    return "-accel kvm" if has_kvm() else "-accel tcg,thread=multi"
 
 
 def _qemu(recipe: Recipe, image: Path, directory: Path, port: int) -> list[str]:

@@ -97,6 +97,12 @@ def _print_node(report: Status) -> None:
     output.say()
     output.table(("POD", "CONTAINER", "THROTTLED", "SETTING", "WANTED", "KERNEL", "STATE", "NOTE"), rows)
     output.say()
+    if any(pool.kind != "open" for pool in report.pools):
+        output.table(
+            ("POOL", "KIND", "CPUS", "AT MOST"),
+            [(p.name, p.kind, p.cpus or "-", p.max_cpus or "-") for p in report.pools],
+        )
+        output.say()
     _print_map(report.cpus)
 
 

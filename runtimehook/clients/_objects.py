@@ -66,6 +66,8 @@ def pod_of(found: Json) -> ApiPod:
         if count := _amount(one, "limits", RESOURCE):
             exclusive[one["name"]] = count
         most, lasting = max(most, lasting + count), lasting + (count if lasts else 0)
+    status = found.get("status", {})
+    statuses = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
     return ApiPod(
         uid=_runtime_uid(metadata),
         api_uid=metadata["uid"],
@@ -78,9 +80,10 @@ def pod_of(found: Json) -> ApiPod:
         exclusive_cpus=exclusive,
         scheduled_cpus=most,
         lasting=tuple(one["name"] for one, lasts in _containers(spec) if lasts),
-        ended=found.get("status", {}).get("phase") in ("Succeeded", "Failed"),
+        ended=status.get("phase") in ("Succeeded", "Failed"),
         gated=any(gate["conditionType"] == APPLIED for gate in spec.get("readinessGates", ())),
         condition=condition_of(found, APPLIED),
+        ready=frozenset(one.get("containerID", "").rpartition("/")[2] for one in statuses if one.get("ready")) - {""},
     )
 
 

@@ -65,7 +65,8 @@ class ContainerCgroups:
         if cgroup is None or not target:
             return {}
         settings = target.settings() | {Setting.CPU_PERIOD} if target.cpu_quota else target.settings()
-        faults = differences(target, self._cgroups.read(cgroup, settings))
+        elastic = self._ledger.limits.enforce and self._ledger.plan(slot).elastic
+        faults = differences(target, self._cgroups.read(cgroup, settings), elastic)
         if faults and not self._cgroups.exists(cgroup):
             self._on_gone()
             return {}

@@ -76,7 +76,7 @@ class Facts:
             await self.pods.wait(sandbox, deadline)
         await self.requests.wait(sandbox, deadline)
         settings = ledger.settings_for(sandbox, container)
-        if sandbox.placement is None and (repaired or settings.asks or ledger.grants.supply.granted):
+        if sandbox.placement is None and (repaired or settings.asks or ledger.grants.supply.closed):
             await within(deadline, self.placements.workers.settled([sandbox]))
         if repaired:
             ledger.repair(sandbox)

@@ -66,6 +66,8 @@ class Pods:
             self._keys[change.pod_id], self._sandboxes[_key(sandbox.pod)] = _key(sandbox.pod), sandbox
             self.review(_key(sandbox.pod))
         else:
+            if found := self._watch.objects.get(_key(sandbox.pod)):
+                self._end_startups(sandbox, found)
             self._mark(_key(sandbox.pod))
 
     def _learn(self, key: str) -> None:
@@ -75,6 +77,13 @@ class Pods:
                 self._ledger.learn_pod(sandbox, pod)
             if found.memory_requests != sandbox.requests:
                 self._ledger.learn_requests(sandbox, found.memory_requests)
+            self._end_startups(sandbox, found)
+
+    def _end_startups(self, sandbox: Sandbox, found: ApiPod) -> None:
+        """By id, since the status may still be that of the run before a restart."""
+        for slot in sandbox.slots.values():
+            if slot.run.starting_up and slot.run.id in found.ready:
+                self._ledger.end_startup(slot)
 
     def _mark(self, key: str) -> None:
         if key in self._watch.objects and self._config().cluster.conditions:

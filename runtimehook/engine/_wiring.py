@@ -10,12 +10,14 @@ from runtimehook.clients.kubernetes import Api
 from runtimehook.engine._cgroups import ContainerCgroups
 from runtimehook.engine._creates import Creates, Facts
 from runtimehook.engine._describer import Describer
+from runtimehook.engine._elastic import ElasticPools
 from runtimehook.engine._isolation import Isolator
 from runtimehook.engine._node import NodeReader
 from runtimehook.engine._outcomes import Outcomes
 from runtimehook.engine._placements import Placements
 from runtimehook.engine._pods import Pods
 from runtimehook.engine._resizes import Resizes
+from runtimehook.engine._startups import Startups
 from runtimehook.engine._styles import style_of
 from runtimehook.engine._watch import Watch
 from runtimehook.engine.ancestors import AncestorWriter
@@ -74,6 +76,8 @@ class Wiring:
         self.pods = Pods(ledger, api, watch, config) if api and watch else None
         notices = Notices(ledger, counts, api)
         self._outcomes = Outcomes(ledger, frontend)
+        self._startups = Startups(ledger)
+        self.elastic = ElasticPools(ledger, host, counts, notices.pool_at_least)
         self.describer = Describer(ledger, cgroups, runtime, relist)
         self.reconciler: Reconciler = Reconciler(ledger, host, runtime, cgroups, node, journal, saved)
         self.drift = Drift(ledger, cgroups, containers.workers, ancestors, counts)
@@ -94,6 +98,8 @@ class Wiring:
             containers.workers,
             ancestors.workers,
             isolator.workers,
+            self.elastic.workers,
+            self.elastic.sampling,
             requests.workers,
             notices.reporting,
             notices.workers,
@@ -109,3 +115,4 @@ class Wiring:
         for workers in self._workers:
             await workers.close()
         self._outcomes.close()
+        self._startups.close()

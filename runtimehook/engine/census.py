@@ -1,17 +1,19 @@
 """Counts what is in the ledger, for metrics."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from runtimehook.model.figures import Measured, NodeFigures
+from runtimehook.model.cpuset import CpuSet
+from runtimehook.model.figures import Measured, NodeFigures, PoolFigures
 from runtimehook.model.workload import State
 from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.pools import pool_kind
 
 
-def census(ledger: Ledger, rules: Iterable[str], contested: int) -> NodeFigures:
+def census(ledger: Ledger, rules: Iterable[str], contested: int, elastic_cpus: Callable[[str], CpuSet]) -> NodeFigures:
     matches, unmet = Counter(dict.fromkeys(rules, 0)), Counter[str]()
     changed, containers, alike = 0, [], Counter[tuple[str, ...]]()
-    held_back = []
+    held_back, members, starting_up = [], Counter[str](), 0
     for slot in ledger.slots():
         run, pod = slot.run, slot.sandbox.pod
         if slot.held_back:
@@ -21,13 +23,20 @@ def census(ledger: Ledger, rules: Iterable[str], contested: int) -> NodeFigures:
             continue
         alike[slot.settings.matched] += 1
         unmet.update(ledger.plan(slot).refusals().keys() | run.problems.keys())
+        members[ledger.plan(slot).pool] += 1
+        starting_up += ledger.plan(slot).has_startup_quota
         changed += bool(run.changed)
         if run.state is State.RUNNING and run.cgroup:
             isolation = ledger.wanted(slot).cpu_isolation or 0
             containers.append(Measured(pod.namespace, pod.name, slot.name, run.id, run.cgroup, isolation))
     for names, count in alike.items():
         matches.update(dict.fromkeys(names, count))
-    sandboxes = ledger.sandboxes.values()
+    sandboxes, supply = ledger.sandboxes.values(), ledger.grants.supply
+    pools = [
+        PoolFigures(name, pool_kind(name, supply.fenced, supply.elastic), len(now), len(cpus), members[name])
+        for name, cpus in sorted(supply.pools.items())
+        for now in [elastic_cpus(name) if name in supply.elastic else cpus]
+    ]
     return NodeFigures(
         rule_matches=matches,
         unmet=unmet,
@@ -41,4 +50,6 @@ def census(ledger: Ledger, rules: Iterable[str], contested: int) -> NodeFigures:
         containers=containers,
         held_back=sorted(set(held_back)),
         isolated_cpus=len(ledger.isolated.cpus),
+        pools=pools,
+        starting_up=starting_up,
     )

@@ -166,7 +166,8 @@ class Engine:
         """A copy, which a thread may read."""
         state, config, node = self.configuration, self._grouping.config, None
         if self.context and config:
-            node = census(self.context.ledger, (rule.name for rule in config.rules), self.context.drift.contested)
+            parts, rules = self.context, (rule.name for rule in config.rules)
+            node = census(parts.ledger, rules, parts.drift.contested, parts.elastic.cpus)
             self._counts.preemptions = self.context.ledger.grants.preemptions
         mode = config.mode if config else ""
         ready, tasks, counts = not self.unready, len(asyncio.all_tasks()), deepcopy(self._counts)
@@ -284,7 +285,7 @@ class Engine:
 
     async def _wire(self, config: Config, node: Node) -> Wiring:
         saved = await asyncio.to_thread(self._store.load)
-        ledger = Ledger(node, config.limits, policy_of(config), guard)
+        ledger = Ledger(node, config.limits, policy_of(config), guard, time.time)
         ledger.subscribe(GrantsChanged, lambda _: self._mark_record())
         for change in (GrantsChanged, LedgerOpened):
             ledger.subscribe(change, lambda _: self._review_node())
@@ -329,4 +330,6 @@ class Engine:
             pools=dict(grants.supply.pools) if grants else {},
             rules=config.rule_records if config else (),
             node_group=config.group if config else "",
+            fenced=frozenset(grants.supply.fenced if grants else ()),
+            elastic=frozenset(grants.supply.elastic if grants else ()),
         )

@@ -10,7 +10,7 @@ from runtimehook.model.errors import Refused
 from runtimehook.model.figures import Counts
 from runtimehook.model.settings import Setting, Settings, annotation_name, show
 from runtimehook.model.workload import Notice, Pod, State
-from runtimehook.plan._changes import CameLate, ResizeRefused, TargetChanged
+from runtimehook.plan._changes import CameLate, ResizeRefused, StartupEnded, TargetChanged
 from runtimehook.plan.draft import Plan
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
@@ -19,6 +19,9 @@ log = logging.getLogger(__name__)
 _QUEUE = 100
 _REMEMBERED = 2000
 _REPEAT_AFTER = 1800
+# A node full of batch jobs has many of these, and they must not use up the allowance for warnings.
+_ROUTINE = ("RunsInPool", "PoolAtMinimum", "StartupQuota", "StartupQuotaEnded")
+_PODS_TOLD = 10  # of a pool's
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +47,11 @@ def _fields(slot: Slot, plan: Plan) -> dict[str, object]:
     return fields
 
 
+def _only_startup_ended(slot: Slot, plan: Plan) -> bool:
+    """That has an Event of its own."""
+    return not plan.has_startup_quota and bool(slot.told_values and Setting.STARTUP_CPU_QUOTA in slot.told_values[1])
+
+
 class Notices:
     def __init__(self, ledger: Ledger, counts: Counts, api: Api | None) -> None:
         self._ledger, self._counts, self._api = ledger, counts, api
@@ -51,12 +59,13 @@ class Notices:
         self._queue: deque[Notice] = deque(maxlen=_QUEUE)
         # For a pod's UID, its bucket; for a message, when it may be said again.
         self._times: OrderedDict[object, float] = OrderedDict()
-        self._node_bucket = 0.0
+        self._node_buckets = {False: 0.0, True: 0.0}  # by whether the reason is routine
         self.workers: Workers[None] = Workers("events", self._send)
         self.reporting: Workers[None] = Workers("decisions", self._report, lazy=True)
         ledger.subscribe(TargetChanged, self._review)
         ledger.subscribe(CameLate, self._came_late)
         ledger.subscribe(ResizeRefused, self._resize_refused)
+        ledger.subscribe(StartupEnded, self._startup_ended)
 
     def decided(self, slot: Slot) -> None:
         self._decisions.append((slot, slot.settings, self._ledger.plan(slot)))
@@ -66,6 +75,21 @@ class Notices:
         self._counts.settings.update((key, "refused", cause) for key, cause in refusal.causes.items())
         log.warning("create refused", {"pod": str(pod), "container": container, "reason": refusal})
         self.post(pod, container, "SettingRefused", str(refusal))
+
+    def pool_at_least(self, pool: str, members: list[Slot]) -> None:
+        for slot in members[:_PODS_TOLD]:
+            self.post(
+                slot.sandbox.pod,
+                slot.name,
+                "PoolAtMinimum",
+                f"other load has taken the pool {pool} down to its min",
+                False,
+            )
+
+    def _startup_ended(self, change: StartupEnded) -> None:
+        slot = change.slot
+        log.info("start-up quota ended", slot.log_fields())
+        self.post(slot.sandbox.pod, slot.name, "StartupQuotaEnded", "is back at its usual CPU quota", False)
 
     def _came_late(self, change: CameLate) -> None:
         slot = change.slot
@@ -101,7 +125,7 @@ class Notices:
                 self.post(pod, slot.name, "ExclusiveCPUsGranted", f"runs alone on CPU {grant}", False)
             elif before - grant:
                 self.post(pod, slot.name, "ExclusiveCPUsTaken", f"has lost CPU {before - grant}, and runs shared")
-        elif news and not slot.run.late and plan.summary():
+        elif news and not slot.run.late and plan.summary() and not _only_startup_ended(slot, plan):
             self.post(pod, slot.name, "SettingsChanged", f"now gets {plan.summary()}", False)
         for setting in sorted(refusals.keys() - slot.told_refusals):
             self.post(pod, slot.name, "SettingRefused", f"{annotation_name(setting)}: {refusals[setting]}")
@@ -114,10 +138,13 @@ class Notices:
         # CPUs that come and go are news each time.
         if self._times.get((pod.uid, message), 0) > now and not reason.startswith("Exclusive"):
             return
-        own, node = _PER_POD.take(self._times.get(pod.uid, 0), now), _PER_NODE.take(self._node_bucket, now)
+        own, node = (
+            _PER_POD.take(self._times.get(pod.uid, 0), now),
+            _PER_NODE.take(self._node_buckets[reason in _ROUTINE], now),
+        )
         if own is None or node is None:
             return
-        self._node_bucket = node
+        self._node_buckets[reason in _ROUTINE] = node
         for key, time in ((pod.uid, own), ((pod.uid, message), now + _REPEAT_AFTER)):
             self._times[key] = time
             self._times.move_to_end(key)
@@ -132,6 +159,13 @@ class Notices:
             for warning in settings.warnings:
                 log.warning("annotation not used", {**slot.log_fields(), "reason": warning})
                 self.post(slot.sandbox.pod, slot.name, "AnnotationNotUsed", warning)
+            if plan.elastic or plan.pool in self._ledger.limits.fenced:
+                text = f"runs in {plan.pool}, {plan.outcomes[Setting.CPUSET].reason}"
+                self.post(slot.sandbox.pod, slot.name, "RunsInPool", text, False)
+            if plan.has_startup_quota:
+                asked = plan.outcomes[Setting.STARTUP_CPU_QUOTA]
+                text = f"has a CPU quota of {asked.asked} {asked.reason}"
+                self.post(slot.sandbox.pod, slot.name, "StartupQuota", text, False)
             for setting, outcome in plan.outcomes.items():
                 self._counts.settings[setting, outcome.state, outcome.cause] += 1
             if plan.outcomes:

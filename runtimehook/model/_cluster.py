@@ -46,6 +46,7 @@ class ApiPod(Struct, frozen=True):
     ended: bool = False
     gated: bool = False  # our condition is one of its readiness gates
     condition: Condition | None = None
+    ready: frozenset[str] = frozenset()  # container ids
 
 
 class ApiNode(Struct, frozen=True):

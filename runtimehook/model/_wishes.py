@@ -1,5 +1,6 @@
 """What a rule or an annotation can ask of a setting, and how each kind of value is written."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
@@ -58,7 +59,8 @@ class Throttle:
     share: Percent
 
 
-# A number is millicores for the quota, microseconds for the period, bytes for memory, and 0 or 1 for a switch.
+# A number is millicores for a quota, microseconds for the period, seconds for a duration, bytes for memory, and 0 or 1
+# for a switch.
 Wish = CpuSet | Keyword | Pool | Bound | PodCpus | Throttle | Percent | int
 
 
@@ -124,6 +126,15 @@ def period(text: str) -> Wish:
     if 1000 <= (microseconds := parse_microseconds(text)) <= 1_000_000:
         return microseconds
     raise InvalidValue(f"{quote(text)} is outside 1ms to 1s")
+
+
+def duration(text: str) -> Wish:
+    match = re.fullmatch(r"(?:([0-9]{1,4}(?:\.[0-9]{1,3})?) ?m)? ?(?:([0-9]{1,6}(?:\.[0-9]{1,3})?) ?s)?", text)
+    if not text or not match:
+        raise InvalidValue(f"{quote(text)} is not a duration from 1s to 30m, such as 90s or 1m30s")
+    if 1 <= (seconds := round(float(match[1] or 0) * 60 + float(match[2] or 0))) <= 1800:
+        return seconds
+    raise InvalidValue(f"{quote(text)} is outside 1s to 30m")
 
 
 def memory(text: str, least: int = 4096) -> Wish:

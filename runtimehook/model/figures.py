@@ -29,6 +29,7 @@ class Counts:
     drift: Counter[str] = field(default_factory=Counter)  # by kind of cgroup
     late: int = 0
     preemptions: int = 0
+    pool_resizes: Counter[tuple[str, str]] = field(default_factory=Counter)  # by pool and direction
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,15 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
+class PoolFigures:
+    name: str
+    kind: str
+    cpus: int
+    most_cpus: int
+    members: int
+
+
+@dataclass(frozen=True, slots=True)
 class NodeFigures:
     rule_matches: Mapping[str, int]
     unmet: Mapping[str, int]  # containers, by setting
@@ -70,6 +80,8 @@ class NodeFigures:
     containers: Sequence[Measured]
     isolated_cpus: int = 0
     held_back: Sequence[tuple[str, str, str]] = ()  # namespace, pod and container
+    pools: Sequence[PoolFigures] = ()
+    starting_up: int = 0
 
 
 @dataclass(frozen=True, slots=True)

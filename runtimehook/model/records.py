@@ -54,6 +54,9 @@ class ContainerRecord(_Stored, frozen=True):
     # kubelet's values at the first create of this name in the sandbox, before any resize.
     first: Resources | None = None
     held_back: str = ""
+    elastic: bool = False  # the kernel may hold any part of the wanted cpuset
+    starting_up: bool = False
+    started_at: float = 0  # only while it is starting up
 
 
 class PodRecord(_Stored, frozen=True):
@@ -126,6 +129,8 @@ class DaemonRecord(_Stored, frozen=True):
     pools: dict[str, CpuSet] = {}
     rules: tuple[RuleRecord, ...] = ()
     node_group: str = ""
+    fenced: frozenset[str] = frozenset()
+    elastic: frozenset[str] = frozenset()  # for these, `pools` has the most that they may have
 
 
 class ConfigRecord(_Stored, frozen=True):

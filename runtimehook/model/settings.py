@@ -32,7 +32,7 @@ class Ceiling(Enum):
 class Row:
     """All that the daemon needs to parse, send, read back, give back and show one setting."""
 
-    file: str  # on cgroup v2; empty for a setting that only shapes the cpuset
+    file: str  # on cgroup v2; empty for a setting that only shapes another
     # What the kernel shows when nobody sets it. None marks a list of CPUs or NUMA nodes, which defaults to all.
     unset: int | None = None
     show: Callable[[int], str] = str
@@ -47,6 +47,7 @@ class Row:
     # For a file that holds a word: the words for the values 0, 1 and so on.
     words: tuple[str, ...] = ()
     values: str = ""  # for the config's reference and its JSON Schema
+    controller: str = ""  # where the file does not name it
 
 
 def _microseconds(value: int) -> str:
@@ -118,11 +119,18 @@ class Setting(StrEnum):
         words=("member", "root", "isolated", "invalid"), values="`pods`, `host` or `unbalanced`.",
     )
     WHOLE_CORES = "wholeCores", Row("", 0, _switch, wishes.switch, values="`true` rounds a grant up to whole cores.")
+    STARTUP_CPU_QUOTA = "startupCpuQuota", Row(
+        "", 0, str, wishes.quota, ceiling=Ceiling.CPU_LIMIT, controller="cpu",
+        values="As `cpuQuota`, in force from each start of the container.",
+    )
+    STARTUP_DURATION = "startupDuration", Row(
+        "", 0, str, wishes.duration, controller="cpu", values="`1s` to `30m`; the default is `60s`.",
+    )
     # fmt: on
 
     @cached_property
     def controller(self) -> str:
-        return self.row.file.partition(".")[0] or "cpuset"
+        return self.row.controller or self.row.file.partition(".")[0] or "cpuset"
 
 
 SETTINGS = tuple(Setting)
@@ -289,6 +297,12 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
 
 
 @dataclass(frozen=True, slots=True)
+class Elastic:
+    least: int  # CPUs
+    idle_buffer: Amount  # of the shared CPUs
+
+
+@dataclass(frozen=True, slots=True)
 class Limits:
     """The node-wide part of the config."""
 
@@ -299,3 +313,6 @@ class Limits:
     listed_cpus: CpuSet = EMPTY
     pools: Mapping[str, Amount] = field(default_factory=dict)
     repair_cgroup_parent: bool = False
+    # Some of `pools`, by name.
+    fenced: frozenset[str] = frozenset()
+    elastic: Mapping[str, Elastic] = field(default_factory=dict)

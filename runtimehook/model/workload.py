@@ -287,6 +287,7 @@ class SeenContainer(Struct, frozen=True):
     stamp: str = ""
     # The stamp is not in the create request. NRI put it in the spec, or else containerd copied it from the pod.
     stamp_in_spec_only: bool = False
+    started_at: float = 0  # seconds since 1970; 0 before its start
 
 
 class ListedContainer(Struct, frozen=True):

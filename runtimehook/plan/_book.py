@@ -61,8 +61,11 @@ def publishing(method: Callable[Concatenate[B, P], R]) -> Callable[Concatenate[B
 
 
 class Book:
-    def __init__(self, node: Node, limits: Limits, policy: Policy, guard: Guard = nullcontext) -> None:
-        self._guard = guard
+    def __init__(
+        self, node: Node, limits: Limits, policy: Policy, guard: Guard = nullcontext, clock: Callable[[], float] = float
+    ) -> None:
+        """`clock` gives seconds since 1970."""
+        self._guard, self._clock = guard, clock
         self.sandboxes: dict[str, Sandbox] = {}
         self.by_id: dict[str, Slot] = {}
         self.ancestors = Ancestors(complete=False)
@@ -225,7 +228,9 @@ class Book:
 
     def _draft(self, slot: Slot, settings: Settings, container: Container) -> Draft:
         sandbox, supply = slot.sandbox, self.grants.supply
-        return Draft(settings, sandbox.pod, container, self.node, sandbox.placement, supply, repaired=sandbox.repaired)
+        draft = Draft(settings, sandbox.pod, container, self.node, sandbox.placement, supply, repaired=sandbox.repaired)
+        draft.starting_up = slot.run.starting_up
+        return draft
 
     def _try(self, slot: Slot, settings: Settings, container: Container, inherited: CpuSet = EMPTY) -> Plan:
         """The plan that a container would get. Changes nothing."""
@@ -357,7 +362,7 @@ class Book:
         # An ephemeral container runs on its pod's CPUs only while they are not isolated.
         if self._supply.granted:
             affected.update(members({slot.sandbox for slot in affected if slot in self.grants.held}))
-        if self.grants.supply != self._supply:
+        if self.grants.supply is not self._supply and self.grants.supply != self._supply:
             # Only cpusets follow the shared pool, and no ancestor depends on those.
             self._supply = self.grants.supply
             affected.update(slot for slot in self.slots() if slot.run.state.live and not self.grants.met(slot))

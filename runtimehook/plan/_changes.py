@@ -68,6 +68,12 @@ class CameLate(Struct):
     slot: Slot
 
 
+class StartupEnded(Struct):
+    """The container is to go from its start-up quota to its usual one."""
+
+    slot: Slot
+
+
 class Heard(Struct):
     """The ledger has news of these sandbox ids, container ids and (sandbox id, container name) pairs."""
 
@@ -86,5 +92,6 @@ Change = (
     | Resized
     | ResizeRefused
     | CameLate
+    | StartupEnded
     | Heard
 )

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.records import AncestorRecord, ContainerRecord
+from runtimehook.model.settings import Setting
 from runtimehook.model.workload import SeenContainer, State
 from runtimehook.plan._book import holder_of, members, publishing
 from runtimehook.plan._changes import LedgerOpened
@@ -68,6 +69,7 @@ class Recovery(Tracking):
         # Those who hold a share of the budget claim first, so that a restart moves nothing.
         for slot in sorted(memories, key=lambda slot: not memories[slot].spec.memory_min):
             affected |= self._claim(slot)
+            slot.run.starting_up &= Setting.STARTUP_CPU_QUOTA in slot.settings.asks and self.startup_left(slot) > 0
             # If a resize was pending, the spec shows whether the old CPUs or the new ones are in use.
             self.grants.abort(holder_of(slot, slot.settings), memories[slot].spec.cpuset or EMPTY)
         grants = {
@@ -96,7 +98,7 @@ class Recovery(Tracking):
         hidden = seen.requested.unified.keys() - run.container.resources.unified.keys()
         if hidden and seen.stamp_in_spec_only:
             return False  # kubelet sent values that NRI did not show us
-        run.described = True
+        run.described, run.started_at = True, seen.started_at or run.started_at
         if slot.first is None:
             slot.first = Recollection(slot.sandbox.pod, seen, None, records_lost=False).first
             self._overdraw(slot.sandbox)

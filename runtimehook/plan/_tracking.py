@@ -12,6 +12,7 @@ from runtimehook.plan._account import outgrows
 from runtimehook.plan._book import Book, holder_of, publishing
 from runtimehook.plan._changes import CameLate, PhaseChanged, Resized, ResizeRefused
 from runtimehook.plan._updates import TRANSITIONS, Phase, Step, advance
+from runtimehook.plan.bandwidth import startup_seconds
 from runtimehook.plan.slots import Run, Sandbox, Slot
 
 
@@ -200,6 +201,11 @@ class Tracking(Book):
         """The kernel no longer shows the container's target."""
         self.note_problems(slot, problems)
         self.dirty_slots.add(slot)
+
+    def startup_left(self, slot: Slot) -> float:
+        """Seconds until its start-up quota ends, if it is running. A clock that has been set back adds none."""
+        seconds, started = startup_seconds(slot.settings), slot.run.started_at
+        return min(started + seconds - self._clock(), seconds) if started else seconds
 
     @publishing
     def note_late(self, slot: Slot) -> None:

@@ -2,15 +2,43 @@
 
 from runtimehook.model._wishes import PodCpus
 from runtimehook.model.quantity import UNLIMITED, Percent
-from runtimehook.model.settings import Cause, Setting
+from runtimehook.model.settings import Cause, Setting, Settings
 from runtimehook.model.workload import MIN_QUOTA, quota_for
 from runtimehook.plan.draft import Draft
+
+_STARTUP_SECONDS = 60
 
 
 def _has_smaller_limit(draft: Draft) -> bool:
     """A container that shares its pod's grant keeps a limit of its own that is less than the whole."""
     ask = draft.settings.asks[Setting.CPUSET]
     return isinstance(ask.wish, PodCpus) and draft.container.resources.cpu_limit < ask.wish.count * 1000
+
+
+def startup_seconds(settings: Settings) -> int:
+    ask = settings.asks.get(Setting.STARTUP_DURATION)
+    return ask.wish if ask and isinstance(ask.wish, int) else _STARTUP_SECONDS
+
+
+def _give_startup(draft: Draft, usual: int) -> int:
+    """Returns the quota in force. A start-up quota never slows a container down."""
+    setting, millicores = Setting.STARTUP_CPU_QUOTA, draft.wish(Setting.STARTUP_CPU_QUOTA)
+    quota, why = usual, "there is no start-up quota"
+    if isinstance(millicores, int):
+        asked = UNLIMITED if millicores == UNLIMITED else quota_for(millicores, draft.container.resources.period)
+        if asked > usual and draft.starting_up:
+            quota, why = asked, ""
+            draft.give(setting, quota, f"for up to {startup_seconds(draft.settings)}s from each start")
+            draft.imply(Setting.CPU_QUOTA, quota, str(setting))
+        else:
+            why = "its start-up is over" if asked > usual else "its usual quota is no lower"
+            draft.skip(setting, why)
+    if isinstance(seconds := draft.wish(Setting.STARTUP_DURATION), int):
+        if why:
+            draft.skip(Setting.STARTUP_DURATION, why)
+        else:
+            draft.give(Setting.STARTUP_DURATION, seconds)
+    return quota
 
 
 def give_bandwidth(draft: Draft) -> None:
@@ -26,6 +54,8 @@ def give_bandwidth(draft: Draft) -> None:
         # Its CPUs are its limit. A quota of the same size would still throttle it now and then.
         quota = UNLIMITED
         draft.imply(Setting.CPU_QUOTA, quota, "exclusive CPUs" if draft.grant else "the scheduler's cpuset")
+    if Setting.STARTUP_CPU_QUOTA in draft.settings.asks or Setting.STARTUP_DURATION in draft.settings.asks:
+        quota = _give_startup(draft, quota)
 
     period = draft.wish(Setting.CPU_PERIOD)
     if isinstance(period, int):

@@ -2,12 +2,17 @@
 
 import math
 
+from msgspec.structs import replace
+
 from runtimehook.model.quantity import UNLIMITED, ceil_div
 from runtimehook.model.settings import Setting, Values, show
 from runtimehook.model.workload import DEFAULT_PERIOD
 
 
-def differences(target: Values, kernel: Values) -> dict[Setting, str]:
+def differences(target: Values, kernel: Values, elastic: bool = False) -> dict[Setting, str]:
+    """A member of an `elastic` pool may have any part of its cpuset."""
+    if elastic and target.cpuset and kernel.cpuset and kernel.cpuset <= target.cpuset:
+        kernel = replace(kernel, cpuset=target.cpuset)
     if kernel | target == kernel:
         return {}
     return {

@@ -94,10 +94,10 @@ def confinement(draft: Draft) -> CpuSet:
 
 
 def give_cpus(draft: Draft) -> None:
-    wish, granted = draft.wish(Setting.CPUSET), draft.supply.granted
+    wish, closed = draft.wish(Setting.CPUSET), draft.supply.closed | draft.supply.granted
     usable = usable_cpus(draft.node, draft.placement)
     # The parent's CPUs can all be taken only if they were granted before the pod came.
-    shared = usable - granted - draft.node.topology.isolated or usable - granted or usable
+    shared = usable - closed - draft.node.topology.isolated or usable - closed or usable
     if isinstance(wish, CpuSet):
         _give_list(draft, wish, usable)
     elif isinstance(wish, Pool):
@@ -111,7 +111,7 @@ def give_cpus(draft: Draft) -> None:
         _give_grant(draft)
     elif wish is Keyword.SHARED:
         draft.give(Setting.CPUSET, shared)
-    if Setting.CPUSET in draft.values or not granted or draft.obstacle(Setting.CPUSET):
+    if Setting.CPUSET in draft.values or not closed or draft.obstacle(Setting.CPUSET):
         return
     if draft.pod_cpus:
         draft.outcomes.pop(Setting.CPUSET, None)
@@ -161,24 +161,36 @@ def _give_pool(draft: Draft, name: str, usable: CpuSet) -> None:
     if pool is None:
         draft.refuse(Setting.CPUSET, no_such_pool(name, draft.supply.pools), Cause.INVALID)
     elif pool & usable:
-        draft.give(Setting.CPUSET, pool & usable)
+        draft.pool, draft.elastic = name, name in draft.supply.elastic
+        note = "a fenced pool: no other container runs there" if name in draft.supply.fenced else ""
+        if draft.elastic:
+            note = f"an elastic pool: under load it shrinks as far as CPU {draft.supply.elastic[name][0]}"
+        draft.give(Setting.CPUSET, pool & usable, note)
+    elif not pool:
+        draft.refuse(
+            Setting.CPUSET, "the fenced pool has no CPU: the others are reserved, listed or kept by minSharedCPUs"
+        )
     else:
         draft.refuse(Setting.CPUSET, f"the pool has CPU {pool}, and the parent cgroup allows only CPU {usable}")
 
 
 def _give_list(draft: Draft, listed: CpuSet, usable: CpuSet, remark: str = "") -> None:
     topology, granted = draft.node.topology, draft.supply.granted
-    online = listed & topology.online
-    lost = ((listed - online, "offline"), (listed & granted, "granted to another container"))
+    online, fenced = listed & topology.online, draft.supply.closed - granted
+    lost = (
+        (listed - online, "offline"),
+        (listed & granted, "granted to another container"),
+        (listed & fenced, "in a fenced pool"),
+    )
     note = "; ".join(f"CPU {cpus} is {why}" for cpus, why in lost if cpus)
     if missing := listed - topology.present:
         draft.refuse(Setting.CPUSET, f"this node has no CPU {missing}; it has {topology.present}")
-    elif not online - granted:
+    elif not online - granted - fenced:
         draft.refuse(Setting.CPUSET, note)
     elif not online <= usable:
         draft.refuse(Setting.CPUSET, f"the parent cgroup allows only CPU {usable}")
     else:
-        draft.give(Setting.CPUSET, online - granted, note or remark)
+        draft.give(Setting.CPUSET, online - granted - fenced, note or remark)
 
 
 def give_mems(draft: Draft) -> None:

@@ -17,6 +17,14 @@ NOT_ENFORCEABLE = "not enforceable on the host: this runtime gives the container
 class Plan:
     values: Values = NOTHING
     outcomes: Mapping[Setting, Outcome] = field(default_factory=dict)
+    pool: str = ""
+    # The cpuset is the most that it may have. The pool's controller narrows it in the kernel alone.
+    elastic: bool = False
+
+    @property
+    def has_startup_quota(self) -> bool:
+        outcome = self.outcomes.get(Setting.STARTUP_CPU_QUOTA)
+        return outcome is not None and outcome.state == "given"
 
     def refusals(self) -> dict[Setting, str]:
         return {key: outcome.reason for key, outcome in self.outcomes.items() if outcome.state == "refused"}
@@ -26,7 +34,7 @@ class Plan:
         words = []
         for key, one in sorted(self.outcomes.items()):
             if one.state == "given" and one.asked:
-                as_asked = one.asked.lower() == "shared" or not key.row.file
+                as_asked = one.asked.lower() == "shared" or not key.row.file or (self.elastic and key is Setting.CPUSET)
                 words.append(f"{key} {one.asked if as_asked else show(key, self.values.get(key))}")
         return ", ".join(words)
 
@@ -49,6 +57,9 @@ class Draft:
     # Its pod's exclusive CPUs, where the pod pays for no others that it could run on.
     pod_cpus: CpuSet = EMPTY
     repaired: bool = False  # see Sandbox
+    starting_up: bool = False  # see Run
+    pool: str = ""
+    elastic: bool = False
 
     @property
     def memory_limit(self) -> int:
@@ -119,4 +130,4 @@ class Draft:
                 self.give(setting, wish)
 
     def plan(self) -> Plan:
-        return Plan(Values.of(self.values), self.outcomes)
+        return Plan(Values.of(self.values), self.outcomes, self.pool, self.elastic)

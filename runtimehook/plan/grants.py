@@ -3,7 +3,7 @@
 After every `settle`:
 - grants are disjoint, and each has as many CPUs as its claim, or else keeps what it had and waits for the rest;
 - between `begin` and `commit` or `abort`, nobody else gets a CPU that the holder has had since `begin`;
-- none has a CPU that is offline, reserved, in a pool or in a rule's list;
+- none has a CPU that is offline, reserved, in a pool that is not elastic, or in a rule's list;
 - they leave `minSharedCPUs` to the shared pool, and none took the last CPU of a container that is confined to a list;
 - no running container waits whose claim could be met.
 """
@@ -16,7 +16,7 @@ from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.node import Node
 from runtimehook.model.settings import Limits
 from runtimehook.plan.allocator import Allocator
-from runtimehook.plan.pools import place_pools
+from runtimehook.plan.pools import elastic_steps, place_fixed_pools
 from runtimehook.plan.preemption import Candidate, choose_victims
 
 K = TypeVar("K", bound=Hashable)
@@ -53,7 +53,10 @@ class Supply:
     """What every container's cpuset depends on."""
 
     granted: CpuSet = EMPTY
-    pools: Mapping[str, CpuSet] = field(default_factory=dict)
+    pools: Mapping[str, CpuSet] = field(default_factory=dict)  # for an elastic one, the most that it may have
+    fenced: Mapping[str, CpuSet] = field(default_factory=dict)
+    elastic: Mapping[str, tuple[CpuSet, ...]] = field(default_factory=dict)  # see elastic_steps
+    closed: CpuSet = EMPTY  # to the shared pool: the grants and the fenced pools
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +87,8 @@ class Grants(Generic[K]):
         self._granted = EMPTY  # held or kept
         self._withheld = EMPTY
         self._pools: dict[str, CpuSet] = {}
+        self._fenced, self._limits = EMPTY, Limits()
+        self._supply: Supply | None = Supply()
         self._moved: set[K] = set()
         self._layout: object = None
         # Until the runtime has been listed, any CPU may be some running container's.
@@ -92,7 +97,16 @@ class Grants(Generic[K]):
 
     @property
     def supply(self) -> Supply:
-        return Supply(self._granted | self._withheld, self._pools)
+        granted, limits = self._granted | self._withheld, self._limits
+        if self._supply is None or self._supply.granted != granted:
+            closed = granted | self._fenced
+            elastic = {
+                name: elastic_steps(self._topology, closed, self.reserved, one.least, limits.pools[name])
+                for name, one in limits.elastic.items()
+            }
+            pools = self._pools | {name: steps[-1] for name, steps in elastic.items()}
+            self._supply = Supply(granted, pools, {name: pools[name] for name in limits.fenced}, elastic, closed)
+        return self._supply
 
     @property
     def is_open(self) -> bool:
@@ -100,7 +114,15 @@ class Grants(Generic[K]):
 
     def configure(self, node: Node, limits: Limits) -> None:
         self._topology, self._limits, self.reserved = node.topology, limits, reserved_cpus(node, limits)
-        layout = (node.topology, self.reserved, limits.listed_cpus, limits.pools, limits.min_shared_cpus)
+        layout = (
+            node.topology,
+            self.reserved,
+            limits.listed_cpus,
+            limits.pools,
+            limits.min_shared_cpus,
+            limits.fenced,
+            limits.elastic,
+        )
         if layout != self._layout:
             self._layout, self._allocator = layout, Allocator(node.topology)
             self._reseat(dict(self.held))
@@ -320,7 +342,8 @@ class Grants(Generic[K]):
             self._hold(key, EMPTY)
         spoken_for = self.reserved | self._limits.listed_cpus
         taken = CpuSet.union(seats.values()) | self._granted
-        self._pools = place_pools(self._limits.pools, self._topology, spoken_for, taken)
+        self._pools = place_fixed_pools(self._limits, self._topology, spoken_for, taken)
+        self._fenced, self._supply = CpuSet.union(self._pools[name] for name in self._limits.fenced), None
         self._grantable = self._topology.online - spoken_for - CpuSet.union(self._pools.values())
         self._granted &= self._grantable
         self._pending = {key: _Pending(one.first, one.kept & self._grantable) for key, one in self._pending.items()}
@@ -340,11 +363,13 @@ class Grants(Generic[K]):
 
     def _spare(self, granted: CpuSet) -> int:
         """How many more CPUs the shared pool can lose."""
-        return max(0, len(self._topology.balanced - granted) - self._limits.min_shared_cpus)
+        return max(0, len(self._topology.balanced - granted - self._fenced) - self._limits.min_shared_cpus)
 
     def _emptied(self, granted: CpuSet, taken: CpuSet) -> Iterable[CpuSet]:
         """What is left of each list of which nothing would be left."""
-        return [left for listed in set(self._lists.values()) if (left := listed - granted) and left <= taken]
+        return [
+            left for listed in set(self._lists.values()) if (left := listed - granted - self._fenced) and left <= taken
+        ]
 
     def _free(self, claim: Claim, granted: CpuSet) -> CpuSet:
         """The CPUs that a claim can take, even all at once, without emptying a list."""

@@ -18,7 +18,7 @@ from runtimehook.model.workload import PLAIN_PATH, Container, Pod, Resources, St
 from runtimehook.plan._book import Guard as Guard
 from runtimehook.plan._book import Policy as Policy
 from runtimehook.plan._book import holder_of, members, publishing
-from runtimehook.plan._changes import PhaseChanged, SandboxSeen
+from runtimehook.plan._changes import PhaseChanged, SandboxSeen, StartupEnded
 from runtimehook.plan._recovery import Recovery
 from runtimehook.plan._updates import Phase, Progress, Step
 from runtimehook.plan.cpuset import asks_for_grant, claim_of
@@ -175,7 +175,7 @@ class Ledger(Recovery):
             self.grants.begin(slot)  # the create may fail, and then the earlier run keeps its CPUs
         self._begin(slot, Run(container, State.CREATING))
         slot.run.progress, slot.run.described, slot.waiting_resize = Progress(Phase.CREATING), described, ""
-        slot.first = slot.first or container.resources
+        slot.first, slot.run.starting_up = slot.first or container.resources, Setting.STARTUP_CPU_QUOTA in settings.asks
         affected = self._claim_all([slot]) if sandbox.overdrawn else self._claim(slot, settings)
         if self.grants.claims(holder := holder_of(slot, settings)):
             self.grants.serve(holder, inherited)
@@ -221,6 +221,7 @@ class Ledger(Recovery):
         if state is State.STARTING:
             self._step(slot, Step.START_BEGAN)
         elif state is State.RUNNING:
+            run.started_at = run.started_at or self._clock()
             self._step(slot, Step.START_ENDED)
         elif not state.live:
             before = run.progress.before_update
@@ -237,6 +238,15 @@ class Ledger(Recovery):
         # systemd names a container's cgroup a scope, so a bare id in a pod's slice is a repair whose record is lost.
         if cgroup and (cgroup.of("cpu") or "").endswith(f".slice/{slot.run.id}"):
             slot.sandbox.repaired = True
+
+    @publishing
+    def end_startup(self, slot: Slot) -> None:
+        """Its time is up, or it has become ready."""
+        if slot.run.starting_up and slot.run.state.live:
+            if self.plan(slot).has_startup_quota:
+                self._others.append(StartupEnded(slot))
+            slot.run.starting_up = False
+            self._review([slot])
 
     @publishing
     def finish(self, slot: Slot) -> None:

@@ -1,15 +1,23 @@
 """Where the named pools lie."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from dataclasses import replace
+from itertools import accumulate
+from operator import or_
 
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.node import Topology
 from runtimehook.model.quantity import Amount, amount_of
+from runtimehook.model.settings import Limits
 from runtimehook.plan.allocator import Allocator
 
 
 def pool_size(size: Amount, topology: Topology) -> int:
     return max(1, min(amount_of(size, len(topology.online)), len(topology.balanced)))
+
+
+def pool_kind(name: str, fenced: Container[str], elastic: Container[str]) -> str:
+    return "fenced" if name in fenced else "elastic" if name in elastic else "open"
 
 
 def place_pools(
@@ -35,3 +43,36 @@ def place_pools(
     pools = place(free)
     in_the_way = CpuSet.union(pools.values()) & granted != EMPTY
     return place(free - granted) if in_the_way and sum(counts.values()) <= len(free - granted) else pools
+
+
+def place_fixed_pools(limits: Limits, topology: Topology, spoken_for: CpuSet, granted: CpuSet) -> dict[str, CpuSet]:
+    """A fenced pool overlaps nothing and leaves the shared pool its least, so it can be smaller than was asked."""
+    free, sizes = topology.balanced - spoken_for, {}
+    room = min(len(free), len(topology.balanced) - limits.min_shared_cpus)
+    for name in sorted(limits.fenced):
+        if size := min(pool_size(limits.pools[name], topology), max(room, 0)):
+            sizes[name], room = size, room - size
+    fenced = dict.fromkeys(limits.fenced, EMPTY) | place_pools(sizes, topology, spoken_for, granted)
+    others = {name: size for name, size in limits.pools.items() if name not in fenced and name not in limits.elastic}
+    # The other pools treat those CPUs as they do isolated ones: they never overlap them.
+    rest = replace(topology, isolated=topology.isolated | CpuSet.union(fenced.values()))
+    return fenced | place_pools(others, rest, spoken_for, granted)
+
+
+def elastic_steps(topology: Topology, closed: CpuSet, reserved: CpuSet, least: int, size: Amount) -> tuple[CpuSet, ...]:
+    """The sets that an elastic pool moves between, each a core larger than the last.
+
+    They begin at the far end from where grants do. A core that has a reserved or granted thread is the last resort.
+    """
+    shared = topology.balanced - closed or topology.balanced
+    cores = sorted(
+        topology.cores, key=lambda core: (core.efficient, core.node, core.cache, min(core.cpus)), reverse=True
+    )
+    own = [core.cpus for core in cores if core.cpus <= shared - reserved]
+    others = sorted(
+        (core.cpus & shared for core in cores if core.cpus not in own), key=lambda cpus: len(cpus & reserved)
+    )
+    sets = list(accumulate(filter(None, (*own, *others)), or_))
+    first = next((index for index, cpus in enumerate(sets) if len(cpus) >= least), len(sets) - 1)
+    most = pool_size(size, topology)
+    return (*sets[first : first + 1], *(cpus for cpus in sets[first + 1 : len(own)] if len(cpus) <= most))

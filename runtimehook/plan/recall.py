@@ -36,6 +36,10 @@ class Recollection:
         pinned = bool(created.cpuset_cpus or (record and record.container.pinned))
         self.run = Run(Container(seen.name, original, seen.id, pinned, request), seen.state)
         self.run.described = True
+        self.run.started_at = seen.started_at or (record.started_at if record else 0)
+        self.run.starting_up = (
+            record.starting_up if record else bool(seen.started_at) or seen.state is not State.RUNNING
+        )
         self.first: Resources | None = (record.first if record else None) or (stamp.first if stamp else None) or created
         self.moved_on = False  # kubelet's values are not what they were thought to be
         self._granted = record.grant if record else stamp.grant if stamp else EMPTY

@@ -34,4 +34,7 @@ def container_record(ledger: Ledger, slot: Slot) -> ContainerRecord:
         waiting_resize=slot.waiting_resize,
         first=slot.first if slot.first != run.container.resources else None,
         held_back=slot.held_back,
+        elastic=plan.elastic,
+        starting_up=run.starting_up,
+        started_at=run.started_at if run.starting_up else 0,
     )

@@ -33,6 +33,9 @@ class Run:
     described: bool
     # The target that the kernel last showed.
     verified: Values | None
+    # Its start-up quota has not ended; and when it started, in seconds since 1970, or 0 before that.
+    starting_up: bool
+    started_at: float
 
     def __init__(
         self,
@@ -54,6 +57,7 @@ class Run:
         self.container, self.state, self.sent, self.changed = container, state, sent, changed
         self.cgroup, self.problems, self.late, self.moved = cgroup, problems or {}, late, moved or []
         self.described, self.verified = False, None
+        self.starting_up, self.started_at = False, 0
         self.progress = Progress(
             stale=stale,
             before_update=before_update,

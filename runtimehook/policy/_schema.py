@@ -54,7 +54,17 @@ ALLOWANCE = {
     "beyondRequest": _key("Lets annotations ask for more than the pod pays for.", "boolean", False),
     "settings": _some("The settings that annotations may ask for. The default is all."),
 }
-POOL = {"size": _key("A number of CPUs, or a percentage of the node's.", _SCALAR)}
+ELASTIC = {
+    "min": _key("It keeps this many CPUs under any load, rounded up to whole cores.", "integer", 1, minimum=1),
+    "idleBuffer": _key("What stays idle for the others: CPUs, or a percentage of the shared ones.", _SCALAR, "20%"),
+}
+POOL = {
+    "size": _key(
+        "A number of CPUs, or a percentage of the node's. For an elastic pool, the most that it has.", _SCALAR
+    ),
+    "fenced": _key("No other container runs on its CPUs.", "boolean", False),
+    "elastic": _object("It takes the shared CPUs that the others leave idle. `{}` has the defaults.", ELASTIC),
+}
 CLUSTER = {
     "watchPods": _key(
         "Watch this node's pods, for requests, priority classes and edited annotations.", "boolean", False

@@ -15,13 +15,14 @@ from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.errors import InvalidValue, no_such_pool, quote
 from runtimehook.model.quantity import Amount, Percent, parse_memory, parse_percent
 from runtimehook.model.records import RuleRecord
-from runtimehook.model.settings import PROTECTIONS, Ask, Limits, Pool, Setting
+from runtimehook.model.settings import PROTECTIONS, Ask, Elastic, Limits, Pool, Setting
 from runtimehook.model.workload import Pod, Qos
 from runtimehook.policy import _schema as keys
 from runtimehook.policy import document, vocabulary
 from runtimehook.policy.document import DocumentError, Entry
 
 T = TypeVar("T")
+_IDLE_BUFFER: Amount = Percent(Fraction(20))
 _DEFAULT_LIMITS = Limits(memory_min_budget=Percent(Fraction(80)))
 
 
@@ -217,6 +218,8 @@ def _config(top: dict[str, Entry], base: Config) -> Config:
         listed_cpus=CpuSet.union(wish for wish in listed if isinstance(wish, CpuSet)),
         pools=pools,
         repair_cgroup_parent=_get(top, "repairCgroupParent", flag, False),
+        fenced=frozenset(name for name in pools if _get(top["pools"].at(name).fields(), "fenced", flag, False)),
+        elastic={name: one for name, size in pools.items() if (one := _elastic(top["pools"].at(name), size))},
     )
     switches = Cluster(*(_get(cluster, key, flag, False) for key in keys.CLUSTER))
     config = Config(limits, rules=rules, koordinator=_get(top, "koordinator", flag, False), cluster=switches)
@@ -295,6 +298,24 @@ def _pools(entry: Entry) -> dict[str, Amount]:
             raise pool.error("has no size; write one such as {size: 25%} or {size: 4}")
         sizes[name] = size
     return sizes
+
+
+def _elastic(pool: Entry, size: Amount) -> Elastic | None:
+    if (entry := pool.fields().get("elastic")) is None:
+        return None
+    if entry.value is None:
+        raise entry.error("has no value; write {} for the defaults, or remove the key")
+    if _get(pool.fields(), "fenced", flag, False):
+        raise entry.error("an elastic pool gives its CPUs to the others, so it cannot be fenced too")
+    fields = entry.fields(keys.ELASTIC)
+    elastic = Elastic(_get(fields, "min", _count, 1), _get(fields, "idleBuffer", _buffer, _IDLE_BUFFER))
+    if isinstance(size, int) and elastic.least > size:
+        raise fields["min"].error(f"is above the pool's size of {size}")
+    return elastic
+
+
+def _buffer(text: str) -> Amount:
+    return parse_percent(text) if "%" in text else _count(text)
 
 
 def _some(entry: Entry) -> list[Entry]:

@@ -28,6 +28,11 @@ _PER_CONTAINER: dict[str, tuple[Kind, str, str]] = {
     "memory_min": (Gauge, "memory_min_bytes", "The container's own memory.min."),
     "protected": (Gauge, "memory_protected_bytes", "The least memory.min from the container up to the root."),
 }
+_PER_POOL = {
+    "cpus": ("pool_cpus", "The CPUs that a pool has now."),
+    "most_cpus": ("pool_max_cpus", "The most that it may have, beside today's grants."),
+    "members": ("pool_members", "Containers that run in it."),
+}
 
 
 def _family(
@@ -56,10 +61,12 @@ def _counted(counts: Counts) -> Iterator[Metric]:
     yield latency
     labels = ("setting", "outcome", "reason")
     yield _family(Counter, "settings", "Settings decided at a create.", labels, counts.settings.items())
-    drift = {kind: counts.drift[kind] for kind in ("container", "ancestor", "partition")}
+    drift = {kind: counts.drift[kind] for kind in ("container", "ancestor", "partition", "pool")}
     yield _by(Counter, "drift", "Values that were found changed, and written again.", "kind", drift)
     yield _one(Counter, "late", "Containers that got their settings after they had started.", counts.late)
     yield _one(Counter, "preemptions", "Grants that were taken for a higher priority.", counts.preemptions)
+    resizes = counts.pool_resizes.items()
+    yield _family(Counter, "pool_resizes", "Times that an elastic pool grew or shrank.", ("pool", "direction"), resizes)
 
 
 def _node(node: NodeFigures) -> Iterator[Metric]:
@@ -74,6 +81,11 @@ def _node(node: NodeFigures) -> Iterator[Metric]:
     yield _one(Gauge, "containers_waiting", "Containers that run shared for want of exclusive CPUs.", node.waiting)
     yield _one(Gauge, "containers_changed", "Containers that hold a value other than kubelet's.", node.changed)
     yield _one(Gauge, "cgroups_contested", "Cgroups where another writer keeps undoing a value.", node.contested)
+    yield _one(Gauge, "containers_starting_up", "Containers that have their start-up quota.", node.starting_up)
+    for field, (name, text) in _PER_POOL.items():
+        yield _family(
+            Gauge, name, text, ("pool", "kind"), (((one.name, one.kind), getattr(one, field)) for one in node.pools)
+        )
     held_back = ((who, 1) for who in node.held_back)
     yield _family(Gauge, "container_held_back", "1 while `require` keeps it from running.", _WHO[:3], held_back)
     pods = {"outside": node.outside_pod, "repaired": node.repaired}

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from runtimehook.host.machine import Host
 from runtimehook.host.usage import read_usage
-from runtimehook.model.cpuset import CpuSet
+from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import OperatorError, quote, suggest
 from runtimehook.model.figures import Usage
 from runtimehook.model.node import Cgroup, Topology
@@ -13,6 +13,7 @@ from runtimehook.model.records import ContainerRecord, DaemonRecord, PodRecord
 from runtimehook.model.settings import NOTHING, Setting
 from runtimehook.model.workload import State
 from runtimehook.plan.compare import differences
+from runtimehook.plan.pools import pool_kind
 from runtimehook.policy.config import Match
 from runtimehook.report._occupants import Occupants, occupants
 from runtimehook.report.rows import SettingRow, setting_rows, text_of
@@ -61,6 +62,13 @@ class NumaMap(Struct, rename="camel"):
     cores: list[dict[int, str]]  # each CPU's owner
 
 
+class PoolStatus(Struct, rename="camel"):
+    name: str
+    kind: str  # open, fenced or elastic
+    cpus: str  # for an elastic pool with members, as the kernel has them
+    max_cpus: str
+
+
 class Status(Struct, rename="camel"):
     daemon_running: bool
     frontend: str
@@ -71,6 +79,7 @@ class Status(Struct, rename="camel"):
     pods: list[PodStatus]
     cpus: list[NumaMap]
     node_group: str = ""
+    pools: list[PoolStatus] = []
 
     @property
     def fine(self) -> bool:
@@ -93,6 +102,7 @@ def status(host: Host, saved: Saved, running: bool, wanted: str | None, with_rul
     pods = [_pod(host, record, daemon.mode == "observe", matches) for record in chosen]
     for pod in pods if wanted else ():
         _add_occupants(host, pod, saved.isolation.unmovable if saved.isolation else frozenset())
+    pools = {name: _pool_cpus(host, name, records) or cpus for name, cpus in daemon.pools.items()}
     return Status(
         daemon_running=running,
         frontend=daemon.frontend,
@@ -101,9 +111,20 @@ def status(host: Host, saved: Saved, running: bool, wanted: str | None, with_rul
         config_error=daemon.config_error,
         damaged_records=list(map(str, saved.damaged)),
         pods=pods,
-        cpus=_cpu_map(host.topology(), daemon, records),
+        cpus=_cpu_map(host.topology(), replace(daemon, pools=pools), records),
         node_group=daemon.node_group,
+        pools=[
+            PoolStatus(name, pool_kind(name, daemon.fenced, daemon.elastic), str(pools[name]), str(most))
+            for name, most in sorted(daemon.pools.items())
+        ],
     )
+
+
+def _pool_cpus(host: Host, name: str, records: list[PodRecord]) -> CpuSet:
+    """Where an elastic pool's members are."""
+    members = (one for pod in records for one in pod.containers if one.elastic and one.state.live and one.sent.cpuset)
+    own = (one.cgroup for one in members if one.outcomes[Setting.CPUSET].asked.partition(":")[2].strip() == name)
+    return CpuSet.union(host.cgroups.read(cgroup, [Setting.CPUSET]).cpuset or EMPTY for cgroup in own if cgroup)
 
 
 def _pod(host: Host, record: PodRecord, observing: bool, matches: dict[str, Match]) -> PodStatus:
@@ -128,7 +149,7 @@ def _container(host: Host, record: ContainerRecord, observing: bool) -> Containe
     cgroup = record.cgroup if record.state.live else None
     usage = read_usage(host.cgroups, cgroup) if cgroup else None
     kernel = host.cgroups.read(cgroup, Setting) if cgroup and usage else NOTHING
-    faults = differences(record.wanted, kernel) if usage else {}
+    faults = differences(record.wanted, kernel, record.elastic) if usage else {}
     if usage and Setting.MEMORY_MIN not in faults and (usage.protected or 0) < (record.wanted.memory_min or 0):
         faults[Setting.MEMORY_MIN] = "not in effect: an ancestor holds less"
     rows = {}

@@ -258,7 +258,7 @@ class PodSandboxStatusResponse(_message.Message):
 class ContainerStatusResponse(_message.Message):
     __slots__ = ("status", "info")
     class Status(_message.Message):
-        __slots__ = ("id", "metadata", "state", "finished_at", "exit_code", "annotations")
+        __slots__ = ("id", "metadata", "state", "started_at", "finished_at", "exit_code", "annotations")
         class AnnotationsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -269,16 +269,18 @@ class ContainerStatusResponse(_message.Message):
         ID_FIELD_NUMBER: _ClassVar[int]
         METADATA_FIELD_NUMBER: _ClassVar[int]
         STATE_FIELD_NUMBER: _ClassVar[int]
+        STARTED_AT_FIELD_NUMBER: _ClassVar[int]
         FINISHED_AT_FIELD_NUMBER: _ClassVar[int]
         EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
         ANNOTATIONS_FIELD_NUMBER: _ClassVar[int]
         id: str
         metadata: ContainerMetadata
         state: ContainerState
+        started_at: int
         finished_at: int
         exit_code: int
         annotations: _containers.ScalarMap[str, str]
-        def __init__(self, id: _Optional[str] = ..., metadata: _Optional[_Union[ContainerMetadata, _Mapping]] = ..., state: _Optional[_Union[ContainerState, str]] = ..., finished_at: _Optional[int] = ..., exit_code: _Optional[int] = ..., annotations: _Optional[_Mapping[str, str]] = ...) -> None: ...
+        def __init__(self, id: _Optional[str] = ..., metadata: _Optional[_Union[ContainerMetadata, _Mapping]] = ..., state: _Optional[_Union[ContainerState, str]] = ..., started_at: _Optional[int] = ..., finished_at: _Optional[int] = ..., exit_code: _Optional[int] = ..., annotations: _Optional[_Mapping[str, str]] = ...) -> None: ...
     class InfoEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]

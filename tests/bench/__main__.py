@@ -13,7 +13,7 @@ from tests.bench import measures
 from tests.bench.stage import Target, listener, staged
 from tests.support.world import eventually
 
-GROUPS = ("calls", "nri", "scale", "input", "grant", "idle", "cluster", "allocation")
+GROUPS = ("calls", "nri", "scale", "input", "grant", "idle", "cluster", "elastic", "allocation")
 
 
 async def _calls(staged, size, rounds, peer):
@@ -68,6 +68,10 @@ async def _rows(staged, groups, size, rounds, peer, nri_peer):
     if "cluster" in groups:
         async with staged("nri", size, api=True) as stage:
             yield await measures.cluster(stage, rounds * 0.06)
+    if "elastic" in groups:
+        yield measures.traces()
+        async with staged("nri", size // 2, label="plain", pools=True) as stage:
+            yield await measures.elastic(stage, size // 2, rounds * 0.06)
     if "allocation" in groups:
         with tempfile.TemporaryDirectory() as folder:
             yield measures.allocation(Path(folder), rounds)
@@ -77,7 +81,7 @@ async def _print(against, groups, size, rounds, *peers):
     print("| Measure | Figure | Target | Met | Other checkout |\n|---|---|---|---|---|")
     for group in groups:
         theirs = {}
-        if against and group not in ("allocation", "cluster"):  # one runs in this process, and one needs new keys
+        if against and group not in ("allocation", "cluster", "elastic"):  # they run here, or need new keys
             async for rows in _rows(partial(staged, checkout=against), [group], size, rounds, None, None):
                 theirs |= {row.measure: row.figure for row in rows}
         async for rows in _rows(staged, [group], size, rounds, *peers):
@@ -93,18 +97,28 @@ _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=
 
 
 @click.command()
-@click.argument("groups", nargs=-1, type=click.Choice(GROUPS))
+@click.argument("groups", nargs=-1, type=click.Choice((*GROUPS, "effect")))
 @click.option("--containers", type=click.IntRange(2), default=250, show_default=True, help="On the stand-in node.")
 @click.option("--rounds", type=click.IntRange(1), default=1000, show_default=True, help="Timings of each kind.")
 @click.option("--peer", type=click.Path(path_type=Path), metavar="SOCKET", help="Another CRI proxy, which you start.")
 @click.option("--nri-peer", type=_FOLDER, metavar="DIR", help="For another NRI plugin, which you start.")
 @click.option("--against", type=_FOLDER, metavar="DIR", help="Another checkout, whose daemon runs each group first.")
-def main(groups, containers, rounds, peer, nri_peer, against):
+@click.option("--requests", type=click.IntRange(1), default=100, show_default=True, help="For each scenario of effect.")
+@click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Where effect draws.")
+def main(groups, containers, rounds, peer, nri_peer, against, requests, chart):
     """Measure runtimehook, a bare relay and peers in one interleaved run.
 
     A proxy must forward to the stand-in runtime, which listens on SOCKET.runtime. A plugin must connect to
     DIR/nri.sock, and set a cpuset, a quota and memory.min at each create.
+
+    The group `effect` measures a workload on the real test node, and runs only when it is named.
     """
+    if "effect" in groups:
+        from tests.bench import effect  # the others need no test node
+
+        effect.report(requests, chart)
+        if not (groups := [group for group in groups if group != "effect"]):
+            return
     peer = peer and peer.absolute()
     for runtime in filter(None, (peer and Path(f"{peer}.runtime"), nri_peer and nri_peer / "nri.sock")):
         if listener(runtime):

@@ -12,6 +12,7 @@ from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.settings import Limits
 from runtimehook.plan.grants import Claim, Grants
 from tests.bench.stage import container_config, cpu_seconds, listener
+from tests.bench.traces import TRACES, replay
 from tests.support.process import footprint
 from tests.support.tree import Tree
 from tests.support.world import eventually
@@ -257,6 +258,34 @@ async def cluster(stage, seconds):
     )
     figure = f"{resident:.1f} MiB, {requests} requests in {seconds:.0f} s"
     return [Row(f"Idle with {len(api.pods)} watched pods", figure, "80 MiB, none", resident <= 80 and not requests)]
+
+
+def traces():
+    for name, trace in TRACES.items():
+        _, late, gain = replay(trace)
+        yield Row(f"Elastic pool, {name}: samples until it has yielded", str(late), "at most 2", late <= 2)
+        yield Row(f"Elastic pool, {name}: batch's CPU / a fixed pool's", f"{gain:.2f}", "at least 1.5", gain >= 1.5)
+
+
+async def elastic(stage, members, seconds):
+    """The dearest case: half the containers are members, and each one's CPU time must be read on its own."""
+
+    async def share():
+        await stage.at_rest()
+        before = cpu_seconds(stage.daemon.pid)
+        await asyncio.sleep(seconds)
+        return (cpu_seconds(stage.daemon.pid) - before) / seconds
+
+    await stage.populate(members, "batch")
+    for folder in stage.tree.mount.rglob("*/"):
+        (folder / "cpu.stat").write_text("usage_usec 1\nuser_usec 1\nsystem_usec 0\n")
+    (stage.tree.root / "proc/stat").write_text("".join(f"cpu{cpu} 1 2 3 4 5 6 7 0 0 0\n" for cpu in ("", *range(64))))
+    with_pool, config = await share(), stage.folder / "config.yaml"
+    config.write_text(config.read_text().replace("elastic: {}", "fenced: false"))
+    stage.daemon.send_signal(signal.SIGHUP)
+    await asyncio.sleep(2)
+    cost = with_pool - await share()
+    return [Row("The elastic pool's controller", f"{cost:.2%} of a core", "at most 1%", cost <= 0.01)]
 
 
 async def start(stage, rounds):

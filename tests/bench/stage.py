@@ -154,13 +154,24 @@ class Stage:
 
 @asynccontextmanager
 async def staged(
-    frontend, containers, label="set", runtime_socket=None, checkout=None, other_rules=0, daemon=True, api=False
+    frontend,
+    containers,
+    label="set",
+    runtime_socket=None,
+    checkout=None,
+    other_rules=0,
+    daemon=True,
+    api=False,
+    pools=False,
 ):
     """With the label `set`, every container has a cpuset, a quota and memory.min."""
     async with AsyncExitStack() as stack:
         stage = Stage(stack, frontend, runtime_socket, checkout)
         others = [{"match": {"namespaces": [f"team-{number}"]}, "cpuBurst": "10%"} for number in range(other_rules)]
         config = {"rules": [*others, *_RULES]}
+        if pools:
+            config["pools"] = {"batch": {"size": "75%", "elastic": {}}}
+            config["rules"].append({"match": {"labels": {"bench": "batch"}}, "cpuset": "pool:batch"})
         if api:
             stage.api = await FakeApi(stage.folder / "kubeconfig").start()
             stack.callback(stage.api.stop)

@@ -4,6 +4,7 @@ import pytest
 
 from tests.node.rig import container, on, pod, rule
 from tests.node.test_isolation import ISOLATED, NOBODY, TWO, TYPE, judge
+from tests.node.test_layouts import use_crun
 from tests.node.test_main_job import BURSTABLE
 from tests.support.tree import MI
 
@@ -16,16 +17,22 @@ def three_values(seen):
 
 @pytest.mark.spoils
 @on(node="stable", frontend="nri", mismatched=False, gate="stable")
-def test_nri_gives_the_three_values_and_isolated_cpus(rig):
-    rig.configure(PINNED, ISOLATED)
-    pinned, database = rig.run(pod("pinned", **BURSTABLE), pod("db", script=TYPE, **TWO))
+def test_nri_gives_the_three_values_isolated_cpus_and_a_start_up_quota_in_an_elastic_pool(rig):
+    job = rule("job", cpuset="pool:batch", startupCpuQuota="none", startupDuration="1s")
+    rig.configure(PINNED, ISOLATED, job, pools={"batch": {"size": 4, "elastic": {"idleBuffer": "100%"}}})
+    pods = pod("pinned", **BURSTABLE), pod("db", script=TYPE, **TWO), pod("job", limits={"cpu": "200m"})
+    pinned, database, started = rig.run(*pods)
+    assert started["cpu.max"] == "max 100000"
+    for file, value in (("cpu.max", "20000 100000"), ("cpuset.cpus", "6-7")):
+        rig.expect(rig.folder("job"), file, value)
     three_values(pinned)
     assert (database["partition"], database["cpu.max"], judge(rig, database["cpus"])) == ("root", "max 100000", NOBODY)
 
 
 @pytest.mark.spoils
 @on(node="stable", frontend="proxy", mismatched=False, gate="stable")
-def test_the_proxy_gives_the_three_values_an_oom_switch_and_one_grant_to_a_whole_pod(rig):
+def test_the_proxy_gives_the_three_values_an_oom_switch_and_one_grant_to_a_whole_pod_under_crun(rig):
+    use_crun(rig)
     rig.configure(PINNED | {"memoryOomGroup": False})
     whole = pod("whole", container("a"), container("b"), ask={"cpuset": "exclusive"})
     whole["spec"]["resources"] = dict.fromkeys(("requests", "limits"), TWO["limits"])
@@ -36,3 +43,4 @@ def test_the_proxy_gives_the_three_values_an_oom_switch_and_one_grant_to_a_whole
         True,
         first["cpus"],
     )
+    rig.expect(rig.folder("whole", "a").removesuffix("/container"), "cpu.max", "max 100000")

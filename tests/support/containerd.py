@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import posixpath
+import time
 from dataclasses import dataclass, field
 
 import grpc
@@ -40,6 +41,7 @@ class Box:
     state: int = CREATED
     pid: int = 0
     exit_code: int = 0
+    started_at: int = 0
     finished_at: int = 0
     cgroup: object = None
     spec: object = None
@@ -263,7 +265,7 @@ class FakeContainerd(grpc.GenericRpcHandler):
         except Failure:
             self._kill(box, 128)
             raise
-        box.state = RUNNING
+        box.state, box.started_at = RUNNING, time.time_ns()
 
     async def starting(self, box):
         """From here until RUNNING, an update changes only the spec."""
@@ -335,5 +337,5 @@ class FakeContainerd(grpc.GenericRpcHandler):
         if self.name == "cri-o":
             del info["config"]
         status = {"id": box.id, "metadata": config.metadata, "state": box.state, "exit_code": box.exit_code}
-        status |= {"annotations": config.annotations, "finished_at": box.finished_at}
+        status |= {"annotations": config.annotations, "started_at": box.started_at, "finished_at": box.finished_at}
         return cri.ContainerStatus(status=status, info={"info": json.dumps(info)})

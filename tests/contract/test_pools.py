@@ -1,0 +1,171 @@
+"""Fenced and elastic pools. The node has 8 CPUs, of which 0-1 are reserved; siblings are adjacent."""
+
+import asyncio
+import json
+
+import pytest
+
+from runtimehook.engine import _elastic
+from runtimehook.host import _load
+from runtimehook.model.node import lineage
+from runtimehook.report import metrics
+from tests.support import process
+from tests.support.kubelet import resources
+from tests.support.tree import write_tree
+from tests.support.world import TRUSTING, eventually, needs_outcomes
+
+BATCH = {"match": {"labels": {"kind": "batch"}}, "cpuset": "pool:batch"}
+FENCED = {"batch": {"size": "25%", "fenced": True}}
+ELASTIC = {"batch": {"size": "75%", "elastic": {"min": 1, "idleBuffer": "10%"}}}
+EXCLUSIVE = {"cpuset": "exclusive"}
+
+
+async def batch(world, name="batch"):
+    return await world.kubelet.run(await world.kubelet.pod(name, qos="besteffort", labels={"kind": "batch"}))
+
+
+async def other(world, name, cpu=500, ask=None):
+    return await world.kubelet.run(await world.kubelet.pod(name, ask=ask), cpu=cpu)
+
+
+def cpus(world, *containers):
+    return [world.read(one, "cpuset.cpus") for one in containers]
+
+
+async def test_only_members_run_in_a_fenced_pool_from_their_first_instruction(world):
+    earlier = await other(world, "earlier")
+    await world.configure(BATCH, pools=FENCED, allowAnnotations=TRUSTING)
+    made = [await batch(world), await other(world, "later"), await other(world, "lists", ask={"cpuset": "1-4"})]
+    assert [world.first_seen[one]["cpuset.cpus"] for one in made] == ["2-3", "0-1,4-7", "1,4"]
+    await world.restart_daemon()
+    assert cpus(world, earlier, *made) == ["0-1,4-7", "2-3", "0-1,4-7", "1,4"]
+    await world.configure(BATCH, pools={"batch": {"size": "25%"}})
+    assert cpus(world, earlier, made[0]) == ["0-7", "2-3"]
+
+
+@needs_outcomes
+async def test_grants_and_a_fence_together_leave_the_shared_pool_its_least(world):
+    await world.configure(BATCH, pools=FENCED, minSharedCPUs=3)
+    made = [await other(world, name, 2000, EXCLUSIVE) for name in "ab"]
+    assert cpus(world, *made) == ["4-5", "0-1,6-7"]
+
+
+class Load:
+    """Writes what the kernel would count: everybody else's load, and members that fill their CPUs."""
+
+    def __init__(self, world, monkeypatch):
+        self.world, self.now, self.idle, self.used = world, 0, 0, {}
+        monkeypatch.setattr(_elastic, "_SAMPLE_EVERY", 3600)
+        monkeypatch.setattr(_load, "_clock", lambda: self.now)
+
+    async def samples(self, count, others, *members):
+        world = self.world
+        for _ in range(count):
+            await world.settle()
+            shared = 8 - len(world.ledger.grants.supply.closed)
+            taken = min(len(world.engine.context.elastic.cpus("batch")), shared - others) if members else 0
+            self.now, self.idle = self.now + 1, self.idle + (shared - others - taken) * 100 // shared
+            rows = (f"cpu{cpu} 1 0 0 {self.idle} 0 0 0" for cpu in range(8))
+            files = {"proc/stat": "\n".join(("cpu 0 0 0 0 0 0 0", *rows, "intr 1"))}
+            for member in members:
+                cgroup = world.runtime.containers[member].cgroup
+                for path in lineage(cgroup):
+                    self.used[path] = used = self.used.get(path, 0) + taken * 10**6 // len(members)
+                    name, text = ("cpu.stat", f"usage_usec {used}") if world.tree.v2 else ("cpuacct.usage", used * 1000)
+                    (world.tree.folder(path, "cpu") / name).write_text(f"{text}\n")
+            write_tree(world.tree.root, files)
+            await world.engine.context.elastic.sampling.run_once(None)
+
+
+@pytest.mark.parametrize("v2", [True, False])
+async def test_load_shrinks_an_elastic_pool_at_once_and_it_grows_back_with_no_runtime_call(make_world, monkeypatch, v2):
+    world = await make_world(v2=v2)
+    load = Load(world, monkeypatch)
+    await world.configure(BATCH, pools=ELASTIC)
+    web, members = await other(world, "web"), [await batch(world, name) for name in "abc"]
+    await load.samples(3, 0, *members)
+    assert cpus(world, web, *members) == ["0-7", "2-7", "2-7", "2-7"]
+    await load.samples(1, 5, *members)
+    assert cpus(world, *members) == ["6-7"] * 3
+    sizes = []
+    for _ in range(8):
+        await load.samples(1, 0, *members)
+        sizes += cpus(world, members[0])
+    assert sizes == ["6-7"] * 3 + ["4-7"] * 4 + ["2-7"]
+    await world.tick()
+    assert (world.updates(), world.engine.context.counts.drift) == (0, {})
+
+
+async def shrunk(world, monkeypatch):
+    load = Load(world, monkeypatch)
+    await world.configure(BATCH, pools=ELASTIC)
+    members = [await batch(world, name) for name in "abcdef"]
+    await load.samples(3, 3, *members)
+    assert set(cpus(world, *members)) == {"4-7"}
+    return load, members
+
+
+async def test_neither_kubelet_nor_systemd_nor_a_restart_undoes_a_shrink(world, monkeypatch):
+    load, members = await shrunk(world, monkeypatch)
+    await world.kubelet.update(members[0], resources(cpu=100))
+    members.append(await batch(world, "late"))
+    await world.settle()
+    assert set(cpus(world, *members)) == {"4-7"}
+    world.tree.write(world.runtime.containers[members[3]].cgroup, "cpuset.cpus", "2-7")
+    await load.samples(2, 3, *members)
+    assert (set(cpus(world, *members)), world.engine.context.counts.drift) == ({"4-7"}, {"pool": 1})
+    before = world.tree.stamps()
+    await world.restart_daemon()
+    assert world.tree.stamps() == before
+    await world.configure(BATCH, pools=ELASTIC, mode="observe")
+    assert set(cpus(world, *members)) == {"0-7"}
+
+
+@needs_outcomes
+async def test_a_grant_made_meanwhile_is_exclusive_and_in_no_members_spec(world, monkeypatch):
+    load, members = await shrunk(world, monkeypatch)
+    owner = await other(world, "db", 4000, EXCLUSIVE)
+    seen = world.first_seen[owner]
+    assert (seen["cpuset.cpus"], set(seen["others"].values())) == ("4-7", {"2-3"})
+    await load.samples(12, 0, *members)
+    assert {*cpus(world, *members), *(world.runtime.containers[one].spec.cpuset_cpus for one in members)} == {"2-3"}
+
+
+@pytest.mark.parametrize("frontend", ["nri"])
+async def test_status_metrics_and_events_show_the_pool(make_world, monkeypatch):
+    world = await make_world(api=True)
+    load, members = await shrunk(world, monkeypatch)
+    await load.samples(1, 6, *members)
+    await world.settle()
+    report = json.loads((await process.run(world, "status", "--json")).out)
+    row = report["pods"][0]["containers"][0]["settings"]["cpuset"]
+    assert (row["state"], row["wanted"], row["kernel"]) == ("ok", "2-7", "6-7")
+    assert report["pools"] == [{"name": "batch", "kind": "elastic", "cpus": "6-7", "maxCpus": "2-7"}]
+    text = metrics.render(world.engine.figures(), world.host().cgroups).decode()
+    assert 'runtimehook_pool_cpus{kind="elastic",pool="batch"} 2.0' in text
+    assert 'runtimehook_pool_resizes_total{direction="shrink",pool="batch"} 2.0' in text
+    assert [reason for name, reason in world.api.said() if name == "a"] == ["RunsInPool", "PoolAtMinimum"]
+
+
+@needs_outcomes
+async def test_it_samples_only_while_the_pool_has_members(world, monkeypatch):
+    readings = []
+    monkeypatch.setattr(_elastic, "_SAMPLE_EVERY", 0.001)
+    monkeypatch.setattr(_load.LoadMeter, "others", lambda *_: readings.append(1))
+    await world.configure(BATCH, pools=ELASTIC)
+    await other(world, "web")
+    await world.settle()
+    assert readings == []
+    member = await batch(world)
+    await eventually(lambda: len(readings) > 3)
+    await world.kubelet.stop(member)
+    readings.clear()
+    await asyncio.sleep(0.05)
+    assert readings == []
+
+
+async def test_koordinators_be_pods_join_by_an_ordinary_rule(world):
+    rule = {"match": {"labels": {"koordinator.sh/qosClass": "BE"}}, "cpuset": "pool:batch"}
+    await world.configure(rule, pools=ELASTIC, koordinator=True)
+    pod = await world.kubelet.pod(qos="besteffort", labels={"koordinator.sh/qosClass": "BE"})
+    assert (await world.record(await world.kubelet.run(pod))).elastic

@@ -1,0 +1,117 @@
+"""startupCpuQuota. The pod has a limit of 200m."""
+
+import shutil
+import time
+
+import pytest
+
+from runtimehook.report import metrics
+from tests.support.kubelet import resources
+from tests.support.world import eventually, needs_outcomes
+
+RULE = {"startupCpuQuota": "2", "startupDuration": "10m"}
+RAISED, USUAL = ["200000 100000"] * 2, ["20000 100000"] * 2
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Seconds by which the daemon's wall clock is ahead."""
+    ahead, real = [0], time.time
+    monkeypatch.setattr("runtimehook.engine.core.time.time", lambda: real() + ahead[0])
+    return ahead
+
+
+async def start(world, **asked):
+    pod = await world.kubelet.pod(cpu=200)
+    return pod, await world.kubelet.run(pod, cpu=200, **asked)
+
+
+def quotas(world, pod, container):
+    return [world.read(container, "cpu.max"), world.tree.read(pod.cgroup, "cpu.max")]
+
+
+@pytest.mark.parametrize("v2", [True, False])
+async def test_it_is_there_at_each_start_and_ends_on_time_on_the_container_and_the_pod(make_world, v2):
+    world = await make_world(v2=v2)
+    await world.configure(RULE | {"startupDuration": "1s", "cpuBurst": "50%"})
+    pod = await world.kubelet.pod(cpu=200)
+    for _ in range(2):
+        container = await world.kubelet.run(pod, cpu=200)
+        assert world.first_seen[container]["cpu.max"] == RAISED[0]
+        await eventually(lambda one=container: quotas(world, pod, one) == USUAL)
+        await world.settle()
+        assert (world.read(container, "cpu.max.burst"), world.runtime.containers[container].spec.cpu_shares) == (
+            "10000",
+            204,
+        )
+        await world.kubelet.stop(container)
+        await world.settle()
+
+
+@pytest.mark.parametrize("records", [True, False])
+async def test_a_restart_of_the_daemon_neither_ends_it_nor_prolongs_it(world, clock, records):
+    await world.configure(RULE)
+    pod, container = await start(world)
+    await world.settle()
+    for clock[0], expected in ((300, RAISED), (601, USUAL), (602, USUAL)):
+        await world.restart_daemon(lambda: records or shutil.rmtree(world.store.folder))
+        assert quotas(world, pod, container)[: 1 + records] == expected[: 1 + records]
+        assert expected == USUAL or 290 < world.ledger.startup_left(world.ledger.by_id[container]) <= 300
+    assert world.updates() == 1
+
+
+@needs_outcomes
+@pytest.mark.parametrize(("millicores", "meanwhile"), [(500, "200000 100000"), (3000, "300000 100000")])
+async def test_a_resize_made_meanwhile_is_what_it_ends_at(world, millicores, meanwhile):
+    await world.configure(RULE)
+    pod, container = await start(world)
+    world.make_pod_cgroup(pod.cgroup, millicores)
+    await world.kubelet.update(container, resources(cpu=millicores))
+    await world.settle()
+    assert quotas(world, pod, container) == [meanwhile] * 2
+    await world.configure(RULE | {"startupDuration": "1s"})
+    await eventually(lambda: quotas(world, pod, container) == [f"{millicores * 100} 100000"] * 2)
+
+
+async def test_a_new_rule_waits_for_the_next_start_and_a_removed_one_ends_it(world):
+    pod, container = await start(world)
+    await world.configure(RULE)
+    assert (quotas(world, pod, container), await world.reason(container, "startupCpuQuota")) == (
+        USUAL,
+        "its start-up is over",
+    )
+    await world.kubelet.stop(container)
+    container = await world.kubelet.run(pod, cpu=200)
+    assert quotas(world, pod, container) == RAISED
+    await world.configure(mode="observe")
+    assert quotas(world, pod, container) == USUAL
+
+
+@needs_outcomes
+async def test_it_ends_when_this_very_container_is_ready_and_the_owner_is_told(make_world):
+    def ready(container_id):
+        found = world.api.pods["app"]
+        found["status"]["containerStatuses"] = [
+            {"name": "main", "ready": True, "containerID": f"containerd://{container_id}"}
+        ]
+        found["status"]["containerStatuses"][0] |= {"image": "x", "imageID": "x", "restartCount": 0}
+        world.api.changed(found)
+
+    def starting_up():
+        return (
+            "runtimehook_containers_starting_up 1.0"
+            in metrics.render(world.engine.figures(), world.host().cgroups).decode()
+        )
+
+    world = await make_world(api=True)
+    world.api.bind()
+    await world.configure(RULE, cluster={"watchPods": True})
+    ready("an-earlier-run")
+    pod, container = await start(world)
+    await eventually(lambda: world.ledger.sandboxes[pod.id].pod.watched)
+    await world.settle()
+    assert (quotas(world, pod, container), starting_up()) == (RAISED, True)
+    ready(container)
+    await eventually(lambda: quotas(world, pod, container) == USUAL)
+    await world.settle()
+    assert (world.api.said(), starting_up()) == ([("app", "StartupQuota"), ("app", "StartupQuotaEnded")], False)

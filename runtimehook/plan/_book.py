@@ -389,7 +389,10 @@ def _only_pod_bounds(slot: Slot, wanted: Values, granted: CpuSet) -> bool:
     """Whether nothing but its pod's quota holds a container to what the pod pays for."""
     if wanted.cpuset and wanted.cpuset <= granted:
         return False
-    unlimited = slot.run.container.resources.quota == UNLIMITED and wanted.cpu_quota is None
+    # A container with no limit may ask any quota for itself, so only a rule's counts as a bound.
+    ask = slot.settings.asks.get(Setting.CPU_QUOTA)
+    by_rule = ask is not None and not ask.capped and wanted.cpu_quota is not None
+    unlimited = slot.run.container.resources.quota == UNLIMITED and not by_rule
     return unlimited or slot.sandbox.account.cpu_limit > 0
 
 

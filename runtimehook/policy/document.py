@@ -97,6 +97,8 @@ def stream(data: bytes, strict: bool = True) -> Iterator[Entry]:
         raise DocumentError(1, "", f"the file is larger than {MAX_BYTES // 2**20} MiB")
     builder = _Builder(yaml.parse(data, Loader=_LOADER), strict)
     try:
+        if len(data) > 2 * MAX_VALUES:
+            _count_values(data)
         yield from (document for document in builder.documents() if document.value is not None)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -105,6 +107,15 @@ def stream(data: bytes, strict: bool = True) -> Iterator[Entry]:
     except yaml.reader.ReaderError as error:
         line = data[: error.position].count(b"\n") + 1
         raise DocumentError(line, "", f"not text ({error.reason}); save the file as UTF-8") from error
+
+
+def _count_values(data: bytes) -> None:
+    """Building a tree takes several times as long as this, which is too long a wait for a refusal."""
+    values = 0
+    for event in yaml.parse(data, Loader=_LOADER):
+        values = 0 if isinstance(event, yaml.DocumentStartEvent) else values + isinstance(event, yaml.NodeEvent)
+        if values > MAX_VALUES:
+            raise DocumentError(_line(event), "", f"more than {MAX_VALUES} values in one document")
 
 
 def _unseen(data: bytes, failed: int) -> DocumentError | None:

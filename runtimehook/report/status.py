@@ -142,7 +142,7 @@ def _add_occupants(host: Host, pod: PodStatus, unmovable: frozenset[str]) -> Non
             one.on_its_cpus = occupants(host, CpuSet.parse(one.exclusive_cpus), Cgroup(one.cgroup), owners, unmovable)
             row = one.settings.get(Setting.CPU_ISOLATION)
             if row and row.state == "ok" and one.on_its_cpus.leak:
-                one.settings[Setting.CPU_ISOLATION] = replace(row, state="differs", reason=one.on_its_cpus.leak)
+                row.state, row.reason = "differs", one.on_its_cpus.leak
 
 
 def _container(host: Host, record: ContainerRecord, observing: bool) -> ContainerStatus:

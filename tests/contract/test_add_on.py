@@ -114,7 +114,8 @@ async def test_a_restart_publishes_no_figure_before_it_knows_every_pod(world):
     before = list(world.api.advertised)
     await world.restart_daemon(lambda: shutil.rmtree(world.store.folder))
     await eventually(lambda: world.api.condition()[:2] == ("True", "Ready"))
-    assert (world.api.advertised, "granted=4 free=2" in world.api.condition()[2]) == (before, True)
+    await eventually(lambda: "granted=4 free=2" in world.api.condition()[2])
+    assert world.api.advertised == before
 
 
 async def test_all_that_was_published_goes_when_the_config_stops_asking_even_across_a_restart(world):

@@ -382,12 +382,13 @@ async def test_the_runtime_never_grows_a_live_partition_or_renews_a_broken_one(w
     async def look(request):
         if request.container_id == db:
             states.append(world.read(db, "cpuset.cpus.partition"))
-            known.append(world.systemd.properties[f"cri-containerd-{sidecar}.scope"]["AllowedCPUs"])
+            by_runc = {"AllowedCPUs": world.runtime.containers[sidecar].spec.cpuset_cpus}
+            known.append(world.systemd.properties.get(f"cri-containerd-{sidecar}.scope", by_runc)["AllowedCPUs"])
 
     pod, states, known = await world.kubelet.pod("db", labels={"app": "db"}), [], []
     sidecar, db = await world.kubelet.run(pod, "sidecar", cpu=100), await world.kubelet.run(pod, cpu=2000)
     await world.settle()
-    world.runtime.before["write"] = look
+    world.runtime.before["write"], world.systemd.properties = look, {}
     await world.kubelet.update(db, resources(cpu=4000))
     await world.settle()
     assert (states[0], known[0]) == ("member", world.read(sidecar, "cpuset.cpus"))

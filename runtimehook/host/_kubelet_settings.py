@@ -14,7 +14,6 @@ FLAGS = {
     "containerRuntimeEndpoint": "container-runtime-endpoint",
     "cpuManagerPolicy": "cpu-manager-policy",
     "cpuManagerPolicyOptions": "cpu-manager-policy-options",
-    "memoryManagerPolicy": "memory-manager-policy",
     "reservedSystemCPUs": "reserved-cpus",
 }
 _TRUE = ("1", "t", "T", "true", "TRUE", "True")  # to Go's ParseBool
@@ -50,8 +49,9 @@ class KubeletSettings:
     def flag(self, name: str) -> str | None:
         return dict(self.launch.flags).get(name)
 
-    def state_file(self, manager: str) -> str:
-        return f"{(self.flag('root-dir') or '/var/lib/kubelet').rstrip('/')}/{manager}_manager_state"
+    @property
+    def cpu_state_file(self) -> str:
+        return f"{(self.flag('root-dir') or '/var/lib/kubelet').rstrip('/')}/cpu_manager_state"
 
     def merged(self) -> dict[str, Any]:
         """The files alone."""

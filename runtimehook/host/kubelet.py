@@ -10,7 +10,7 @@ from runtimehook.host._launch import PROGRAMS, Launch, parse_mapping, read_launc
 from runtimehook.host.files import below, matching, read_bytes
 from runtimehook.host.processes import list_pids, name_of
 from runtimehook.model.cpuset import EMPTY, CpuSet
-from runtimehook.model.errors import InvalidValue
+from runtimehook.model.errors import InvalidValue, quote
 from runtimehook.model.node import Kubelet
 
 _RESCAN_SECONDS = 60
@@ -87,10 +87,10 @@ class KubeletFiles:
             layers.append(Layer(path, self._last_good[path], generated, (data or b"").lstrip().startswith(b"{")))
         return KubeletSettings(launch, tuple(layers), tuple(problems))
 
-    def policy_in_force(self, settings: KubeletSettings, manager: str) -> str:
-        """The policy that kubelet's cpu or memory manager last ran with."""
-        state = parse_mapping(read_bytes(self._root, settings.state_file(manager)) or b"") or {}
-        return str(state.get("policyName") or settings.get(f"{manager}ManagerPolicy").value or "")
+    def policy_in_force(self, settings: KubeletSettings) -> str:
+        """The policy that kubelet's CPU Manager last ran with."""
+        state = parse_mapping(read_bytes(self._root, settings.cpu_state_file) or b"") or {}
+        return str(state.get("policyName") or settings.get("cpuManagerPolicy").value or "")
 
     def read(self) -> Kubelet:
         settings = self.settings()
@@ -99,7 +99,9 @@ class KubeletFiles:
             cpus = CpuSet.parse("" if reserved.value is None else str(reserved.value))
         except InvalidValue as error:
             cpus, problems = EMPTY, (*problems, f"reservedSystemCPUs in {reserved.source}: {error}")
-        return Kubelet(self.policy_in_force(settings, "cpu") == "static", settings.memory_qos, cpus, problems)
+        if (policy := self.policy_in_force(settings)) not in ("", "none", "static"):
+            problems = (*problems, f"kubelet's CPU policy is {quote(policy)}, which is neither none nor static")
+        return Kubelet(policy == "static", settings.memory_qos, cpus, problems)
 
     def _drop_ins(self, folder: str) -> Iterator[str]:
         """As kubelet walks them: by name, depth first, and not into a link."""

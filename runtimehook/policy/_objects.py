@@ -1,6 +1,7 @@
 """The Kubernetes objects in a file, their pod templates, and where our keys stand outside those."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -89,7 +90,7 @@ def _objects(entry: Entry, kind: str, version: str) -> Iterator[Object]:
         return
     is_own = version.rpartition("/")[0] in _OWN_GROUPS
     for known in _TEMPLATES if is_own else ():
-        if kind != known and kind.lower().rstrip(".") == known.lower():
+        if kind != known and unicodedata.normalize("NFKC", kind).lower().rstrip(".") == known.lower():
             raise stated.error(f"{quote(kind)} is no kind; did you mean {known!r}?")
     yield Object(entry, kind, is_own and kind in _TEMPLATES)
 

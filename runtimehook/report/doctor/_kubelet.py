@@ -97,7 +97,7 @@ def settings(facts: Facts) -> Results:
 def static_policy(facts: Facts) -> Results:
     if not facts.node.kubelet.static_cpu_policy:
         return
-    stated, state = facts.kubelet.settings.get("cpuManagerPolicy"), facts.kubelet.settings.state_file("cpu")
+    stated, state = facts.kubelet.settings.get("cpuManagerPolicy"), facts.kubelet.settings.cpu_state_file
     # kubelet refuses to start with the static policy's options, or with its state file, under another policy.
     changes: dict[str, str | None] = {"cpuManagerPolicy": "none"} if stated.value == "static" else {}
     yield Finding(

@@ -65,8 +65,11 @@ class ElasticPools:
         sandbox = self._ledger.sandboxes.get(pod_id)
         for slot in filter(self._is_member, sandbox.slots.values() if sandbox and self._ledger.grants.is_open else ()):
             pool = self._ledger.plan(slot).pool
-            # The pool is where its first member is found, so that a restart of the daemon moves nothing.
-            self._sizings.setdefault(pool, Sizing(len(self._found(slot) or self.cpus(pool))))
+            if pool not in self._sizings:
+                # It begins where its members are, so that a restart of the daemon moves nothing.
+                members = (one for one in self._ledger.slots() if self._is_member(one))
+                found = (self._found(one) for one in members if self._ledger.plan(one).pool == pool)
+                self._sizings[pool] = Sizing(min(map(len, filter(None, found)), default=0))
             self._narrow(slot)
             if self._meter is None:
                 self._meter, self._outdated = LoadMeter(self._host.root, self._host.cgroups), True
@@ -82,7 +85,7 @@ class ElasticPools:
             return True
         self.sampling.mark_later(None, _SAMPLE_EVERY)
         shared = ledger.node.topology.balanced - ledger.grants.supply.closed
-        others = self._meter.others(shared, self._terms)
+        others = self._meter.others(shared, self._terms, CpuSet.union(map(self.cpus, self._sizings)))
         moved = [pool for pool in list(self._sizings) if others is not None and self._resize(pool, len(shared), others)]
         self._members.rotate(_CHECKED)
         if not moved and any(map(self._narrow, islice(self._members, _CHECKED))):

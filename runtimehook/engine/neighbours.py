@@ -67,6 +67,12 @@ class Neighbours:
             run = slot.run
             if run.progress.arriving & grant:
                 return True
+            if (
+                self._style.starts_before_runc
+                and self._ledger.plan(slot).elastic
+                and (run.sent.cpuset or grant) & grant
+            ):
+                return True  # its pool has narrowed it in the kernel alone, and systemd may undo that
             if run.cgroup is None:
                 return run.progress.stale or bool((run.sent.cpuset or grant) & grant)
             cpus = self._cgroups.read(run.cgroup, [Setting.CPUSET]).cpuset

@@ -65,7 +65,7 @@ class Reconciler:
         self.workers: Workers[None] = Workers("reconciliation", self._pass, longest_retry=2)
         ledger.subscribe(Heard, lambda change: self.hear(*change.keys))
         granted = CpuSet.union(one.grant for pod in saved.pods.values() for one in pod.containers)
-        ledger.recall(saved.ancestors, granted)
+        ledger.recall(saved.ancestors, granted, saved.daemon.pools if saved.daemon else None)
 
     def request(self) -> None:
         self.workers.mark(None)

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from runtimehook.host._services import ADMIN, expand, read_service, text_of, words
-from runtimehook.host.files import below, matching, read_bytes
+from runtimehook.host.files import below, exists, matching, read_bytes
 from runtimehook.host.processes import flags_in, flags_of, service_of
 
 # k3s and MicroK8s run kubelet inside a program of their own. RKE2 starts a kubelet process.
@@ -49,6 +49,7 @@ class Rancher:
     kubelet_flags: Flags
     files: tuple[str, ...]  # in which its options are written, the weakest first
     unread: tuple[str, ...]
+    has_arguments: bool  # its command line is known
 
     @property
     def kubelet_drop_ins(self) -> str:
@@ -84,7 +85,7 @@ class Launch:
 def read_launch(root: Path, pid: str, program: str) -> Launch:
     """With no process, it is how the next kubelet will be started."""
     unit, own = service_of(root, pid), flags_of(root, pid)
-    if program == "kubelite" or (not pid and below(root, f"{MICROK8S}/args/kubelet").exists()):
+    if program == "kubelite" or (not pid and exists(root, f"{MICROK8S}/args/kubelet")):
         path = dict(own).get("kubelet-args-file", f"{MICROK8S}/args/kubelet")
         arguments = expand(tuple(words(text_of(root, path), comments=True)), _SNAP)
         return Launch(_named(flags_in(arguments)), arguments_file=path, known=bool(arguments))
@@ -94,31 +95,37 @@ def read_launch(root: Path, pid: str, program: str) -> Launch:
         return Launch(_named(own), rancher.service if rancher else unit or "kubelet.service", rancher, known=True)
     if rancher := read_rancher(root, "k3s", unit, own) if pid else find_rancher(root):
         flags = [flag for flag in rancher.kubelet_flags if flag[0] not in ("config", "config-dir")]
-        if below(root, rancher.kubelet_drop_ins).is_dir():
+        if exists(root, rancher.kubelet_drop_ins):
             flags.append(("config-dir", rancher.kubelet_drop_ins))
         else:  # before 1.32
             flags = rancher.kubelet_flags
-        return Launch(flags, rancher.service, rancher, known=below(root, rancher.data_dir).is_dir())
-    if flags := flags_in(read_service(root, "kubelet.service").arguments(root)):
+        return Launch(flags, rancher.service, rancher, known=exists(root, rancher.data_dir))
+    if flags := flags_in(_kubelet_service(root) or ()):
         return Launch(_named(flags), known=True)
-    config = next((path for path in _USUAL_CONFIGS if below(root, path).exists()), "")
-    drop_ins = [("config-dir", f"{config}.d")] if below(root, f"{config}.d").is_dir() else []
+    config = next((path for path in _USUAL_CONFIGS if exists(root, path)), "")
+    drop_ins = [("config-dir", f"{config}.d")] if exists(root, f"{config}.d") else []
     return Launch([("config", config), *drop_ins] if config else [])
+
+
+def _kubelet_service(root: Path) -> list[str] | None:
+    return read_service(root, "kubelet.service").arguments(root, "kubelet")
 
 
 def find_rancher(root: Path) -> Rancher | None:
     for name in ("rke2", "k3s"):
-        if any(below(root, f"{parent}/rancher/{name}").is_dir() for parent in ("/var/lib", "/etc")):
+        if any(exists(root, f"{parent}/rancher/{name}") for parent in ("/var/lib", "/etc")):
             rancher = read_rancher(root, name)
-            if below(root, f"{rancher.data_dir}/agent").is_dir():
+            # A node that has since gone over to a kubelet of its own may still have the folders.
+            if exists(root, f"{rancher.data_dir}/agent") and (rancher.has_arguments or _kubelet_service(root) is None):
                 return rancher
     return None
 
 
 def read_rancher(root: Path, name: str, unit: str = "", own: Flags | None = None) -> Rancher:
     """k3s blanks its own command line, since that may hold a token. So its flags come from its service."""
-    service = read_service(root, unit if name in unit else _rancher_service(root, name))
-    arguments, variables = flags_in(service.arguments(root)) or own or [], service.variables(root)
+    service = read_service(root, unit if unit and (name == "k3s" or name in unit) else _rancher_service(root, name))
+    command, variables = service.arguments(root, name), service.variables(root)
+    arguments = flags_in(command or ()) or own or []
     given, default = dict(arguments), f"/etc/rancher/{name}/config.yaml"
     config = variables.get(f"{name.upper()}_CONFIG_FILE") or given.get("config") or given.get("c") or default
     files = [config, *(path for path in matching(root, f"{config}.d/*") if path.lower().endswith((".yaml", ".yml")))]
@@ -138,21 +145,21 @@ def read_rancher(root: Path, name: str, unit: str = "", own: Flags | None = None
         (data_dir or f"/var/lib/rancher/{name}").rstrip("/"),
         _named(flags),
         (*files, *service.unit_files, *service.environment_files),
-        tuple(path for path, content in parsed.items() if content is None or _is_closed(root, path)),
+        tuple(path for path, content in parsed.items() if content is None or _is_unseen(root, path, default)),
+        command is not None or bool(own),
     )
 
 
-def _is_closed(root: Path, path: str) -> bool:
-    return read_bytes(root, path) is None and os.path.exists(below(root, path))
+def _is_unseen(root: Path, path: str, default: str) -> bool:
+    """Only the default file may be missing."""
+    return read_bytes(root, path) is None and (path != default or exists(root, path))
 
 
 def _rancher_service(root: Path, name: str) -> str:
     server, agent = ("k3s.service" if name == "k3s" else "rke2-server.service"), f"{name}-agent.service"
-    enabled = [
-        one for one in (server, agent) if below(root, f"{ADMIN}/multi-user.target.wants").joinpath(one).is_symlink()
-    ]
-    installed = [one for one in (server, agent) if below(root, f"{ADMIN}/{one}").exists()]
-    return next(iter(enabled + installed), server if below(root, f"/var/lib/rancher/{name}/server").is_dir() else agent)
+    enabled = [one for one in (server, agent) if os.path.islink(below(root, f"{ADMIN}/multi-user.target.wants") / one)]
+    installed = [one for one in (server, agent) if exists(root, f"{ADMIN}/{one}")]
+    return next(iter(enabled + installed), server if exists(root, f"/var/lib/rancher/{name}/server") else agent)
 
 
 def _options(files: Mapping[str, dict[str, Any] | None]) -> Iterator[tuple[str, str]]:

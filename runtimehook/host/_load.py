@@ -21,19 +21,23 @@ class LoadMeter:
         self._idle: dict[int, int] = {}
         self._used: dict[str, float] = {}
 
-    def others(self, cpus: CpuSet, terms: Mapping[str, int]) -> float | None:
-        """How many of the CPUs were kept busy by anything but the terms' cgroups. None: it takes one more reading."""
+    def others(self, cpus: CpuSet, terms: Mapping[str, int], theirs: CpuSet) -> float | None:
+        """How many of the CPUs were kept busy by anything but the terms' cgroups. None: it takes one more reading.
+
+        The use of a cgroup that has just come or gone is unknown. All load on `theirs` then counts as the terms'.
+        """
         now, idle = _clock(), self._read_idle()
         used = {path: seconds for path in terms if (seconds := self._read_used(path)) is not None}
         seconds, idle_before, used_before = now - self._time, self._idle, self._used
         self._time, self._idle, self._used = now, idle, used
-        both = [cpu for cpu in cpus if cpu in idle and cpu in idle_before]
-        if not both or seconds <= 0 or (used and used.keys().isdisjoint(used_before)):
+        if not idle_before or seconds <= 0:
             return None
+        steady = used.keys() == used_before.keys()
+        counted = [cpu for cpu in (cpus if steady else cpus - theirs) if cpu in idle and cpu in idle_before]
         # The kernel times idleness exactly, and the rest only by sampling at each tick.
-        busy = len(both) - sum(idle[cpu] - idle_before[cpu] for cpu in both) / _TICKS / seconds
-        theirs = sum(terms[path] * (total - used_before.get(path, total)) for path, total in used.items())
-        return max(busy - max(theirs, 0) / seconds, 0)
+        busy = len(counted) - sum(idle[cpu] - idle_before[cpu] for cpu in counted) / _TICKS / seconds
+        own = sum(terms[path] * (total - used_before[path]) for path, total in used.items()) if steady else 0
+        return max(busy - max(own, 0) / seconds, 0)
 
     def _read_idle(self) -> dict[int, int]:
         rows = (

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runtimehook.host.files import below, matching, read_bytes
+from runtimehook.host.files import exists, matching, read_bytes
 from runtimehook.host.systemd import Systemd, SystemdError
 
 ADMIN = "/etc/systemd/system"
@@ -42,8 +42,14 @@ class Service:
                 found[name] = "".join(words(value)) if value.startswith(("'", '"')) else value.strip()
         return found
 
-    def arguments(self, root: Path) -> list[str]:
-        return expand(self.command[1:], self.variables(root))
+    def arguments(self, root: Path, program: str) -> list[str] | None:
+        """The words after the program's name, in a shell's -c too. None: the service does not name the program."""
+        in_shell = self.command[1:2] == ("-c",) and self.command[0].endswith("sh")
+        command = tuple(words(" ".join(self.command[2:]))) if in_shell else self.command
+        for index, word in enumerate(command):
+            if word.rpartition("/")[2] == program:
+                return expand(command[index + 1 :], self.variables(root))
+        return None
 
 
 def text_of(root: Path, path: str) -> str:
@@ -102,7 +108,7 @@ def ask_systemd(root: Path, name: str) -> Service | None:
 
 def unit_files(root: Path, unit: str) -> list[str]:
     """The unit's own file, and then its drop-ins in the order in which they apply."""
-    main = [f"{folder}/{unit}" for folder in _FOLDERS if below(root, f"{folder}/{unit}").is_file()][:1]
+    main = [f"{folder}/{unit}" for folder in _FOLDERS if exists(root, f"{folder}/{unit}")][:1]
     found = (path for folder in reversed(_FOLDERS) for path in matching(root, f"{folder}/{unit}.d/*.conf"))
     drop_ins = {path.rpartition("/")[2]: path for path in found}
     return [*main, *(drop_ins[name] for name in sorted(drop_ins))]

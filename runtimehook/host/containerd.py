@@ -10,8 +10,8 @@ from typing import Any
 
 from runtimehook.host._launch import MICROK8S, find_rancher
 from runtimehook.host._services import read_service, text_of
-from runtimehook.host.files import below, matching, read_bytes
-from runtimehook.host.processes import find_process, flags_in, flags_of
+from runtimehook.host.files import below, exists, matching, read_bytes
+from runtimehook.host.processes import flags_in, flags_of, is_process, list_pids, service_of
 
 _PLAIN = "/etc/containerd/config.toml"
 NRI_TABLE = ("plugins", "io.containerd.nri.v1.nri")
@@ -74,6 +74,14 @@ class ContainerdConfig:
         """containerd 2 knows no short name for it."""
         return ("plugins", "nri") if self.version == 1 and not self.merges_keys else NRI_TABLE
 
+    def disablers(self, word: str) -> list[ConfigPart]:
+        """The files whose disabled_plugins name a plugin, by this word of its name."""
+        return [
+            part
+            for part in self.parts
+            if any(word in str(one).split(".") for one in part.get("disabled_plugins") or ())
+        ]
+
     @property
     def nri_socket(self) -> str:
         return str(self.get(*self.nri_table, "socket_path") or _NRI_SOCKET)
@@ -93,16 +101,20 @@ def table_name(keys: tuple[str, ...]) -> str:
 
 def read_containerd_config(root: Path, release: tuple[int, int] | None = None) -> ContainerdConfig:
     """`release` is containerd's. Without it, only a config of version 3 or later is taken to be containerd 2's."""
-    pid, rancher = find_process(root, "containerd"), find_rancher(root)
-    flags = dict(flags_of(root, pid) if pid else flags_in(read_service(root, "containerd.service").arguments(root)))
+    pid, rancher = _find_containerd(root), find_rancher(root)
+    flags = dict(
+        flags_of(root, pid)
+        if pid
+        else flags_in(read_service(root, "containerd.service").arguments(root, "containerd") or ())
+    )
     path, restart, editable = flags.get("config") or flags.get("c") or _PLAIN, "systemctl restart containerd", ""
-    if rancher and below(root, rendered := f"{rancher.data_dir}/agent/etc/containerd/config.toml").exists():
+    if rancher and exists(root, rendered := f"{rancher.data_dir}/agent/etc/containerd/config.toml"):
         path, restart, editable = (
             rendered,
             f"systemctl restart {rancher.service.removesuffix('.service')}",
             f"{rendered}.tmpl",
         )
-    elif below(root, editable := f"{MICROK8S}/args/containerd-template.toml").exists():
+    elif exists(root, editable := f"{MICROK8S}/args/containerd-template.toml"):
         path, restart, rancher = f"{MICROK8S}/args/containerd.toml", "snap restart microk8s", None
     else:
         editable, rancher = path, None
@@ -116,7 +128,7 @@ def read_containerd_config(root: Path, release: tuple[int, int] | None = None) -
     )
     if rancher and version >= 3:
         editable = editable.replace("config.toml.tmpl", "config-v3.toml.tmpl")
-    exists = editable == path or below(root, editable).exists()
+    present = editable == path or exists(root, editable)
     return ContainerdConfig(
         path,
         editable,
@@ -124,10 +136,10 @@ def read_containerd_config(root: Path, release: tuple[int, int] | None = None) -
         None if read_bytes(root, path) is None else text_of(root, path).strip(),
         _merged(parts, merges_keys),
         error,
-        exists,
+        present,
         parts,
         merges_keys,
-        (text_of(root, editable) if exists else "") if rancher else None,
+        (text_of(root, editable) if present else "") if rancher else None,
     )
 
 
@@ -142,6 +154,12 @@ def nri_socket_of(root: Path, config: ContainerdConfig) -> Path:
     return below(root, re.sub("^/var/run/", "/run/", config.nri_socket))
 
 
+def _find_containerd(root: Path) -> str:
+    """Docker may run one of its own beside the node's."""
+    pids = (pid for pid in sorted(list_pids(root), key=int) if is_process(root, pid, "containerd"))
+    return next((pid for pid in pids if "docker" not in service_of(root, pid) + str(flags_of(root, pid))), "")
+
+
 def _cri_plugin(version: int) -> str:
     return _CRI_PLUGINS[min(max(version, 1), 3) - 1]
 
@@ -154,7 +172,7 @@ def _load(root: Path, main: str) -> tuple[dict[str, tuple[str, dict[str, Any]]],
         if path in files or len(files) == _MOST_FILES:
             continue
         if read_bytes(root, path) is None:
-            if path != main or below(root, path).exists():
+            if path != main or exists(root, path):
                 errors.append(f"{path} is missing here or closed to us")
             continue
         try:
@@ -191,7 +209,9 @@ def _merged(parts: tuple[ConfigPart, ...], merges_keys: bool) -> dict[str, Any]:
                 {} if table is None else {ours: table}
             )
         before = merged.get("plugins", {})
-        others = {key: value for key, value in part.content.items() if key not in ("plugins", "version") or not merged}
+        # containerd 1 takes the version from the last file that states one.
+        apart = ("plugins", "version") if merges_keys and merged else ("plugins",)
+        others = {key: value for key, value in part.content.items() if key not in apart}
         merged = _merge(merged, others)
         if before or plugins:
             merged["plugins"] = _merge(before, plugins) if merges_keys else before | plugins

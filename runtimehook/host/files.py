@@ -31,6 +31,11 @@ def below(root: Path, path: str) -> Path:
     return found
 
 
+def exists(root: Path, path: str) -> bool:
+    """False too where we may not look."""
+    return os.path.exists(below(root, path))
+
+
 def read_bytes(root: Path, path: str) -> bytes | None:
     """One of the node's config files. None: it is missing, or we may not read it."""
     try:

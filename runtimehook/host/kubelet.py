@@ -7,7 +7,7 @@ from typing import Any
 
 from runtimehook.host._kubelet_settings import KubeletSettings, Layer
 from runtimehook.host._launch import PROGRAMS, Launch, parse_mapping, read_launch
-from runtimehook.host.files import below, matching, read_bytes
+from runtimehook.host.files import below, exists, matching, read_bytes
 from runtimehook.host.processes import list_pids, name_of
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import InvalidValue, quote
@@ -72,7 +72,7 @@ class KubeletFiles:
         paths = [flags["config"]] if flags.get("config") else []
         if folder := flags.get("config-dir", "").rstrip("/"):
             paths += self._drop_ins(folder)
-            if not below(self._root, folder).is_dir():
+            if not exists(self._root, folder):
                 problems.append(f"{folder} is missing here")
         if not launch.known and not paths:
             problems.append("no kubelet process, service or config file was found")
@@ -118,6 +118,6 @@ class KubeletFiles:
         for name, copy in (("config", "10-cli-config.conf"), ("config-dir", "20-cli-config-dir")):
             if rancher and (given := dict(rancher.kubelet_flags).get(name)):
                 original = path.replace(f"{rancher.kubelet_drop_ins}/{copy}", given.rstrip("/"))
-                if original != path and below(self._root, original).is_file():
+                if original != path and exists(self._root, original):
                     return original
         return path

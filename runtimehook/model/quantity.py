@@ -11,14 +11,14 @@ UNLIMITED = 2**63 - 1  # compares above every real limit; becomes -1 or "max" at
 _MAX_BYTES = 2**60
 _MAX_MILLICORES = 8192 * 1000
 
-_NUMBER = r"\+?([0-9]{1,24}(?:\.[0-9]{0,12})?|\.[0-9]{1,12})"
+_NUMBER = r"\+?([0-9]{1,24}(?:\.[0-9]{0,24})?|\.[0-9]{1,12})"
 _QUANTITY = re.compile(_NUMBER + r"(?:[eE]([+-]?[0-9]{1,2})|\s*([a-zA-Z]{0,3}))")
 _PERCENT = re.compile(_NUMBER + r"\s*%")
 _DURATION = re.compile(_NUMBER + r"\s*(us|µs|ms|s)")
 _BINARY = {prefix + "i": 1024**power for power, prefix in enumerate("KMGTPE", 1)}
 _SUFFIXES: dict[str, Fraction | int] = {
     "": 1,
-    "m": Fraction(1, 1000),
+    **{prefix: Fraction(1, 1000**power) for power, prefix in enumerate("mun", 1)},
     **{prefix: 1000**power for power, prefix in enumerate("kMGTPE", 1)},
     **_BINARY,
 }

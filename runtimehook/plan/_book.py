@@ -252,6 +252,7 @@ class Book:
         if slot.run.state is State.REFUSED:
             return set()
         slot.settings = settings or self._settings(slot.sandbox, slot.run.container, slot.sandbox.account)
+        slot.run.starting_up &= Setting.STARTUP_CPU_QUOTA in slot.settings.asks
         draft, live = self._draft(slot, slot.settings, slot.run.container), slot.run.state.live
         present, pod_wide = self.holds(slot), is_pod_wide(slot.settings)
         if present and Setting.CPU_ISOLATION in slot.settings.asks:

@@ -1,12 +1,11 @@
 """The part of the ledger that rebuilds entries after a restart or a lost event."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.records import AncestorRecord, ContainerRecord
-from runtimehook.model.settings import Setting
 from runtimehook.model.workload import SeenContainer, State
 from runtimehook.plan._book import holder_of, members, publishing
 from runtimehook.plan._changes import LedgerOpened
@@ -18,10 +17,14 @@ from runtimehook.plan.slots import Sandbox, Slot
 
 class Recovery(Tracking):
     @publishing
-    def recall(self, ancestors: Iterable[AncestorRecord], granted: CpuSet) -> None:
+    def recall(
+        self, ancestors: Iterable[AncestorRecord], granted: CpuSet, pools: Mapping[str, CpuSet] | None = None
+    ) -> None:
         """Takes what an earlier daemon recorded of the node as a whole."""
         self.ancestors.restore(ancestors)
         self.grants.withhold(granted)
+        if pools and self.limits.fenced:
+            self.grants.keep_fences(pools)
 
     @publishing
     def open(self, suspects: Iterable[str] | None = None) -> None:
@@ -69,7 +72,7 @@ class Recovery(Tracking):
         # Those who hold a share of the budget claim first, so that a restart moves nothing.
         for slot in sorted(memories, key=lambda slot: not memories[slot].spec.memory_min):
             affected |= self._claim(slot)
-            slot.run.starting_up &= Setting.STARTUP_CPU_QUOTA in slot.settings.asks and self.startup_left(slot) > 0
+            slot.run.starting_up &= memories[slot].guessed or self.startup_left(slot) > 0
             # If a resize was pending, the spec shows whether the old CPUs or the new ones are in use.
             self.grants.abort(holder_of(slot, slot.settings), memories[slot].spec.cpuset or EMPTY)
         grants = {
@@ -83,6 +86,8 @@ class Recovery(Tracking):
         self._review(siblings, affected)
         for slot, memory in memories.items():
             memory.attribute(self.kubelet_values(slot), self.wanted(slot))
+            if slot.run.starting_up and self.startup_left(slot) <= 0:
+                slot.run.starting_up, memory.moved_on = False, True
         self._review([slot for slot, memory in memories.items() if memory.moved_on])
         return list(memories)
 

@@ -26,7 +26,15 @@ def _give_startup(draft: Draft, usual: int) -> int:
     quota, why = usual, "there is no start-up quota"
     if isinstance(millicores, int):
         asked = UNLIMITED if millicores == UNLIMITED else quota_for(millicores, draft.container.resources.period)
-        if asked > usual and draft.starting_up:
+        asks = draft.settings.asks
+        if (
+            asked > usual
+            and not asks[setting].by_rule
+            and Setting.CPU_QUOTA in asks
+            and asks[Setting.CPU_QUOTA].by_rule
+        ):
+            draft.refuse(setting, f"it is above the cpuQuota of {asks[Setting.CPU_QUOTA].source}", Cause.NOT_ALLOWED)
+        elif asked > usual and draft.starting_up:
             quota, why = asked, ""
             draft.give(setting, quota, f"for up to {startup_seconds(draft.settings)}s from each start")
             draft.imply(Setting.CPU_QUOTA, quota, str(setting))

@@ -160,12 +160,16 @@ def _give_pool(draft: Draft, name: str, usable: CpuSet) -> None:
     pool = draft.supply.pools.get(name)
     if pool is None:
         draft.refuse(Setting.CPUSET, no_such_pool(name, draft.supply.pools), Cause.INVALID)
-    elif pool & usable:
+    elif pool and pool <= draft.supply.granted:
+        draft.refuse(
+            Setting.CPUSET, "the pool has no place until the earlier daemon's grants are known", Cause.SHORTAGE
+        )
+    elif pool & usable - draft.supply.granted:
         draft.pool, draft.elastic = name, name in draft.supply.elastic
         note = "a fenced pool: no other container runs there" if name in draft.supply.fenced else ""
         if draft.elastic:
             note = f"an elastic pool: under load it shrinks as far as CPU {draft.supply.elastic[name][0]}"
-        draft.give(Setting.CPUSET, pool & usable, note)
+        draft.give(Setting.CPUSET, pool & usable - draft.supply.granted, note)
     elif not pool:
         draft.refuse(
             Setting.CPUSET, "the fenced pool has no CPU: the others are reserved, listed or kept by minSharedCPUs"

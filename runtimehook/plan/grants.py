@@ -131,6 +131,11 @@ class Grants(Generic[K]):
         """Keeps the shared pool off CPUs that an earlier daemon granted, until `open`."""
         self._withheld = cpus
 
+    def keep_fences(self, pools: Mapping[str, CpuSet]) -> None:
+        """Takes the places where an earlier daemon had the pools."""
+        self._pools = dict(pools)
+        self._reseat(dict(self.held))
+
     def open(self) -> None:
         self._open = self._due = True
         self._withheld = EMPTY
@@ -342,7 +347,7 @@ class Grants(Generic[K]):
             self._hold(key, EMPTY)
         spoken_for = self.reserved | self._limits.listed_cpus
         taken = CpuSet.union(seats.values()) | self._granted
-        self._pools = place_fixed_pools(self._limits, self._topology, spoken_for, taken)
+        self._pools = place_fixed_pools(self._limits, self._topology, spoken_for, taken, self._pools)
         self._fenced, self._supply = CpuSet.union(self._pools[name] for name in self._limits.fenced), None
         self._grantable = self._topology.online - spoken_for - CpuSet.union(self._pools.values())
         self._granted &= self._grantable

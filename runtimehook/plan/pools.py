@@ -45,14 +45,21 @@ def place_pools(
     return place(free - granted) if in_the_way and sum(counts.values()) <= len(free - granted) else pools
 
 
-def place_fixed_pools(limits: Limits, topology: Topology, spoken_for: CpuSet, granted: CpuSet) -> dict[str, CpuSet]:
-    """A fenced pool overlaps nothing and leaves the shared pool its least, so it can be smaller than was asked."""
+def place_fixed_pools(
+    limits: Limits, topology: Topology, spoken_for: CpuSet, granted: CpuSet, before: Mapping[str, CpuSet]
+) -> dict[str, CpuSet]:
+    """A fenced pool overlaps nothing and leaves the shared pool its least, so it can be smaller than was asked.
+
+    The fences stay where they were `before` while they can: when one moves, it is open until all have followed.
+    """
     free, sizes = topology.balanced - spoken_for, {}
     room = min(len(free), len(topology.balanced) - limits.min_shared_cpus)
     for name in sorted(limits.fenced):
         if size := min(pool_size(limits.pools[name], topology), max(room, 0)):
             sizes[name], room = size, room - size
-    fenced = dict.fromkeys(limits.fenced, EMPTY) | place_pools(sizes, topology, spoken_for, granted)
+    kept = {name: before[name] for name, size in sizes.items() if len(before.get(name, EMPTY)) == size}
+    stay = len(CpuSet.union(kept.values()) & free - granted) == sum(sizes.values())
+    fenced = dict.fromkeys(limits.fenced, EMPTY) | (kept if stay else place_pools(sizes, topology, spoken_for, granted))
     others = {name: size for name, size in limits.pools.items() if name not in fenced and name not in limits.elastic}
     # The other pools treat those CPUs as they do isolated ones: they never overlap them.
     rest = replace(topology, isolated=topology.isolated | CpuSet.union(fenced.values()))

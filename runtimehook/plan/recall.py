@@ -25,7 +25,13 @@ class Recollection:
         self.known = bool(stamp or arrived)
         self._record = record
         self._edited = bool(stamp) or (records_lost and not record)
-        self._ours = [*([stamp.values] if stamp else []), *([record.sent, record.wanted] if record else [])]
+        stamped = [stamp.values] if stamp else []
+        if stamp and record and Setting.CPU_QUOTA not in record.changed:
+            stamped = [
+                replace(stamp.values, cpu_quota=None)
+            ]  # it has been given back, and kubelet may resize to the same
+        self._ours = [*stamped, *([record.sent, record.wanted] if record else [])]
+        self.guessed = self._edited and not record  # only today's plan can show which of its values are ours
         original = _resized(record.container.resources if record else created, seen.spec, self._ours)
         # Before NRI 0.10 a plugin is not shown kubelet's `unified` keys. The proxy's request has ours among them.
         ours = Resources.carrying(stamp.values).unified if stamp else {}
@@ -37,9 +43,9 @@ class Recollection:
         self.run = Run(Container(seen.name, original, seen.id, pinned, request), seen.state)
         self.run.described = True
         self.run.started_at = seen.started_at or (record.started_at if record else 0)
-        self.run.starting_up = (
-            record.starting_up if record else bool(seen.started_at) or seen.state is not State.RUNNING
-        )
+        ended = bool(stamp and stamp.values.cpu_quota and seen.spec.cpu_quota == stamp.original.cpu_quota)
+        timed = bool(seen.started_at) or seen.state is not State.RUNNING
+        self.run.starting_up = record.starting_up if record else timed and not ended
         self.first: Resources | None = (record.first if record else None) or (stamp.first if stamp else None) or created
         self.moved_on = False  # kubelet's values are not what they were thought to be
         self._granted = record.grant if record else stamp.grant if stamp else EMPTY

@@ -60,7 +60,9 @@ class Object:
         right = [_child(_child(one, "metadata"), "annotations") for one in templates]
         places = [f"{one.key}.metadata.annotations".removeprefix(self.entry.key).lstrip(".") for one in templates]
         for path, name, entry in _walk(self.entry):
-            if split_annotation(name) and all(_child(one, name).value is None for one in right):
+            # An operator may have a place of its own for its pods' annotations.
+            known = templates or path.startswith("metadata.")
+            if known and split_annotation(name) and all(_child(one, name).value != entry.value for one in right):
                 hint = f"move it to {places[0]}" if places else "it counts only as an annotation of a pod"
                 problem = f"{quote(name)} does nothing in {path or 'the top level'} of {self}; {hint}"
                 yield Misplaced(name, DocumentError(entry.line, "", problem), path.lower().endswith("labels"))
@@ -68,8 +70,11 @@ class Object:
 
 def read_objects(data: bytes) -> Iterator[Object]:
     """Raises DocumentError."""
+    data = re.sub(rb"(?m)^---#", b"--- #", data)  # a separator to kubectl, though not to YAML
     if data.lstrip().startswith(b"{"):
         data = re.sub(rb"(?<=\})(\s*\n)(?=\{)", rb"\1--- ", data)  # JSON objects one after another, as jq prints them
+        # JSON allows these surrogates and control characters, and YAML does not. No value that we read can have them.
+        data = re.sub(rb"(?<=\\u)[dD][89a-fA-F]|\xc2[\x80-\x9f]", b"25", data)
     for entry in document.stream(data, strict=False):
         yield from _objects(entry, "", "")
 

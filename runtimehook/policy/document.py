@@ -184,6 +184,7 @@ def _mapping(children: list[Entry], strict: bool) -> dict[str, Entry]:
         if key.value == "<<":
             for source in value.value if isinstance(value.value, list) else [value]:
                 merged = source.fields() | merged
+            own = own if strict else own | merged  # to kubectl it replaces the keys before it
         elif key.value in own and strict:
             raise key.error(f"{quote(key.value)} is repeated; it is first set on line {own[key.value].line}")
         else:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from runtimehook.model._cluster import RESOURCE
 from runtimehook.model.quantity import parse_api_quantity, parse_bytes, parse_millicores
@@ -169,13 +169,18 @@ def _memory(text: str) -> int:
     return parse_api_quantity(text) if re.fullmatch("[0-9]{10,}m", text) else parse_bytes(text)
 
 
+def _plain(text: str) -> str:
+    """To kubectl's YAML, 1_000 is a number."""
+    return text.replace("_", "") if re.fullmatch("[0-9][0-9_]*", text) else text
+
+
 def _stated(entry: Entry) -> list[int | None]:
     """The CPU request and limit, and the memory request and limit, of a pod or a container."""
     amounts = []
     for resource, parser in (("cpu", parse_millicores), ("memory", _memory)):
         for side in ("requests", "limits"):
             amount = entry.at("resources", side, resource)
-            amounts.append(None if amount.value is None else amount.parse(parser))
+            amounts.append(None if amount.value is None else replace(amount, value=_plain(amount.text())).parse(parser))
     return amounts
 
 

@@ -7,12 +7,15 @@ import pytest
 
 from runtimehook.engine import _elastic
 from runtimehook.host import _load
+from runtimehook.host.machine import Host
+from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.node import lineage
 from runtimehook.report import metrics
 from tests.support import process
+from tests.support.containerd import Failure
 from tests.support.kubelet import resources
-from tests.support.tree import write_tree
-from tests.support.world import TRUSTING, eventually, needs_outcomes
+from tests.support.tree import Tree, write_tree
+from tests.support.world import TRUSTING, eventually, needs_outcomes, refusal
 
 BATCH = {"match": {"labels": {"kind": "batch"}}, "cpuset": "pool:batch"}
 FENCED = {"batch": {"size": "25%", "fenced": True}}
@@ -169,3 +172,45 @@ async def test_koordinators_be_pods_join_by_an_ordinary_rule(world):
     await world.configure(rule, pools=ELASTIC, koordinator=True)
     pod = await world.kubelet.pod(qos="besteffort", labels={"koordinator.sh/qosClass": "BE"})
     assert (await world.record(await world.kubelet.run(pod))).elastic
+
+
+@needs_outcomes
+async def test_a_fence_that_a_grant_has_displaced_stays_put_at_a_restart(world):
+    owner = await world.kubelet.pod("db", ask=EXCLUSIVE)
+    await world.kubelet.run(owner, cpu=2000)
+    await world.configure(BATCH, pools=FENCED)
+    member = await batch(world)
+    await world.kubelet.remove_pod(owner)
+    await world.settle()
+    await world.restart_daemon()
+    assert cpus(world, member) == ["4-5"]
+
+
+@pytest.mark.parametrize("frontend", ["proxy"])
+async def test_a_required_grant_waits_until_it_is_out_of_each_members_spec(world, monkeypatch):
+    async def fail(_):
+        raise Failure("no")
+
+    await shrunk(world, monkeypatch)
+    world.runtime.before["UpdateContainerResources"] = fail
+    assert "have not left" in await refusal(other(world, "db", 2000, EXCLUSIVE | {"require": "cpuset"}))
+
+
+async def test_a_restart_finds_the_pool_although_a_member_was_widened_meanwhile(world, monkeypatch):
+    _, members = await shrunk(world, monkeypatch)
+    cgroups = [world.runtime.containers[one].cgroup for one in members[1:]]
+    await world.restart_daemon(lambda: [world.tree.write(cgroup, "cpuset.cpus", "2-7") for cgroup in cgroups])
+    assert set(cpus(world, *members)) == {"4-7"}
+
+
+def test_a_member_that_comes_or_goes_is_not_taken_for_other_load(tmp_path, monkeypatch):
+    tree, found = Tree(tmp_path), []
+    meter = _load.LoadMeter(tmp_path, Host(tmp_path).cgroups)
+    for second, members in enumerate(("a", "a", "ab", "ab", "b")):
+        monkeypatch.setattr(_load, "_clock", lambda now=second: now)
+        rows = (f"cpu{cpu} 0 0 0 {second * 100 * (cpu < 3)} 0" for cpu in range(8))  # the members fill 4-7
+        files = {f"{name}/cpu.stat": f"usage_usec {second * 4 * 10**6 // len(members)}" for name in members}
+        write_tree(tmp_path, {"proc/stat": "\n".join(("cpu", *rows))})
+        write_tree(tree.mount, files)
+        found.append(meter.others(CpuSet.parse("0-7"), {f"/{name}": 1 for name in members}, CpuSet.parse("4-7")))
+    assert found == [None, 1, 1, 1, 1]

@@ -55,7 +55,7 @@ async def test_a_restart_of_the_daemon_neither_ends_it_nor_prolongs_it(world, cl
     await world.settle()
     for clock[0], expected in ((300, RAISED), (601, USUAL), (602, USUAL)):
         await world.restart_daemon(lambda: records or shutil.rmtree(world.store.folder))
-        assert quotas(world, pod, container)[: 1 + records] == expected[: 1 + records]
+        assert quotas(world, pod, container) == expected
         assert expected == USUAL or 290 < world.ledger.startup_left(world.ledger.by_id[container]) <= 300
     assert world.updates() == 1
 
@@ -115,3 +115,31 @@ async def test_it_ends_when_this_very_container_is_ready_and_the_owner_is_told(m
     await eventually(lambda: quotas(world, pod, container) == USUAL)
     await world.settle()
     assert (world.api.said(), starting_up()) == ([("app", "StartupQuota"), ("app", "StartupQuotaEnded")], False)
+
+
+async def test_an_annotation_cannot_lift_a_rules_cap(world):
+    await world.configure({"cpuQuota": "500m"})
+    container = await world.kubelet.run(await world.kubelet.pod(ask={"startup-cpu-quota": "4"}), cpu=4000)
+    assert world.first_seen[container]["cpu.max"] == "50000 100000"
+    assert await world.reason(container, "startupCpuQuota") == "it is above the cpuQuota of rule #1"
+
+
+async def test_once_it_has_ended_it_stays_ended_and_a_limit_of_the_same_size_is_kubelets(world):
+    await world.configure(RULE)
+    pod, container = await start(world)
+    await world.configure({"cpuBurst": "0%"})
+    await world.configure(RULE)
+    assert quotas(world, pod, container) == USUAL
+    await world.stop_daemon()
+    await world.direct.update(container, resources(cpu=200, limit=2000))
+    await world.start_daemon()
+    assert world.read(container, "cpu.max") == RAISED[0]
+
+
+async def test_one_that_is_in_no_stamp_ends_although_the_records_are_lost(world, clock):
+    await world.configure(RULE)
+    _, container = await start(world)
+    await world.configure(RULE | {"startupCpuQuota": "3"})
+    clock[0] = 601
+    await world.restart_daemon(lambda: shutil.rmtree(world.store.folder))
+    assert world.read(container, "cpu.max") == USUAL[0]

@@ -118,6 +118,17 @@ KUBELETS = {
         by_flags=True,
         **_K3S,
     ),
+    "k3s as its installer writes it": Layout(
+        lambda s: _k3s_unit(" \\\n\t".join(f"'--kubelet-arg' \\\n\t'{flag}'" for flag in _flags(s))),
+        files=_defaults("k3s"),
+        by_flags=True,
+        **_K3S,
+    ),
+    "a shell's command, beside what k3s has left": Layout(
+        lambda s: {"/etc/k.yaml": yaml.safe_dump(s)},
+        _fixed("--config=/etc/k.yaml"),
+        _defaults("k3s") | {f"{UNIT}/kubelet.service": "ExecStart=/bin/sh -c 'exec /bin/kubelet --config=/etc/k.yaml'"},
+    ),
     "RKE2 with a config folder": Layout(
         lambda s: {"/etc/kubelet.d/sub/10-mine.conf": yaml.safe_dump(s)},
         _rke2,
@@ -195,6 +206,12 @@ _V2_BASE, _V3_BASE = f"version = 2\n{handler(CRI)}", f"version = 3\n{handler(RUN
 CONTAINERDS = {
     "no file": ("1.7.24", {}, ""),
     "version 1": ("1.7.24", {MAIN: 'root = "/x"'}, ""),
+    "only a drop-in has a version": ("1.7.24", {MAIN: 'imports = ["conf.d/*"]', f"{EXTRA}/v": "version = 2"}, ""),
+    "an inline table": (
+        "1.7.24",
+        _main(2, f"[plugins.'{CRI}'.containerd.runtimes.runc]\nruntime_type = 'x'\noptions = {{SystemdCgroup=false}}"),
+        "",
+    ),
     "a drop-in replaces the CRI table": ("1.7.24", _main(2, handler(CRI, True)) | {f"{EXTRA}/m.toml": _MIRROR}, ""),
     "a drop-in defines nvidia": ("1.7.24", _main(2) | {f"{EXTRA}/99.toml": handler(CRI, name="nvidia") + _OFF}, ""),
     "an import of an import": (
@@ -231,6 +248,7 @@ def start_containerd(node, release, base):
             pattern = entry if entry[0] == "/" else re.sub("[^/]*$", "", path) + entry
             pending += sorted(f"/{one.relative_to(node.root)}" for one in node.root.glob(pattern[1:]))
         for name, table in content.get("plugins", {}).items():
+            assert "." in name or not any("version" in node.read(one) for one in pending)
             name = {"cri": CRI, "nri": NRI, RUNTIME: CRI}.get(name, name)
             runc = table.get("containerd", {}).get("runtimes", {}).get("runc", {})
             stated = runc.get("options", {}) | table

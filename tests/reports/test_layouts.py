@@ -1,5 +1,7 @@
 """For each layout of a node: its settings are found, and each of doctor's fixes ends its finding."""
 
+import re
+
 import msgspec
 import pytest
 import yaml
@@ -109,6 +111,7 @@ async def test_a_fix_to_kubelet_ends_the_finding_and_kubelet_would_start(make_wo
     get = world.host().kubelet.settings().get
     gate_off = get("featureGates.MemoryQoS").value is False
     assert not get("cpuManagerPolicyOptions").value
+    assert not re.search(r"'--kubelet-arg'[\s\\]*$", node.read("/etc/systemd/system/k3s-agent.service"))
     assert not gate_off or (get("memoryThrottlingFactor").value or 0.9, get("memoryReservationPolicy").value) == (
         0.9,
         None,
@@ -190,3 +193,12 @@ def test_an_absolute_link_stays_below_the_host_root(tmp_path):
     write_tree(tmp_path, {"data/kubelet/config.yaml": "reservedSystemCPUs: '5'", "var/lib/x": ""})
     (tmp_path / "var/lib/kubelet").symlink_to("/data/kubelet")
     assert str(Host(tmp_path).node().kubelet.reserved_cpus) == "5"
+
+
+async def test_nri_among_the_disabled_plugins_is_off_and_dockers_containerd_is_not_ours(make_world):
+    world = await make_world(daemon=False)
+    files = {MAIN: f'version = 2\ndisabled_plugins = ["{NRI}"]', "etc/systemd/system/runtimehook-nri.service": ""}
+    files |= {"proc/3/comm": "containerd", "proc/3/cmdline": "containerd\0--config\0/var/run/docker/c.toml"}
+    write_tree(world.tree.root, files)
+    apply_fix(node := Folder(world.tree.root), (await findings(world))["nri"]["fix"])
+    assert ("disabled_plugins = []" in node.read(MAIN), start_containerd(node, "1.7", "")[1]) == (True, True)

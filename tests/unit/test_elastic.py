@@ -57,7 +57,9 @@ def test_an_elastic_pool_keeps_off_grants_and_moves_whole_cores(closed, reserved
 @given(st.dictionaries(st.sampled_from("abc"), st.integers(1, 9)), st.data(), cpusets, st.integers(1, 8))
 def test_a_fenced_pool_overlaps_nothing_and_leaves_the_shared_pool_its_least(sizes, data, spoken_for, least):
     fenced = frozenset(name for name in sizes if data.draw(st.booleans()))
-    pools = place_fixed_pools(Limits(min_shared_cpus=least, pools=sizes, fenced=fenced), TOPOLOGY, spoken_for, EMPTY)
+    pools = place_fixed_pools(
+        Limits(min_shared_cpus=least, pools=sizes, fenced=fenced), TOPOLOGY, spoken_for, EMPTY, {}
+    )
     assert 8 - sum(len(pools[name]) for name in fenced) >= least
     for name in fenced:
         assert not pools[name] & CpuSet.union([spoken_for, *(pools[other] for other in pools if other != name)])

@@ -46,6 +46,14 @@ INPUTS = {
     "a list from the API": ({"kind": "PodList", "items": [{"metadata": POD["metadata"], "spec": SPEC}]}, []),
     "a kind that only ends in List": (f"{DB}---\nkind: AllowList\nmetadata: {{name: a}}", ["AllowList a"]),
     "JSON objects in a row": (f"{json.dumps(SERVICE, indent=chr(9))}\n{json.dumps(POD)}\n", ["Service db"]),
+    "a comment on the separator": (f"{yaml.safe_dump(SERVICE)}---# Source: b\n{DB}", ["Service db"]),
+    "an emoji in JSON": (json.dumps(POD | {"note": "\N{ROCKET}"}), []),
+    "rare numbers": (DB.replace("cpu: 2", "cpu: 2000000u").replace("1Gi", "1_000_000_000"), []),
+    "a merge key last": (DB.replace("cpu: 2", "cpu: 1\n            <<: {cpu: 2}"), []),
+    "an operator's own place": (
+        {"kind": "List", "items": [POD, thing("P", "x.io/v1", podMetadata={"annotations": ASK})]},
+        ["P db"],
+    ),
     "copies of the annotation": (thing("ReplicaSet", metadata={"annotations": ASK}, template=TEMPLATE), []),
 }
 

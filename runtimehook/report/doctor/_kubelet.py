@@ -9,6 +9,7 @@ from runtimehook.report.doctor.facts import Facts, KubeletFacts
 from runtimehook.report.doctor.findings import Edit, Finding, Results, Unknown
 
 _OURS = "99-runtimehook"
+_INTRODUCER = r"""(?:^[ \t]*- +|--kubelet-arg=|(?:--kubelet-arg|'--kubelet-arg'|"--kubelet-arg")[\s\\]+)"""
 _HEADER = {"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration"}
 
 
@@ -49,7 +50,7 @@ def _flag_steps(kubelet: KubeletFacts, flag: str, gate: str, value: str | None) 
         pattern = rf"{name}[+-]?[= ]\S*?(?P<old>\b{gate}=(?P<value>\w+))"
     elif value is None:
         # With its quotes and whatever introduces it, so that no empty argument is left.
-        pattern = rf"""(?P<old>(?:^[ \t]*- +|--kubelet-arg[= ])?(["']?)-*{name}[= ][^\s"'\]]+\2(?:, *)?)"""
+        pattern = rf"""(?P<old>{_INTRODUCER}?(["']?)-*{name}[= ](?:"[^"]*"|'[^']*'|[^\s"'\]]+)\2(?:, *)?)"""
     else:
         pattern = rf"""(?P<old>{name}(?:=| +)["']?(?P<value>[^\s"',\]\\]+))"""
     for path, text in kubelet.flag_files.items():
@@ -76,7 +77,9 @@ def _new_flag(kubelet: KubeletFacts, flag: str, value: str) -> str | Edit:
 
 
 def settings(facts: Facts) -> Results:
-    unknown = facts.node.kubelet.unknown
+    unknown, rancher = facts.node.kubelet.unknown, facts.kubelet.settings.launch.rancher
+    if rancher and rancher.name == "k3s" and not rancher.has_arguments:
+        yield Unknown("kubelet-settings", "any --kubelet-arg on k3s's command line: no systemd service shows that")
     if unknown and not (facts.kubelet.settings.launch.known or facts.kubelet.settings.layers):
         yield Unknown("kubelet-settings", f"kubelet's reserved CPUs and CPU policy: {unknown[0]}")
     elif unknown:

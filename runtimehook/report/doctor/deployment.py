@@ -1,6 +1,5 @@
 """Checks that the daemon is where kubelet and containerd will call it, with a config that it can use."""
 
-import json
 import re
 
 from runtimehook.clients.endpoint import HOOK_DIR, HOOK_FILE, PROXY_ENDPOINT
@@ -9,7 +8,7 @@ from runtimehook.host.units import unit_name
 from runtimehook.model.settings import Keyword
 from runtimehook.report.doctor._kubelet import kubelet_fix
 from runtimehook.report.doctor.facts import Facts
-from runtimehook.report.doctor.findings import Edit, Finding, Results, Unknown, containerd_fix
+from runtimehook.report.doctor.findings import Edit, Finding, Results, Unknown, containerd_fix, enabling_edits
 
 _UNADJUSTED = "Containers start with kubelet's values alone."
 
@@ -38,13 +37,7 @@ def runtime(facts: Facts) -> Results:
 
 
 def _runtime_fix(config: ContainerdConfig) -> list[str | Edit]:
-    steps: list[str | Edit] = []
-    for part in config.parts:
-        disabled = part.get("disabled_plugins") or []
-        if (kept := [name for name in disabled if "cri" not in str(name).split(".")]) != disabled:
-            file = config.editable if part.path == config.path else part.path
-            steps.append(Edit(file, "", "disabled_plugins", json.dumps(kept)))
-    if steps:
+    if steps := enabling_edits(config, "cri"):
         return [*steps, f"Run `{config.restart}`."]
     return ["Run as root, check that the runtime's service is up, or set --runtime-endpoint."]
 
@@ -80,7 +73,7 @@ def nri_state(facts: Facts) -> str:
         return "on" if facts.nri_socket else "unknown"
     if release and release < (1, 7):
         return "absent"
-    disabled = file.get(*file.nri_table, "disable")
+    disabled = True if file.disablers("nri") else file.get(*file.nri_table, "disable")
     if file.error or (disabled is None and release is None):
         return "on" if facts.nri_socket else "unknown"
     if disabled or (disabled is None and release and release < (2, 0) and not facts.nri_socket):
@@ -106,6 +99,8 @@ def nri(facts: Facts) -> Results:
         "closed to connections": f"{path} has disable_connections = true under {header}",
     }.get(state, f"NRI is on in containerd's config, and {file.nri_socket} does not exist")
     fix = containerd_fix(file, (file.nri_table, "disable", "false"), (file.nri_table, "disable_connections", "false"))
+    if disablers := file.disablers("nri"):
+        evidence, fix = f"{disablers[-1].path} has NRI among its disabled_plugins", enabling_edits(file, "nri") + fix
     if state == "absent":
         fix = ["Run `runtimehook install --mode proxy`, or upgrade containerd."]
     yield Finding("nri", "error", f"NRI is {state}", [evidence], f"The plugin cannot connect. {_UNADJUSTED}", fix)

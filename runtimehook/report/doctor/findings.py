@@ -1,5 +1,6 @@
 """What a check can say, and how it words an edit to containerd's config."""
 
+import json
 import posixpath
 import re
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from runtimehook.host.containerd import ContainerdConfig, table_name
+from runtimehook.host.containerd import ConfigPart, ContainerdConfig, table_name
 
 
 class Edit(Struct, frozen=True, omit_defaults=True):
@@ -50,7 +51,12 @@ def containerd_fix(config: ContainerdConfig, *changes: Change) -> list[str | Edi
     steps: list[str | Edit] = []
     in_main = []
     for table, key, value in changes:
-        if (part := config.decider(*table, key)) and part.path != config.path:
+        part = config.decider(*table, key)
+        if part and (part.path != config.path or config.template is None) and _is_inline(part, table):
+            steps.append(
+                _inline_step(config.editable if part.path == config.path else part.path, part, table, key, value)
+            )
+        elif part and part.path != config.path:
             steps.append(Edit(part.path, table_name(part.spelt(table)), key, value))
         else:
             in_main.append((table, key, value))
@@ -60,22 +66,50 @@ def containerd_fix(config: ContainerdConfig, *changes: Change) -> list[str | Edi
     return [*steps, f"Run `{config.restart}`; pods keep running."]
 
 
+def enabling_edits(config: ContainerdConfig, word: str) -> list[str | Edit]:
+    """Takes a plugin out of disabled_plugins."""
+    return [
+        Edit(config.editable if part.path == config.path else part.path, "", "disabled_plugins", json.dumps(kept))
+        for part in config.disablers(word)
+        for kept in [[name for name in part.get("disabled_plugins") if word not in str(name).split(".")]]
+    ]
+
+
+def _headers(text: str) -> set[str]:
+    return {re.sub(r"""["'\s]""", "", header) for header in re.findall(r"(?m)^\s*\[([^]]*)\]", text)}
+
+
+def _is_inline(part: ConfigPart, table: tuple[str, ...]) -> bool:
+    """Whether the table is written with braces or dotted keys, so that a header for it would be an error."""
+    name = ".".join(part.spelt(table))
+    return part.get(*table) is not None and not any(f"{one}.".startswith(f"{name}.") for one in _headers(part.text))
+
+
+def _inline_step(file: str, part: ConfigPart, table: tuple[str, ...], key: str, value: str) -> str | Edit:
+    header, found = table_name(part.spelt(table)), re.findall(rf"\b{key}\s*=\s*\w+", part.text)
+    if len(found) == 1 and part.get(*table, key) is not None:
+        return Edit(file, header, key, value, found[0], f"{key} = {value}")
+    return f"In {file}, set {key} = {value} where {header} is written inline; a header for it would be an error."
+
+
 def _file_for(config: ContainerdConfig, tables: list[tuple[str, ...]]) -> tuple[str, list[str | Edit]]:
     """Where a change to the main file lasts, and what must be done first. A table may stand only once in a file."""
     template, main = config.template, next(iter(config.parts), None)
+    copy = f"Copy {config.path}, which is overwritten at each start, to {config.editable}."
+    if template is None and not config.template_exists:
+        return config.editable, [copy]
     if template is None or main is None:
         is_new = not config.content and not config.error
         return config.editable, [Edit(config.editable, "", "version", "2")] if is_new else []
     if template and not re.search(r'\{\{-?\s*template\s+"base"', template):
         return config.editable, []
-    own = {re.sub(r"""["'\s]""", "", header) for header in re.findall(r"(?m)^\s*\[([^]]*)\]", template)}
-    if all(main.get(*table) is None or ".".join(table) in own for table in tables):
+    if all(main.get(*table) is None or ".".join(table) in _headers(template) for table in tables):
         return config.editable, [] if template else [f"Create {config.editable} with the one line `{_BASE}`."]
     for pattern in main.get("imports") or () if config.merges_keys else ():
         if str(pattern).endswith("/*.toml"):
             drop_in = posixpath.join(posixpath.dirname(config.path), pattern).replace("*", "99-runtimehook")
             return drop_in, [Edit(drop_in, "", "version", str(config.version))]
     return config.editable, [
-        f"Copy {config.path}, which is overwritten at each start, to {config.editable}.",
+        copy,
         "The base template has this table, and cannot be overridden. Copy the file afresh at each upgrade.",
     ]

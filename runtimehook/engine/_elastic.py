@@ -88,7 +88,10 @@ class ElasticPools:
         others = self._meter.others(shared, self._terms, CpuSet.union(map(self.cpus, self._sizings)))
         moved = [pool for pool in list(self._sizings) if others is not None and self._resize(pool, len(shared), others)]
         self._members.rotate(_CHECKED)
-        if not moved and any(map(self._narrow, islice(self._members, _CHECKED))):
+        at_rest = (
+            one for one in islice(self._members, _CHECKED) if one.run.progress.free and not one.run.progress.writing
+        )
+        if not moved and any(map(self._narrow, at_rest)):
             self._counts.drift["pool"] += 1
             log.info("an elastic pool's cpuset has been overwritten; repairing")
             moved = list(self._sizings)

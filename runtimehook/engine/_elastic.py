@@ -47,6 +47,11 @@ class ElasticPools:
         most = self._sizings[pool].cpus if pool in self._sizings else len(steps[-1])
         return next((cpus for cpus in reversed(steps) if len(cpus) <= most), steps[0])
 
+    def close(self) -> None:
+        if self._meter:
+            self._meter.keep_open(())
+        self._meter = None
+
     def _opened(self, _: object) -> None:
         for pod_id in self._ledger.sandboxes if self._ledger.limits.elastic else ():
             self.workers.mark(pod_id)
@@ -81,7 +86,7 @@ class ElasticPools:
         if self._outdated:
             self._survey()
         if not self._members or self._meter is None:
-            self._meter = None
+            self.close()
             return True
         self.sampling.mark_later(None, _SAMPLE_EVERY)
         shared = ledger.node.topology.balanced - ledger.grants.supply.closed
@@ -111,6 +116,8 @@ class ElasticPools:
         if set(members) != set(self._members):
             self._members = deque(members)
         self._terms, self._outdated = usage_terms(*paths), False
+        if self._meter:
+            self._meter.keep_open(self._terms)
         pools = {self._ledger.plan(slot).pool for slot in members}
         self._sizings = {pool: sizing for pool, sizing in self._sizings.items() if pool in pools}
 

@@ -116,3 +116,4 @@ class Wiring:
             await workers.close()
         self._outcomes.close()
         self._startups.close()
+        self.elastic.close()

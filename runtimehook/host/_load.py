@@ -2,7 +2,9 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from runtimehook.host.cgroups import Cgroups, CgroupsV2
@@ -10,16 +12,18 @@ from runtimehook.host.files import read_text, read_value
 from runtimehook.model.cpuset import CpuSet
 
 _TICKS = os.sysconf("SC_CLK_TCK")
+_MOST_OPEN = 256  # well within the usual limit of 1,024 descriptors
 _clock = time.monotonic
 
 
 class LoadMeter:
     def __init__(self, root: Path, cgroups: Cgroups) -> None:
-        self._stat, self._v2 = root / "proc/stat", isinstance(cgroups, CgroupsV2)
-        self._mount = cgroups.mount("cpuacct")
+        self._stat, self._mount = root / "proc/stat", cgroups.mount("cpuacct")
+        self._file, self._per_second = ("/cpu.stat", 1e6) if isinstance(cgroups, CgroupsV2) else ("/cpuacct.usage", 1e9)
+        self._open: dict[str, int] = {}
         self._time = 0.0
         self._idle: dict[int, int] = {}
-        self._used: dict[str, float] = {}
+        self._used: dict[str, int] = {}
 
     def others(self, cpus: CpuSet, terms: Mapping[str, int], theirs: CpuSet) -> float | None:
         """How many of the CPUs were kept busy by anything but the terms' cgroups. None: it takes one more reading.
@@ -27,7 +31,7 @@ class LoadMeter:
         The use of a cgroup that has just come or gone is unknown. All load on `theirs` then counts as the terms'.
         """
         now, idle = _clock(), self._read_idle()
-        used = {path: seconds for path in terms if (seconds := self._read_used(path)) is not None}
+        used = {path: total for path in terms if (total := self._read_used(path)) is not None}
         seconds, idle_before, used_before = now - self._time, self._idle, self._used
         self._time, self._idle, self._used = now, idle, used
         if not idle_before or seconds <= 0:
@@ -37,7 +41,7 @@ class LoadMeter:
         # The kernel times idleness exactly, and the rest only by sampling at each tick.
         busy = len(counted) - sum(idle[cpu] - idle_before[cpu] for cpu in counted) / _TICKS / seconds
         own = sum(terms[path] * (total - used_before[path]) for path, total in used.items()) if steady else 0
-        return max(busy - max(own, 0) / seconds, 0)
+        return max(busy - max(own, 0) / self._per_second / seconds, 0)
 
     def _read_idle(self) -> dict[int, int]:
         rows = (
@@ -45,8 +49,19 @@ class LoadMeter:
         )
         return {int(row[0][3:]): int(row[4]) + int(row[5]) for row in rows}  # idle and iowait
 
-    def _read_used(self, path: str) -> float | None:
-        if self._v2:
-            words = read_value(f"{self._mount}{path}/cpu.stat").split(maxsplit=2)  # usage_usec comes first
-            return int(words[1]) / 1e6 if words else None
-        return int(text) / 1e9 if (text := read_value(f"{self._mount}{path}/cpuacct.usage")) else None
+    def keep_open(self, paths: Collection[str]) -> None:
+        """Opening a file costs twice as much as reading it. With no paths, it closes them all."""
+        for path in self._open.keys() - paths:
+            os.close(self._open.pop(path))
+        for path in islice(paths - self._open.keys(), _MOST_OPEN - len(self._open)):
+            with suppress(OSError):
+                self._open[path] = os.open(self._mount + path + self._file, os.O_RDONLY)
+
+    def _read_used(self, path: str) -> int | None:
+        try:
+            data = (
+                os.pread(self._open[path], 64, 0) if path in self._open else read_value(self._mount + path + self._file)
+            )
+        except OSError:  # the cgroup has been removed
+            return None
+        return int(data.removeprefix(b"usage_usec ").partition(b"\n")[0]) if data else None

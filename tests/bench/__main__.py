@@ -103,7 +103,7 @@ _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=
 @click.option("--peer", type=click.Path(path_type=Path), metavar="SOCKET", help="Another CRI proxy, which you start.")
 @click.option("--nri-peer", type=_FOLDER, metavar="DIR", help="For another NRI plugin, which you start.")
 @click.option("--against", type=_FOLDER, metavar="DIR", help="Another checkout, whose daemon runs each group first.")
-@click.option("--requests", type=click.IntRange(1), default=100, show_default=True, help="For each scenario of effect.")
+@click.option("--requests", type=click.IntRange(1), default=60, show_default=True, help="For each scenario of effect.")
 @click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Where effect draws.")
 def main(groups, containers, rounds, peer, nri_peer, against, requests, chart):
     """Measure runtimehook, a bare relay and peers in one interleaved run.

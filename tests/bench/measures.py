@@ -280,6 +280,7 @@ async def elastic(stage, members, seconds):
     for folder in stage.tree.mount.rglob("*/"):
         (folder / "cpu.stat").write_text("usage_usec 1\nuser_usec 1\nsystem_usec 0\n")
     (stage.tree.root / "proc/stat").write_text("".join(f"cpu{cpu} 1 2 3 4 5 6 7 0 0 0\n" for cpu in ("", *range(64))))
+    await stage.start_daemon()
     with_pool, config = await share(), stage.folder / "config.yaml"
     config.write_text(config.read_text().replace("elastic: {}", "fenced: false"))
     stage.daemon.send_signal(signal.SIGHUP)

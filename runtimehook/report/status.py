@@ -8,7 +8,7 @@ from runtimehook.host.usage import read_usage
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import OperatorError, quote, suggest
 from runtimehook.model.figures import Usage
-from runtimehook.model.node import Cgroup, Topology
+from runtimehook.model.node import Topology
 from runtimehook.model.records import ContainerRecord, DaemonRecord, PodRecord
 from runtimehook.model.settings import NOTHING, Setting
 from runtimehook.model.workload import State
@@ -100,8 +100,8 @@ def status(host: Host, saved: Saved, running: bool, wanted: str | None, with_rul
         raise OperatorError(f"there is no record of a pod called {quote(wanted)}", hint)
     matches = {rule.name: Match.of_record(rule) for rule in daemon.rules} if with_rules else {}
     pods = [_pod(host, record, daemon.mode == "observe", matches) for record in chosen]
-    for pod in pods if wanted else ():
-        _add_occupants(host, pod, saved.isolation.unmovable if saved.isolation else frozenset())
+    for pod, record in zip(pods, chosen, strict=True) if wanted else ():
+        _add_occupants(host, pod, record, saved.isolation.unmovable if saved.isolation else frozenset())
     pools = {name: _pool_cpus(host, name, records) or cpus for name, cpus in daemon.pools.items()}
     return Status(
         daemon_running=running,
@@ -135,14 +135,15 @@ def _pod(host: Host, record: PodRecord, observing: bool, matches: dict[str, Matc
     return PodStatus(pod.namespace, pod.name, pod.id, pod.qos, outside, record.repaired, containers)
 
 
-def _add_occupants(host: Host, pod: PodStatus, unmovable: frozenset[str]) -> None:
-    for one in pod.containers:
-        if one.exclusive_cpus and one.cgroup and one.state != State.EXITED:
+def _add_occupants(host: Host, pod: PodStatus, record: PodRecord, unmovable: frozenset[str]) -> None:
+    for index, one in enumerate(pod.containers):
+        if one.exclusive_cpus and (cgroup := record.containers[index].cgroup) and one.state != State.EXITED:
             owners = [other.id for other in pod.containers if other.exclusive_cpus == one.exclusive_cpus and other.id]
-            one.on_its_cpus = occupants(host, CpuSet.parse(one.exclusive_cpus), Cgroup(one.cgroup), owners, unmovable)
-            row = one.settings.get(Setting.CPU_ISOLATION)
-            if row and row.state == "ok" and one.on_its_cpus.leak:
-                row.state, row.reason = "differs", one.on_its_cpus.leak
+            found = occupants(host, CpuSet.parse(one.exclusive_cpus), cgroup, owners, unmovable)
+            rows, row = dict(one.settings), one.settings.get(Setting.CPU_ISOLATION)
+            if row and row.state == "ok" and found.leak:
+                rows[Setting.CPU_ISOLATION] = replace(row, state="differs", reason=found.leak)
+            pod.containers[index] = replace(one, settings=rows, on_its_cpus=found)
 
 
 def _container(host: Host, record: ContainerRecord, observing: bool) -> ContainerStatus:

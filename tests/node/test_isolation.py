@@ -163,10 +163,10 @@ def test_an_older_kernel_keeps_systemds_units_and_interrupts_off(rig):
     before = rig.node.run(STATE)
     rig.configure(ISOLATED)
     assert rig.run(pod("db", **TWO))[0]["cpus"] == "2-3"
-    # Pause containers are what the fallback leaves uncovered. Here they are busybox.
+    # Pause containers are what the fallback leaves uncovered. Here each is a shell and its sleep.
     found = judge(rig, "2-3")
     (shown,) = rig.cli("status db-node")["pods"][0]["containers"]
-    assert (found | {"allowed": []}, sum(shown["onItsCpus"]["userThreads"].values())) == (NOBODY, 2)
+    assert (found | {"allowed": []}, sum(shown["onItsCpus"]["userThreads"].values())) == (NOBODY, 4)
     assert (found["allowed"], shown["settings"]["cpuIsolation"]["state"]) == (
         list(shown["onItsCpus"]["userThreads"]),
         "ok",

@@ -168,7 +168,7 @@ def test_an_older_kernel_keeps_systemds_units_and_interrupts_off(rig):
     (shown,) = rig.cli("status db-node")["pods"][0]["containers"]
     assert (found | {"allowed": []}, sum(shown["onItsCpus"]["userThreads"].values())) == (NOBODY, 4)
     assert (found["allowed"], shown["settings"]["cpuIsolation"]["state"]) == (
-        list(shown["onItsCpus"]["userThreads"]),
+        sorted(shown["onItsCpus"]["userThreads"]),
         "ok",
     )
     assert "Linux 6.11" in rig.cli("doctor")["node"]["isolation"]

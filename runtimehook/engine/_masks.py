@@ -65,7 +65,10 @@ class MaskWriter:
         partitions, present = self._host.cgroups.partitions, self._ledger.node.topology.present
         pods = next(iter(self._host.kubepods_tops()), "") if not partitions.supported else ""
         units = [] if partitions.supported else partitions.host_units(pods)
-        return {UNIT + path[1:]: partitions.named(path) or present for path in units} | self._host.masks.read()
+        running = {UNIT + path[1:]: partitions.named(path) or present for path in units}
+        # A unit that has stopped has no cgroup to read, but systemd keeps its AllowedCPUs= for its next start.
+        recorded = {key: one.ours[0] for key, one in self.held.items() if key.startswith(UNIT)}
+        return recorded | running | self._host.masks.read()
 
     def _plan(self, key: str, now: CpuSet, isolated: CpuSet) -> Narrowed:
         held, topology = self.held.get(key), self._ledger.node.topology
@@ -94,7 +97,8 @@ class MaskWriter:
                 if cpus == self._ledger.node.topology.present:
                     await self._host.systemd.allow_cpus(unit, EMPTY)
             except OSError as error:
-                failures[key] = error
+                if "NoSuchUnit" not in str(error):  # a transient unit takes its properties with it when it stops
+                    failures[key] = error
         self._bans |= {key: cpus for key, cpus in files.items() if key.startswith(IRQBALANCE) and key not in failures}
         for key, refusal in list(failures.items()):
             if key.startswith(IRQ) and key != DEFAULT and refusal.errno in (*UNMOVABLE, errno.ENOENT):

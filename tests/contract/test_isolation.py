@@ -311,6 +311,23 @@ async def test_an_older_kernel_narrows_systemds_units_and_keeps_what_the_adminis
     await world.kubelet.remove_pod(pod)
 
 
+async def test_a_unit_that_stops_while_it_is_narrowed_gets_its_cpus_back_too(make_world):
+    world = await make_world()
+    write_tree(world.tree.root, MASKS)
+    for unit in ("/init.scope", "/system.slice", "/machine.slice", "/job.scope"):
+        world.tree.make(unit)
+    await world.configure(REQUIRED)
+    pod, _, _ = await database(world)
+    assert world.systemd.properties["machine.slice"]["AllowedCPUs"] == "0-1,4-7"
+    world.systemd.stopped, world.systemd.gone = {"machine.slice"}, {"job.scope"}
+    for unit in ("/machine.slice", "/job.scope"):
+        shutil.rmtree(world.tree.folder(unit, "cpuset"))
+    await world.restart_daemon()
+    await world.kubelet.remove_pod(pod)
+    await world.settle()
+    assert (world.systemd.properties["machine.slice"]["AllowedCPUs"], world.engine.context.isolator.left) == ("", [])
+
+
 @pytest.mark.parametrize(
     ("node", "reason"),
     [({"v2": False}, "cgroup v1"), ({}, "or else systemd"), ({"partitions": True, "mismatched": True}, "disagree")],

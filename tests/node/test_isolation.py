@@ -162,7 +162,9 @@ def test_an_older_kernel_keeps_systemds_units_and_interrupts_off(rig):
     rig.run(pod("other"))
     before = rig.node.run(STATE)
     rig.configure(ISOLATED)
+    rig.node.run("systemd-run --unit=passing --slice=-.slice sleep 999")
     assert rig.run(pod("db", **TWO))[0]["cpus"] == "2-3"
+    assert rig.node.run("systemctl show --value -p AllowedCPUs passing; systemctl stop passing") == "0-1 4-7\n"
     # Pause containers are what the fallback leaves uncovered. Here each is a shell and its sleep.
     found = judge(rig, "2-3")
     (shown,) = rig.cli("status db-node")["pods"][0]["containers"]
@@ -174,4 +176,5 @@ def test_an_older_kernel_keeps_systemds_units_and_interrupts_off(rig):
     assert "Linux 6.11" in rig.cli("doctor")["node"]["isolation"]
     rig.node.run("runtimehook uninstall", timeout=240)
     expect_state(rig, before)
-    assert rig.node.run("find /run/systemd -name 50-AllowedCPUs.conf") == ""
+    # runc sets the property on each container's scope.
+    assert rig.node.run("find /run/systemd -name 50-AllowedCPUs.conf -not -path '*/cri-containerd-*'") == ""

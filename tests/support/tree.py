@@ -2,6 +2,7 @@
 
 import shutil
 
+from runtimehook.host.systemd import SystemdError
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.node import lineage
 from runtimehook.model.quantity import UNLIMITED
@@ -145,6 +146,7 @@ class FakeSystemd:
         self.properties = {}
         self.calls = []
         self.slices = []
+        self.stopped, self.gone = set(), set()
         self.fault = None
 
     async def start_slice(self, unit, cpus):
@@ -160,8 +162,10 @@ class FakeSystemd:
         self._apply(unit, properties)
 
     async def allow_cpus(self, unit, cpus):
+        if unit in self.gone:
+            raise SystemdError(f"systemd answered org.freedesktop.systemd1.NoSuchUnit: Unit {unit} not found.")
         self.properties.setdefault(unit, {})["AllowedCPUs"] = str(cpus)
-        if cpus:
+        if cpus and unit not in self.stopped:
             self.tree.write(f"/{unit}", "cpuset.cpus", cpus)
 
     def reapply(self, unit):

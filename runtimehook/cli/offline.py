@@ -70,8 +70,8 @@ def explain(
     warnings = [
         one.warning.in_file(path)
         for path, found in manifests.items()
-        for one in found.misplaced
-        if not (one.is_label and one.key in labels)
+        for one in found.slips
+        if not one.label or one.label not in labels
     ]
     if not pods:
         hint = warnings[0] if warnings else "Give a Pod, or a workload such as a Deployment."

@@ -1,4 +1,4 @@
-"""The Kubernetes objects in a file, their pod templates, and where our keys stand outside those."""
+"""The Kubernetes objects in a file, their pod templates, and the slips in them."""
 
 import re
 import unicodedata
@@ -23,10 +23,11 @@ _NOT_WRITTEN_BY_USERS = ("status", "metadata.managedFields")
 
 
 @dataclass(frozen=True, slots=True)
-class Misplaced:
-    key: str
+class Slip:
+    """Something that kubectl takes, but that does not do what its author meant."""
+
     warning: DocumentError
-    is_label: bool
+    label: str = ""  # its key, if it is a label, on which a rule may match
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +56,17 @@ class Object:
             if isinstance(found := _child(_child(entry, "spec"), "containers").value, list) and found
         ]
 
-    def misplaced(self, templates: list[Entry]) -> Iterator[Misplaced]:
-        """One that a template has too is only a copy."""
+    def slips(self, templates: list[Entry]) -> Iterator[Slip]:
+        yield from self._misplaced(templates)
+        for path, name, entry in (found for template in templates for found in _walk(template)):
+            # The API server itself prints 1.2Gi as 1288490188800m.
+            short = isinstance(entry.value, str) and re.fullmatch("([0-9.]{1,9})m", entry.value)
+            if short and name == "memory" and path.endswith(("resources.requests", "resources.limits")):
+                problem = f"the memory {quote(short[0])} of {self} means thousandths of a byte; write {short[1]}Mi"
+                yield Slip(DocumentError(entry.line, "", problem))
+
+    def _misplaced(self, templates: list[Entry]) -> Iterator[Slip]:
+        """Our keys outside a template's annotations. One that a template has too is only a copy."""
         right = [_child(_child(one, "metadata"), "annotations") for one in templates]
         places = [f"{one.key}.metadata.annotations".removeprefix(self.entry.key).lstrip(".") for one in templates]
         for path, name, entry in _walk(self.entry):
@@ -65,7 +75,7 @@ class Object:
             if known and split_annotation(name) and all(_child(one, name).value != entry.value for one in right):
                 hint = f"move it to {places[0]}" if places else "it counts only as an annotation of a pod"
                 problem = f"{quote(name)} does nothing in {path or 'the top level'} of {self}; {hint}"
-                yield Misplaced(name, DocumentError(entry.line, "", problem), path.lower().endswith("labels"))
+                yield Slip(DocumentError(entry.line, "", problem), name if path.lower().endswith("labels") else "")
 
 
 def read_objects(data: bytes) -> Iterator[Object]:

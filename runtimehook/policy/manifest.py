@@ -16,7 +16,7 @@ from runtimehook.model.workload import (
     share_pod_request,
     shares_for,
 )
-from runtimehook.policy._objects import Misplaced, Object, read_objects
+from runtimehook.policy._objects import Object, Slip, read_objects
 from runtimehook.policy.document import DocumentError, Entry
 
 _NONE = Resources()
@@ -64,7 +64,7 @@ class PodSpec:
 class Manifest:
     pods: list[PodSpec]
     passed_over: list[str]  # the objects that have no pod template
-    misplaced: list[Misplaced]
+    slips: list[Slip]
 
 
 def read_manifest(data: bytes, namespace: str) -> Manifest:
@@ -79,7 +79,7 @@ def read_manifest(data: bytes, namespace: str) -> Manifest:
                 raise
             pods, why = [], f" (what looks like a pod template is none: line {error.line}, {error})"
         found.pods.extend(pods)
-        found.misplaced.extend(one.misplaced(templates))
+        found.slips.extend(one.slips(templates))
         if not pods:
             found.passed_over.append(f"{one}{why}")
     return found
@@ -165,8 +165,8 @@ def _qos_level(containers: Sequence[ContainerSpec]) -> str:
 
 
 def _memory(text: str) -> int:
-    """The API server prints 1.2Gi as 1288490188800m. A short number with an m is a slip."""
-    return parse_api_quantity(text) if re.fullmatch("[0-9]{10,}m", text) else parse_bytes(text)
+    """Unlike our config, Kubernetes takes thousandths of a byte."""
+    return parse_api_quantity(text) if re.fullmatch("[0-9.]+m", text) else parse_bytes(text)
 
 
 def _plain(text: str) -> str:

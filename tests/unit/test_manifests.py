@@ -107,3 +107,9 @@ def test_our_key_in_a_place_where_it_does_nothing_is_pointed_out(explain, manife
 def test_a_label_that_a_rule_matches_on_is_in_its_place(explain):
     result = explain(thing("Pod", "v1", {"labels": {"runtimehook.io/cpu-burst": "x"}}, **SPEC))
     assert (result.exit_code, "warning" in result.output) == (0, False)
+
+
+@pytest.mark.parametrize(("memory", "warned"), [("400m", True), ("1288490188800m", False)])
+def test_memory_in_thousandths_of_a_byte_is_explained_and_a_likely_slip_is_pointed_out(explain, memory, warned):
+    result = explain(yaml.safe_dump(POD).replace("1Gi", memory))
+    assert ("exclusive" in result.output, "write 400Mi" in result.output, result.exit_code) == (True, warned, warned)

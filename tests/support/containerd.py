@@ -14,6 +14,8 @@ from google.protobuf.json_format import MessageToDict
 from tests.support.protos import cri
 
 CREATED, RUNNING, EXITED = range(3)
+# As containerd has. grpcio cancels calls once 1,000 wait to be picked up, and a proxy can send that many in a burst.
+_UNLIMITED_QUEUE = (("grpc.server.max_pending_requests", 2**20), ("grpc.server.max_pending_requests_hard_limit", 2**20))
 UNLIMITED_MESSAGES = (
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
@@ -76,7 +78,7 @@ class FakeContainerd(grpc.GenericRpcHandler):
         self._server = None
 
     async def start(self):
-        self._server = grpc.aio.server(handlers=[self], options=UNLIMITED_MESSAGES)
+        self._server = grpc.aio.server(handlers=[self], options=(*UNLIMITED_MESSAGES, *_UNLIMITED_QUEUE))
         self._server.add_insecure_port(f"unix:{self.socket}")
         await self._server.start()
 

@@ -363,9 +363,9 @@ class Book:
         # An ephemeral container runs on its pod's CPUs only while they are not isolated.
         if self._supply.granted:
             affected.update(members({slot.sandbox for slot in affected if slot in self.grants.held}))
-        if self.grants.supply is not self._supply and self.grants.supply != self._supply:
+        before, self._supply = self._supply, self.grants.supply
+        if self._supply is not before and self._supply != before:
             # Only cpusets follow the shared pool, and no ancestor depends on those.
-            self._supply = self.grants.supply
             affected.update(slot for slot in self.slots() if slot.run.state.live and not self.grants.met(slot))
             self._others.append(GrantsChanged())
         for slot in affected:

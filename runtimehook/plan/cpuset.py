@@ -39,8 +39,8 @@ def depends_on_reserved(settings: Settings) -> bool:
 
 
 def claim_of(draft: Draft, live: bool = True) -> Claim | None:
-    wish, settings = draft.wish(Setting.CPUSET), draft.settings
-    if draft.node.no_grants or not (wish is Keyword.EXCLUSIVE or (wish and is_pod_wide(settings))):
+    settings = draft.settings
+    if not asks_for_grant(settings) or not (wish := draft.wish(Setting.CPUSET)) or draft.node.no_grants:
         return None
     usable = usable_cpus(draft.node, draft.placement)
     if isinstance(wish, Bound):
@@ -96,8 +96,6 @@ def confinement(draft: Draft) -> CpuSet:
 def give_cpus(draft: Draft) -> None:
     wish, closed = draft.wish(Setting.CPUSET), draft.supply.closed | draft.supply.granted
     usable = usable_cpus(draft.node, draft.placement)
-    # The parent's CPUs can all be taken only if they were granted before the pod came.
-    shared = usable - closed - draft.node.topology.isolated or usable - closed or usable
     if isinstance(wish, CpuSet):
         _give_list(draft, wish, usable)
     elif isinstance(wish, Pool):
@@ -110,14 +108,19 @@ def give_cpus(draft: Draft) -> None:
     elif wish is Keyword.EXCLUSIVE or isinstance(wish, Bound | PodCpus):
         _give_grant(draft)
     elif wish is Keyword.SHARED:
-        draft.give(Setting.CPUSET, shared)
+        draft.give(Setting.CPUSET, _shared(draft, usable, closed))
     if Setting.CPUSET in draft.values or not closed or draft.obstacle(Setting.CPUSET):
         return
     if draft.pod_cpus:
         draft.outcomes.pop(Setting.CPUSET, None)
         draft.imply(Setting.CPUSET, draft.pod_cpus, "its pod's exclusive CPUs")
     else:
-        draft.imply(Setting.CPUSET, shared | draft.grant, "the shared pool")
+        draft.imply(Setting.CPUSET, _shared(draft, usable, closed) | draft.grant, "the shared pool")
+
+
+def _shared(draft: Draft, usable: CpuSet, closed: CpuSet) -> CpuSet:
+    """The parent's CPUs can all be taken only if they were granted before the pod came."""
+    return usable - closed - draft.node.topology.isolated or usable - closed or usable
 
 
 def _give_grant(draft: Draft) -> None:
@@ -180,6 +183,9 @@ def _give_pool(draft: Draft, name: str, usable: CpuSet) -> None:
 
 def _give_list(draft: Draft, listed: CpuSet, usable: CpuSet, remark: str = "") -> None:
     topology, granted = draft.node.topology, draft.supply.granted
+    if listed and listed <= usable and not listed.bits & (draft.supply.closed.bits | granted.bits):
+        draft.give(Setting.CPUSET, listed, remark)  # the usual case, which a create should not pay more for
+        return
     online, fenced = listed & topology.online, draft.supply.closed - granted
     lost = (
         (listed - online, "offline"),
@@ -198,7 +204,8 @@ def _give_list(draft: Draft, listed: CpuSet, usable: CpuSet, remark: str = "") -
 
 
 def give_mems(draft: Draft) -> None:
-    wish = draft.wish(Setting.CPUSET_MEMS)
+    if (wish := draft.wish(Setting.CPUSET_MEMS)) is None:
+        return
     usable = usable_mems(draft.node, draft.placement)
     if wish and (chosen := _chosen_mems(draft)):
         why, cpus = (

@@ -97,8 +97,8 @@ class Grants(Generic[K]):
 
     @property
     def supply(self) -> Supply:
-        granted, limits = self._granted | self._withheld, self._limits
-        if self._supply is None or self._supply.granted != granted:
+        if self._supply is None or self._supply.granted.bits != self._granted.bits | self._withheld.bits:
+            granted, limits = self._granted | self._withheld, self._limits
             closed = granted | self._fenced
             elastic = {
                 name: elastic_steps(self._topology, closed, self.reserved, one.least, limits.pools[name])

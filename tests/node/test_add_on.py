@@ -39,7 +39,7 @@ def ready(cluster, name):
 
 
 @pytest.mark.spoils
-@on(node="stable", mismatched=False, usual="proxy")
+@on(node="stable", mismatched=False, gate="nri")
 def test_with_kubelets_credentials_the_scheduler_sees_the_cpus_and_uninstall_withdraws_them(rig):
     with Cluster(rig.node) as cluster:
         cluster.start_controllers()

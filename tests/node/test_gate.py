@@ -15,7 +15,6 @@ def three_values(seen):
     assert (seen["cpus"], seen["cpu.max"], seen["memory.min"]) == ("6-7", "150000 100000", str(128 * MI))
 
 
-@pytest.mark.spoils
 @on(node="stable", frontend="nri", mismatched=False, gate="stable")
 def test_nri_gives_the_three_values_isolated_cpus_and_a_start_up_quota_in_an_elastic_pool(rig):
     job = rule("job", cpuset="pool:batch", startupCpuQuota="none", startupDuration="1s")

@@ -60,6 +60,13 @@ class KubeletSettings:
 
     def get(self, key: str) -> Decided:
         """Takes a top-level key, or featureGates.NAME."""
+        decided = self._stated(key)
+        # The gate is an alpha one, so AllAlpha decides where nothing names it.
+        if key == "featureGates.MemoryQoS" and decided.value is None:
+            return every if (every := self._stated("featureGates.AllAlpha")).value is True else decided
+        return decided
+
+    def _stated(self, key: str) -> Decided:
         top, _, gate = key.partition(".")
         for value in reversed(list(self._gate_flags(gate))) if gate else ():
             return Decided(value in _TRUE, flag="feature-gates")

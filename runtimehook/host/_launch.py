@@ -50,6 +50,7 @@ class Rancher:
     files: tuple[str, ...]  # in which its options are written, the weakest first
     unread: tuple[str, ...]
     has_arguments: bool  # its command line is known
+    runs_containerd: bool  # false where it is told to use the system's
 
     @property
     def kubelet_drop_ins(self) -> str:
@@ -64,6 +65,7 @@ class Launch:
     arguments_file: str = ""  # MicroK8s's
     # A process, a service or a distribution's files have told the flags. Otherwise they are a guess.
     known: bool = False
+    unseen: str = ""  # a file or folder that the running program uses, and that we cannot see
 
     @property
     def restart(self) -> str:
@@ -88,7 +90,7 @@ def read_launch(root: Path, pid: str, program: str) -> Launch:
     if program == "kubelite" or (not pid and exists(root, f"{MICROK8S}/args/kubelet")):
         path = dict(own).get("kubelet-args-file", f"{MICROK8S}/args/kubelet")
         arguments = expand(tuple(words(text_of(root, path), comments=True)), _SNAP)
-        return Launch(_named(flags_in(arguments)), arguments_file=path, known=bool(arguments))
+        return Launch(_named(flags_in(arguments)), arguments_file=path, known=True, unseen=_unseen(root, path))
     if program == "kubelet":
         by_rke2 = unit.startswith("rke2") or any("/rke2/" in value for _, value in own)
         rancher = read_rancher(root, "rke2", unit) if by_rke2 else None
@@ -99,12 +101,16 @@ def read_launch(root: Path, pid: str, program: str) -> Launch:
             flags.append(("config-dir", rancher.kubelet_drop_ins))
         else:  # before 1.32
             flags = rancher.kubelet_flags
-        return Launch(flags, rancher.service, rancher, known=exists(root, rancher.data_dir))
+        return Launch(flags, rancher.service, rancher, known=True, unseen=_unseen(root, rancher.data_dir))
     if flags := flags_in(_kubelet_service(root) or ()):
         return Launch(_named(flags), known=True)
     config = next((path for path in _USUAL_CONFIGS if exists(root, path)), "")
     drop_ins = [("config-dir", f"{config}.d")] if exists(root, f"{config}.d") else []
     return Launch([("config", config), *drop_ins] if config else [])
+
+
+def _unseen(root: Path, path: str) -> str:
+    return "" if exists(root, path) else path
 
 
 def _kubelet_service(root: Path) -> list[str] | None:
@@ -145,12 +151,13 @@ def read_rancher(root: Path, name: str, unit: str = "", own: Flags | None = None
         (data_dir or f"/var/lib/rancher/{name}").rstrip("/"),
         _named(flags),
         (*files, *service.unit_files, *service.environment_files),
-        tuple(path for path, content in parsed.items() if content is None or _is_unseen(root, path, default)),
+        tuple(path for path, content in parsed.items() if content is None or _is_unread(root, path, default)),
         command is not None or bool(own),
+        not last.get("container-runtime-endpoint"),
     )
 
 
-def _is_unseen(root: Path, path: str, default: str) -> bool:
+def _is_unread(root: Path, path: str, default: str) -> bool:
     """Only the default file may be missing."""
     return read_bytes(root, path) is None and (path != default or exists(root, path))
 

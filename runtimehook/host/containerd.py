@@ -8,9 +8,10 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from runtimehook.host._launch import MICROK8S, find_rancher
+from runtimehook.host._launch import MICROK8S
 from runtimehook.host._services import read_service, text_of
 from runtimehook.host.files import below, exists, matching, read_bytes
+from runtimehook.host.kubelet import KubeletFiles
 from runtimehook.host.processes import flags_in, flags_of, is_process, list_pids, service_of
 
 _PLAIN = "/etc/containerd/config.toml"
@@ -19,6 +20,10 @@ _NRI_SOCKET = "/run/nri/nri.sock"
 # By config version, from 1.
 _CRI_PLUGINS = ("cri", "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime")
 _MOST_FILES = 256
+_MICROK8S_TEMPLATE = f"{MICROK8S}/args/containerd-template.toml"
+_NODEADM = "/etc/eks/kubelet/environment"
+# Up to these patch releases, a relative glob in `imports` starts at containerd's working directory, which is /.
+_LAST_WITH_ROOTED_GLOBS: dict[tuple[int, int] | None, int] = {(1, 6): 28, (1, 7): 15}
 
 
 def _get(content: Any, keys: tuple[str, ...]) -> Any:
@@ -56,6 +61,7 @@ class ContainerdConfig:
     # containerd 2 merges files key by key. Before that, a file that touches a plugin replaces its whole table.
     merges_keys: bool = False
     template: str | None = None  # its text, on k3s and RKE2
+    written_by: str = ""  # k0s or nodeadm, which write `path` anew from settings of their own
 
     @property
     def version(self) -> int:
@@ -99,26 +105,28 @@ def table_name(keys: tuple[str, ...]) -> str:
     return "[" + ".".join(key if re.fullmatch(r"[\w-]+", key) else f'"{key}"' for key in keys) + "]"
 
 
-def read_containerd_config(root: Path, release: tuple[int, int] | None = None) -> ContainerdConfig:
-    """`release` is containerd's. Without it, only a config of version 3 or later is taken to be containerd 2's."""
-    pid, rancher = _find_containerd(root), find_rancher(root)
-    flags = dict(
-        flags_of(root, pid)
-        if pid
-        else flags_in(read_service(root, "containerd.service").arguments(root, "containerd") or ())
-    )
-    path, restart, editable = flags.get("config") or flags.get("c") or _PLAIN, "systemctl restart containerd", ""
-    if rancher and exists(root, rendered := f"{rancher.data_dir}/agent/etc/containerd/config.toml"):
-        path, restart, editable = (
-            rendered,
-            f"systemctl restart {rancher.service.removesuffix('.service')}",
-            f"{rendered}.tmpl",
-        )
-    elif exists(root, editable := f"{MICROK8S}/args/containerd-template.toml"):
-        path, restart, rancher = f"{MICROK8S}/args/containerd.toml", "snap restart microk8s", None
+def read_containerd_config(
+    root: Path, release: tuple[int, int] | None = None, patch: int | None = None
+) -> ContainerdConfig:
+    """`release` and `patch` are containerd's. Without them, only a config of version 3 or later is containerd 2's."""
+    pid, launch = _find_containerd(root), KubeletFiles(root).launch()
+    rancher = launch.rancher if launch.rancher and launch.rancher.runs_containerd else None
+    rendered = f"{rancher.data_dir}/agent/etc/containerd/config.toml" if rancher else ""
+    if rancher and (exists(root, rendered) or launch.unseen):
+        path, editable, restart = rendered, f"{rendered}.tmpl", launch.restart
+    elif launch.arguments_file or exists(root, _MICROK8S_TEMPLATE):
+        path, editable, restart = f"{MICROK8S}/args/containerd.toml", _MICROK8S_TEMPLATE, "snap restart microk8s"
+        rancher = None
     else:
-        editable, rancher = path, None
-    files, error = _load(root, path)
+        path = editable = _own_config(root, pid)
+        unit = service_of(root, pid) or "containerd.service"
+        restart, rancher = f"systemctl restart {unit.removesuffix('.service')}", None
+    globs_from_root = (
+        release in _LAST_WITH_ROOTED_GLOBS and patch is not None and patch <= _LAST_WITH_ROOTED_GLOBS[release]
+    )
+    files, error = _load(root, path, globs_from_root)
+    if launch.unseen and editable != path and not files:
+        error = error or f"{path} is missing here or closed to us"
     main = files[path][1] if path in files else {}
     version = stated if isinstance(stated := main.get("version", 1), int) else 2
     merges_keys = release >= (2, 0) if release else version >= 3
@@ -140,7 +148,18 @@ def read_containerd_config(root: Path, release: tuple[int, int] | None = None) -
         parts,
         merges_keys,
         (text_of(root, editable) if present else "") if rancher else None,
+        "k0s" if "k0s_managed=true" in text_of(root, path) else "nodeadm" if exists(root, _NODEADM) else "",
     )
+
+
+def _own_config(root: Path, pid: str) -> str:
+    """The file that a containerd is given which no distribution starts."""
+    flags = dict(
+        flags_of(root, pid)
+        if pid
+        else flags_in(read_service(root, "containerd.service").arguments(root, "containerd") or ())
+    )
+    return flags.get("config") or flags.get("c") or _PLAIN
 
 
 def find_nri_socket(root: Path) -> Path:
@@ -164,7 +183,7 @@ def _cri_plugin(version: int) -> str:
     return _CRI_PLUGINS[min(max(version, 1), 3) - 1]
 
 
-def _load(root: Path, main: str) -> tuple[dict[str, tuple[str, dict[str, Any]]], str]:
+def _load(root: Path, main: str, globs_from_root: bool) -> tuple[dict[str, tuple[str, dict[str, Any]]], str]:
     """Each file's text and content, in containerd's order: breadth first, and each once. And the first error."""
     files: dict[str, tuple[str, dict[str, Any]]] = {}
     pending, errors = [main], []
@@ -183,7 +202,8 @@ def _load(root: Path, main: str) -> tuple[dict[str, tuple[str, dict[str, Any]]],
             continue
         imports = files[path][1].get("imports")
         for entry in imports if isinstance(imports, list) else ():
-            entry = posixpath.normpath(posixpath.join(posixpath.dirname(path), str(entry)))
+            start = "/" if globs_from_root and "*" in str(entry) else posixpath.dirname(path)
+            entry = posixpath.normpath(posixpath.join(start, str(entry)))
             pending += matching(root, entry) if "*" in entry else [entry]
     return files, next(iter(errors), "")
 

@@ -50,6 +50,10 @@ class KubeletFiles:
             self._pid, self._others = pid, set() if pid else pids
         return dict(self._launch.flags)
 
+    def launch(self) -> Launch:
+        self.flags()
+        return self._launch
+
     def running(self) -> bool:
         self.flags()
         return bool(self._pid)
@@ -69,6 +73,8 @@ class KubeletFiles:
     def settings(self) -> KubeletSettings:
         flags, launch = self.flags(), self._launch
         problems = [f"{path} cannot be read" for path in (launch.rancher.unread if launch.rancher else ())]
+        if launch.unseen:
+            problems.append(f"{launch.unseen} is missing here")
         paths = [flags["config"]] if flags.get("config") else []
         if folder := flags.get("config-dir", "").rstrip("/"):
             paths += self._drop_ins(folder)
@@ -77,8 +83,9 @@ class KubeletFiles:
         if not launch.known and not paths:
             problems.append("no kubelet process, service or config file was found")
         layers = []
-        for path in map(self._original, paths):
-            data = read_bytes(self._root, path)
+        for copy in paths:
+            path = self._original(copy)
+            data = read_bytes(self._root, path if exists(self._root, path) else copy)
             if (content := None if data is None else parse_mapping(data)) is None:
                 problems.append(f"{path} {'is missing here or closed to us' if data is None else 'is not valid YAML'}")
             # kubelet read the file at its start, so one that is broken now has changed nothing.
@@ -118,6 +125,6 @@ class KubeletFiles:
         for name, copy in (("config", "10-cli-config.conf"), ("config-dir", "20-cli-config-dir")):
             if rancher and (given := dict(rancher.kubelet_flags).get(name)):
                 original = path.replace(f"{rancher.kubelet_drop_ins}/{copy}", given.rstrip("/"))
-                if original != path and exists(self._root, original):
+                if original != path:
                     return original
         return path

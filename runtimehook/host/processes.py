@@ -31,8 +31,11 @@ def find_process(root: Path, name: str) -> str:
 
 
 def flags_in(arguments: Iterable[str]) -> list[tuple[str, str]]:
-    """As Go's programs take them: with one dash or two, and with = or a space before the value."""
-    return re.findall(r"\0--?([\w-]+)(?:=|\0(?!-))([^\0]*)", "".join(f"\0{word}" for word in arguments))
+    """As Go's programs take them: with one dash or two, and with = or a space before the value.
+
+    A word that begins with a dash is the next flag, except after k3s's --kubelet-arg and its like, which take a flag.
+    """
+    return re.findall(r"\0--?([\w-]+)(?:=|\0(?!-)|(?<=-arg)\0)([^\0]*)", "".join(f"\0{word}" for word in arguments))
 
 
 def flags_of(root: Path, pid: str) -> list[tuple[str, str]]:

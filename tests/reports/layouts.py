@@ -124,6 +124,14 @@ KUBELETS = {
         by_flags=True,
         **_K3S,
     ),
+    "k3s with dashes before each kubelet-arg's value": Layout(
+        lambda s: _k3s_unit(
+            " ".join(["--kube-proxy-arg --config=/p", *(f"'--kubelet-arg' '--{flag}'" for flag in _flags(s))])
+        ),
+        files=_defaults("k3s"),
+        by_flags=True,
+        **_K3S,
+    ),
     "a shell's command, beside what k3s has left": Layout(
         lambda s: {"/etc/k.yaml": yaml.safe_dump(s)},
         _fixed("--config=/etc/k.yaml"),
@@ -212,6 +220,21 @@ CONTAINERDS = {
         _main(2, f"[plugins.'{CRI}'.containerd.runtimes.runc]\nruntime_type = 'x'\noptions = {{SystemdCgroup=false}}"),
         "",
     ),
+    "an inline table around it": (
+        "1.7.24",
+        _main(2, f"[plugins.'{CRI}'.containerd.runtimes]\nrunc = {{ runtime_type = 'x' }}"),
+        "",
+    ),
+    "an empty inline table": (
+        "1.7.24",
+        _main(2, f"[plugins.'{CRI}'.containerd.runtimes]\nrunc = {{ runtime_type = 'x', options = {{}} }}"),
+        "",
+    ),
+    "a relative glob that an old release does not follow": (
+        "1.7.15",
+        _main(2, handler(CRI)) | {f"{EXTRA}/m.toml": _MIRROR},
+        "",
+    ),
     "a drop-in replaces the CRI table": ("1.7.24", _main(2, handler(CRI, True)) | {f"{EXTRA}/m.toml": _MIRROR}, ""),
     "a drop-in defines nvidia": ("1.7.24", _main(2) | {f"{EXTRA}/99.toml": handler(CRI, name="nvidia") + _OFF}, ""),
     "an import of an import": (
@@ -245,7 +268,8 @@ def start_containerd(node, release, base):
         seen.add(path)
         content = tomllib.loads(node.read(path))
         for entry in content.get("imports", ()):
-            pattern = entry if entry[0] == "/" else re.sub("[^/]*$", "", path) + entry
+            start = "/" if release == "1.7.15" and "*" in entry else re.sub("[^/]*$", "", path)
+            pattern = entry if entry[0] == "/" else start + entry
             pending += sorted(f"/{one.relative_to(node.root)}" for one in node.root.glob(pattern[1:]))
         for name, table in content.get("plugins", {}).items():
             assert "." in name or not any("version" in node.read(one) for one in pending)

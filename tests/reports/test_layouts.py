@@ -14,7 +14,19 @@ from runtimehook.report.doctor.facts import gather
 from runtimehook.store.config_file import ConfigFile
 from runtimehook.store.lock import folder_lock
 from tests.node.rig import PROJECT
-from tests.reports.layouts import CONTAINERDS, EXTRA, KUBELETS, MAIN, NRI, Folder, start_containerd
+from tests.reports.layouts import (
+    CONTAINERDS,
+    CRI,
+    EXTRA,
+    K3S,
+    KUBELETS,
+    MAIN,
+    NRI,
+    UNIT,
+    Folder,
+    handler,
+    start_containerd,
+)
 from tests.support import process
 from tests.support.fixes import apply_fix
 from tests.support.tree import Tree, write_tree
@@ -24,6 +36,7 @@ GATE = {"featureGates": {"Other": False, "MemoryQoS": True}}
 FAULTS = {
     "static": ("static-cpu-policy", STATIC),
     "gate": ("memory-qos", GATE),
+    "every alpha gate": ("memory-qos", {"featureGates": {"AllAlpha": True}}),
     "factor": ("memory-qos", GATE | {"memoryThrottlingFactor": 0.8}),
     "tiered": ("memory-qos", GATE | {"memoryReservationPolicy": "TieredReservation"}),
     "driver": ("kubelet-driver", {"cgroupDriver": "cgroupfs"}),
@@ -202,3 +215,77 @@ async def test_nri_among_the_disabled_plugins_is_off_and_dockers_containerd_is_n
     write_tree(world.tree.root, files)
     apply_fix(node := Folder(world.tree.root), (await findings(world))["nri"]["fix"])
     assert ("disabled_plugins = []" in node.read(MAIN), start_containerd(node, "1.7", "")[1]) == (True, True)
+
+
+def running(pid, program, unit, arguments=""):
+    process = {"comm": program, "cgroup": f"0::/system.slice/{unit}.service"}
+    process["cmdline"] = "\0".join((program, *arguments.split(), ""))
+    return {f"proc/{pid}/{name}": text for name, text in process.items()}
+
+
+def k3s(unit, arguments=""):
+    return running(7, "k3s-agent", unit) | {f"{UNIT}/{unit}.service": f"ExecStart=/bin/k3s agent {arguments}"}
+
+
+WRONG, RKE2 = f"version = 2\n{handler(CRI)}", "/var/lib/rancher/rke2/agent/etc/kubelet.conf.d"
+K0S = running(7, "kubelet", "k0sworker", "--config=/run/k0s/kubelet/config.yaml") | {
+    **running(8, "containerd", "k0sworker", "--config=/etc/k0s/containerd.toml"),
+    "/run/k0s/kubelet/config.yaml": "cpuManagerPolicy: static",
+    "/etc/k0s/containerd.toml": '# k0s_managed=true\nversion = 2\nimports = ["/run/k0s/containerd-cri.toml"]',
+    "/run/k0s/containerd-cri.toml": WRONG,
+}
+EKS = running(7, "kubelet", "kubelet", "--cpu-manager-policy=static") | {
+    f"{UNIT}/kubelet.service": "EnvironmentFile=/etc/eks/kubelet/environment\nExecStart=/bin/kubelet $ARGS",
+    "/etc/eks/kubelet/environment": "ARGS=--cpu-manager-policy=static",
+    MAIN: WRONG,
+}
+
+
+@pytest.mark.parametrize(
+    ("files", "finding", "edited", "words"),
+    [
+        (
+            k3s("k3s-edge", "--data-dir /data") | {"/data/agent/etc/containerd/config.toml": WRONG},
+            "driver-mismatch",
+            {"/data/agent/etc/containerd/config.toml.tmpl"},
+            "systemctl restart k3s-edge",
+        ),
+        (
+            k3s("k3s", "--container-runtime-endpoint=/run/c.sock") | {MAIN: WRONG, f"{K3S}/config.toml": WRONG},
+            "driver-mismatch",
+            {MAIN},
+            "systemctl restart containerd",
+        ),
+        (k3s("k3s", "--data-dir /data"), "driver-mismatch", set(), "where it can read /data/agent/etc/containerd/"),
+        (k3s("k3s", "--data-dir /data"), "kubelet-settings", set(), "extraHostPaths"),
+        (running(7, "kubelite", "microk8s"), "driver-mismatch", set(), "where it can read /var/snap/microk8s/"),
+        (running(7, "kubelite", "microk8s"), "kubelet-settings", set(), "extraHostPaths"),
+        (
+            running(7, "kubelet", "rke2-server", f"--config-dir={RKE2}")
+            | {
+                "/etc/rancher/rke2/config.yaml": "kubelet-arg: [config=/opt/unseen.yaml]",
+                f"{RKE2}/10-cli-config.conf": "cpuManagerPolicy: static",
+            },
+            "static-cpu-policy",
+            {"/opt/unseen.yaml"},
+            "systemctl restart rke2-server",
+        ),
+        (K0S, "driver-mismatch", {"/etc/k0s/containerd.d/99-runtimehook.toml"}, "systemctl restart k0sworker"),
+        (K0S, "static-cpu-policy", set(), "worker profile"),
+        (EKS, "driver-mismatch", {MAIN}, "NodeConfig"),
+        (EKS, "static-cpu-policy", {"/etc/eks/kubelet/environment"}, "NodeConfig"),
+    ],
+)
+async def test_a_fix_goes_where_it_lasts_and_never_guesses_at_a_file_that_is_out_of_sight(
+    make_world, files, finding, edited, words
+):
+    world = await make_world(daemon=False, mismatched=True)
+    write_tree(world.tree.root, files | {"sys/fs/cgroup/kubepods.slice/cgroup.procs": ""})
+    fix = (await findings(world))[finding]["fix"]
+    assert ({step["file"] for step in fix if isinstance(step, dict)}, words in str(fix)) == (edited, True)
+
+
+async def test_doctor_takes_the_node_group_before_any_daemon_has_run(make_world):
+    world = await make_world(daemon=False)
+    world.write_config(reservedCPUs="0", nodeGroups=[{"name": "big", "match": {"minCPUs": 4}, "reservedCPUs": "0-3"}])
+    assert "0-3, from runtimehook's config" in (await process.run(world, "doctor")).out

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from runtimehook.host._kubelet_settings import FLAGS
 from runtimehook.report.doctor.facts import Facts, KubeletFacts
-from runtimehook.report.doctor.findings import Edit, Finding, Results, Unknown
+from runtimehook.report.doctor.findings import NODEADM_NOTE, Edit, Finding, Results, Unknown
 
 _OURS = "99-runtimehook"
 _INTRODUCER = r"""(?:^[ \t]*- +|--kubelet-arg=|(?:--kubelet-arg|'--kubelet-arg'|"--kubelet-arg")[\s\\]+)"""
@@ -19,8 +19,8 @@ def kubelet_fix(kubelet: KubeletFacts, changes: dict[str, str | None], *then: st
     files = [step.file for step in steps if isinstance(step, Edit)]
     if any("/systemd/" in file and not file.endswith(".env") for file in files):
         steps.append("Run `systemctl daemon-reload`.")
-    if any(file.startswith("/etc/kubernetes/kubelet/config.json") for file in files):
-        steps.append("On EKS, nodeadm writes that file at each boot, so make the same change in the NodeConfig.")
+    if any(file.startswith(("/etc/kubernetes/kubelet/config.json", "/etc/eks/")) for file in files):
+        steps.append(NODEADM_NOTE)
     return [*steps, *then, f"Run `{kubelet.settings.launch.restart}`."]
 
 
@@ -34,7 +34,9 @@ def _steps(kubelet: KubeletFacts, key: str, value: str | None) -> Iterator[str |
         return
     layers, launch = kubelet.settings.layers, kubelet.settings.launch
     file = decided.file or next((layer for layer in layers if not layer.generated), None)
-    if file and not file.generated:
+    if file and file.path.startswith(("/run/k0s/", "/var/lib/k0s/")):
+        yield f"Set {key}: {value or 'null'} in this node's worker profile in k0s.yaml; k0s writes {file.path} from it."
+    elif file and not file.generated:
         yield Edit(file.path, "", key, value or "null", syntax="json" if file.is_json else "")
     elif folder := kubelet.settings.flag("config-dir"):
         for name, text in (*_HEADER.items(), (key, value or "null")):
@@ -47,7 +49,7 @@ def _flag_steps(kubelet: KubeletFacts, flag: str, gate: str, value: str | None) 
     """Every file that has the flag is changed: which of them counts depends on the order of the unit's variables."""
     name, edits = flag.replace("-", "[-_]"), []
     if gate:
-        pattern = rf"{name}[+-]?[= ]\S*?(?P<old>\b{gate}=(?P<value>\w+))"
+        pattern = rf"{name}[+-]?[= ]\S*?(?P<old>\b(?:{gate}|AllAlpha(?!\S*\b{gate}=))=(?P<value>\w+))"
     elif value is None:
         # With its quotes and whatever introduces it, so that no empty argument is left.
         pattern = rf"""(?P<old>{_INTRODUCER}?(["']?)-*{name}[= ](?:"[^"]*"|'[^']*'|[^\s"'\]]+)\2(?:, *)?)"""
@@ -57,6 +59,8 @@ def _flag_steps(kubelet: KubeletFacts, flag: str, gate: str, value: str | None) 
         for match in re.finditer(pattern, re.sub(r"(?m)^\s*#.*", "", text), re.MULTILINE):
             old = match["old"].strip()
             new = "" if value is None else old.removesuffix(match["value"]) + value
+            if old.startswith("AllAlpha"):
+                new = f"{old},{gate}={value}"  # the other alpha features stay on
             if new != old:
                 edits.append(Edit(path, "", f"--{flag}", f"{gate}={value}" if gate else value or "", old, new))
     yield from edits

@@ -52,6 +52,15 @@ def config(facts: Facts) -> Results:
             "The daemon keeps its last good config. After a restart it is not ready until the file is mended.",
             ["Mend the file, and try it with `runtimehook check-config FILE`."],
         )
+    if facts.daemon and facts.running and facts.daemon.group_error:
+        yield Finding(
+            "node-labels",
+            "error",
+            "the daemon cannot tell which node group this node is in",
+            [facts.daemon.group_error],
+            "It is not ready. It keeps the config in force, or else takes the node for one with no labels.",
+            ["Check that the daemon can reach the API server; a unit needs `runtimehook install --kubeconfig FILE`."],
+        )
 
 
 def daemon(facts: Facts) -> Results:

@@ -19,11 +19,13 @@ from runtimehook.host.locate import ProcessGone
 from runtimehook.host.machine import Host
 from runtimehook.host.units import MODES, Units
 from runtimehook.host.usage import memory_min
+from runtimehook.model._cluster import NodeIdentity
 from runtimehook.model.errors import OperatorError
 from runtimehook.model.node import NOT_ON_HOST, Cgroup, Node, lineage
 from runtimehook.model.records import DaemonRecord
 from runtimehook.model.workload import Driver, Pod, RuntimeInfo, State
 from runtimehook.policy.config import Config
+from runtimehook.store._node import NodeFile
 from runtimehook.store.config_file import ConfigFile
 from runtimehook.store.lock import is_locked
 from runtimehook.store.records import RecordStore
@@ -76,6 +78,11 @@ class Seen:
         match = re.search(r"(\d+)\.(\d+)", self.version)
         return (int(match[1]), int(match[2])) if match else None
 
+    @property
+    def patch(self) -> int | None:
+        match = re.search(r"\d+\.\d+\.(\d+)", self.version)
+        return int(match[1]) if match else None
+
 
 @dataclass(frozen=True, slots=True)
 class Facts:
@@ -120,13 +127,17 @@ async def gather(host: Host, runtime: Runtime, socket: Path, config_file: Config
     except OperatorError as error:
         config_error = str(error)
     running, daemon = is_locked(state_dir), RecordStore(state_dir).load().daemon
+    node = host.node()
     if config and daemon:
         config = config.for_group(daemon.node_group) or config
+    elif config and config.groups:
+        saved = NodeFile(host.root).load()
+        config = config.for_node(NodeIdentity(host.node_name(saved.name), len(node.topology.present), saved.labels))
     recorded = [daemon.frontend] if daemon and daemon.frontend in MODES else []
-    frontends = [*recorded * running, *Units(host.root).installed(), *recorded, ""]
-    containerd = read_containerd_config(host.root, seen.release)
+    frontends = [*(recorded if running else ()), *Units(host.root).installed(), *recorded, ""]
+    containerd = read_containerd_config(host.root, seen.release, seen.patch)
     return Facts(
-        node=host.node(),
+        node=node,
         runtime_socket=socket,
         seen=seen,
         kubelet=_kubelet(host, seen.pods),

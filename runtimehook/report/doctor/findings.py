@@ -3,6 +3,7 @@
 import json
 import posixpath
 import re
+import tomllib
 from collections.abc import Iterator
 from typing import Literal
 
@@ -44,15 +45,21 @@ Results = Iterator[Finding | Unknown]
 
 
 Change = tuple[tuple[str, ...], str, str]  # a table, a key and a value
+NODEADM_NOTE = "On EKS, nodeadm writes that file at each boot, so make the same change in the NodeConfig."
+_K0S_DROP_INS = "/etc/k0s/containerd.d/"
 _BASE = '{{ template "base" . }}'
 
 
 def containerd_fix(config: ContainerdConfig, *changes: Change) -> list[str | Edit]:
+    if config.error and not config.parts and config.editable != config.path:
+        return [f"Run `runtimehook doctor` where it can read {config.path}; the fix depends on that file."]
     steps: list[str | Edit] = []
     in_main = []
     for table, key, value in changes:
         part = config.decider(*table, key)
-        if part and (part.path != config.path or config.template is None) and _is_inline(part, table):
+        if part and config.written_by == "k0s" and not part.path.startswith(_K0S_DROP_INS):
+            in_main.append((table, key, value))
+        elif part and (part.path != config.path or config.template is None) and _is_inline(part, table):
             steps.append(
                 _inline_step(config.editable if part.path == config.path else part.path, part, table, key, value)
             )
@@ -63,6 +70,7 @@ def containerd_fix(config: ContainerdConfig, *changes: Change) -> list[str | Edi
     if in_main:
         file, before = _file_for(config, [table for table, _, _ in in_main])
         steps += [*before, *(Edit(file, table_name(table), key, value) for table, key, value in in_main)]
+        steps += [NODEADM_NOTE] if config.written_by == "nodeadm" else []
     return [*steps, f"Run `{config.restart}`; pods keep running."]
 
 
@@ -80,20 +88,34 @@ def _headers(text: str) -> set[str]:
 
 
 def _is_inline(part: ConfigPart, table: tuple[str, ...]) -> bool:
-    """Whether the table is written with braces or dotted keys, so that a header for it would be an error."""
-    name = ".".join(part.spelt(table))
-    return part.get(*table) is not None and not any(f"{one}.".startswith(f"{name}.") for one in _headers(part.text))
+    """Whether the table, or one around it, is written with braces or dotted keys, so that it can have no header."""
+    if ".".join(part.spelt(table)) in _headers(part.text):
+        return False
+    try:
+        tomllib.loads(f"{part.text}\n{table_name(part.spelt(table))}")
+    except tomllib.TOMLDecodeError:
+        return True
+    return False
 
 
 def _inline_step(file: str, part: ConfigPart, table: tuple[str, ...], key: str, value: str) -> str | Edit:
     header, found = table_name(part.spelt(table)), re.findall(rf"\b{key}\s*=\s*\w+", part.text)
     if len(found) == 1 and part.get(*table, key) is not None:
         return Edit(file, header, key, value, found[0], f"{key} = {value}")
+    for depth in range(len(table), 0, -1):
+        opening = re.findall(rf"""["']?\b{re.escape(table[depth - 1])}["']?\s*=\s*\{{\s*\}}?""", part.text)
+        inner = part.get(*table[:depth])
+        if len(opening) == 1 and isinstance(inner, dict) and (*table, key)[depth] not in inner:
+            added = f"{table_name((*table[depth:], key))[1:-1]} = {value}{', ' if inner else ' }'}"
+            return Edit(file, header, key, value, opening[0], opening[0].removesuffix("}") + added)
     return f"In {file}, set {key} = {value} where {header} is written inline; a header for it would be an error."
 
 
 def _file_for(config: ContainerdConfig, tables: list[tuple[str, ...]]) -> tuple[str, list[str | Edit]]:
     """Where a change to the main file lasts, and what must be done first. A table may stand only once in a file."""
+    if config.written_by == "k0s":
+        drop_in = f"{_K0S_DROP_INS}99-runtimehook.toml"
+        return drop_in, [Edit(drop_in, "", "version", str(config.version))]
     template, main = config.template, next(iter(config.parts), None)
     copy = f"Copy {config.path}, which is overwritten at each start, to {config.editable}."
     if template is None and not config.template_exists:

@@ -1,6 +1,7 @@
 """`kubectl runtimehook`. It runs `kubectl get`, so every flag, context and credential plugin of kubectl's works."""
 
 import json
+import re
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -12,6 +13,17 @@ from runtimehook import VERSION
 from runtimehook.cli import output
 from runtimehook.clients._objects import Json
 from runtimehook.report._cluster import node_row, pod_row
+
+# The flags of `kubectl get` that take no value.
+_SWITCHES = (
+    "-A",
+    "--all-namespaces",
+    "--disable-compression",
+    "--ignore-not-found",
+    "--insecure-skip-tls-verify",
+    "--match-server-version",
+    "--warnings-as-errors",
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -64,7 +76,10 @@ def pods(form: str | None, no_headers: bool, arguments: tuple[str, ...]) -> None
 def _names(arguments: Sequence[str]) -> bool:
     """A word that neither is a flag nor could be the value of one."""
     pairs = zip(("", *arguments), arguments, strict=False)
-    return any(not word.startswith("-") and ("=" in before or not before.startswith("-")) for before, word in pairs)
+    return any(
+        not word.startswith("-") and ("=" in before or before in _SWITCHES or not before.startswith("-"))
+        for before, word in pairs
+    )
 
 
 def _get(kind: str, arguments: Sequence[str]) -> list[Json]:
@@ -76,7 +91,7 @@ def _get(kind: str, arguments: Sequence[str]) -> list[Json]:
         raise click.ClickException("kubectl is not on PATH") from error
     if done.returncode:
         sys.exit(1)  # kubectl has said why
-    found = json.loads(done.stdout)
+    found = json.loads(done.stdout or '{"items": []}')  # with --ignore-not-found it prints nothing
     return list(found.get("items", [found]))
 
 
@@ -90,9 +105,16 @@ def _print(rows: Sequence[Any], header: Sequence[str], fields: Sequence[str], fo
         output.table(header, (["-" if cell is None else str(cell) for cell in row] for row in cells))
 
 
+def _as_click_takes(word: str) -> list[str]:
+    """click would read kubectl's -nprod as five flags, and takes no value after one that is a switch."""
+    if attached := re.fullmatch("(-[lnosv])=?(.+)", word):
+        return [attached[1], attached[2]]
+    return {"--no-headers=true": ["--no-headers"], "--no-headers=false": []}.get(word, [word])
+
+
 def main() -> None:
+    words = [part for word in sys.argv[1:] for part in _as_click_takes(word)]
     # kubectl's flags may stand before the command too.
-    words = sys.argv[1:]
     if command := next((word for word in words if word in plugin.commands), None):
         words.insert(0, words.pop(words.index(command)))
     plugin(words, prog_name="kubectl runtimehook")

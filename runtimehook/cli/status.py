@@ -59,6 +59,8 @@ def _print_daemon(report: Status) -> None:
         output.say(f"The config file is not usable: {report.config_error}")
         if report.config_hash:
             output.say(f"The last good config, {report.config_hash}, is in force.")
+    if report.node_group_error:
+        output.say(f"The daemon is not ready: {report.node_group_error}.")
     for path in report.damaged_records:
         output.say(f"The record {path} is damaged; the daemon rebuilds it.")
     for pod in report.pods:

@@ -171,7 +171,7 @@ class Engine:
             self._counts.preemptions = self.context.ledger.grants.preemptions
         mode = config.mode if config else ""
         ready, tasks, counts = not self.unready, len(asyncio.all_tasks()), deepcopy(self._counts)
-        return Figures(self.frontend.name, mode, state.digest, not state.error, ready, tasks, counts, node)
+        return Figures(self.frontend.name, mode, self._grouping.digest, not state.error, ready, tasks, counts, node)
 
     async def run(self, interval: float) -> None:
         """Owns every task until it is cancelled. With an interval of 0 there is no timer."""
@@ -257,7 +257,7 @@ class Engine:
         await self.configuration.refresh()
         before, node = self._grouping.config, self._node.node
         if self.configuration.config and node:
-            await self._grouping.choose(self.configuration.config, node)
+            await self._grouping.choose(self.configuration.config, self.configuration.digest, node)
         config, changed = self._grouping.config, self._grouping.config is not before
         if changed and config and config.limits.repair_cgroup_parent and no_grants(self.frontend):
             log.warning(f"repairCgroupParent is unsupported in {self.frontend.name} mode")
@@ -277,7 +277,7 @@ class Engine:
         if not (self._grouping.config and self.context):
             return None
         state = self.configuration
-        return Standing(self._grouping.config, self.context.ledger, state.digest, state.error, self.unready)
+        return Standing(self._grouping.config, self.context.ledger, self._grouping.digest, state.error, self.unready)
 
     def _review_node(self) -> None:
         if self._membership:
@@ -323,13 +323,14 @@ class Engine:
             version=1,
             frontend=self.frontend.name,
             mode=config.mode if config else "",
-            config_digest=state.digest,
+            config_digest=self._grouping.digest,
             config_error=state.error,
             endpoint=self.frontend.endpoint,
             reserved=grants.reserved if grants else EMPTY,
             pools=dict(grants.supply.pools) if grants else {},
             rules=config.rule_records if config else (),
             node_group=config.group if config else "",
+            group_error=self._grouping.error,
             fenced=frozenset(grants.supply.fenced if grants else ()),
             elastic=frozenset(grants.supply.elastic if grants else ()),
         )

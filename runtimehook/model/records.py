@@ -129,6 +129,7 @@ class DaemonRecord(_Stored, frozen=True):
     pools: dict[str, CpuSet] = {}
     rules: tuple[RuleRecord, ...] = ()
     node_group: str = ""
+    group_error: str = ""  # why the node group is not known
     fenced: frozenset[str] = frozenset()
     elastic: frozenset[str] = frozenset()  # for these, `pools` has the most that they may have
 

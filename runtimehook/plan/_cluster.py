@@ -8,7 +8,7 @@ from runtimehook.model._cluster import ApiPod, Condition
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.errors import printable
 from runtimehook.model.settings import Setting, annotation_name
-from runtimehook.model.workload import STAMP_KEY, Pod, State
+from runtimehook.model.workload import STAMP_KEY, Pod, State, split_annotation
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Sandbox, Slot
 
@@ -62,12 +62,39 @@ def applied(ledger: Ledger, sandbox: Sandbox, found: ApiPod) -> Condition | None
             return _condition(False, reason, lines)
     if not {slot.name for slot in slots if slot.run.state in (State.RUNNING, State.EXITED)} >= set(found.lasting):
         return None
+    if unused := _unused(ledger, slots):
+        return unused
     if not asking:
         return NOTHING_ASKED
     if any(slot.run.state.live and slot.run.verified != ledger.wanted(slot) for slot in asking):
         return None
     lines = [f"{slot.name}: {text}" for slot in asking if (text := ledger.plan(slot).summary())]
     return _condition(True, "Applied", lines or ["nothing that was asked applies to its containers"])
+
+
+def _unused(ledger: Ledger, slots: list[Slot]) -> Condition | None:
+    """A readiness gate must not pass a pod whose author believes it pinned, though nothing was refused."""
+    if warnings := {warning for slot in slots for warning in slot.settings.warnings}:
+        return _condition(False, "AnnotationNotUsed", list(warnings))
+    if lines := [f"{slot.name}: ignored by {slot.settings.ignored_by}" for slot in slots if _asks_in_vain(slot)]:
+        return _condition(False, "Ignored", lines)
+    # A sidecar with a fractional request is passed over, which is fine as long as some container is pinned.
+    asking = {
+        slot: ledger.plan(slot).outcomes[Setting.CPUSET] for slot in slots if Setting.CPUSET in slot.settings.asks
+    }
+    if asking and all(outcome.state == "skipped" for outcome in asking.values()):
+        return _condition(False, "Refused", [f"{slot.name}: cpuset: {one.reason}" for slot, one in asking.items()])
+    return None
+
+
+def _asks_in_vain(slot: Slot) -> bool:
+    """Whether an ignored container asks for something itself, or its pod does and has no other."""
+    pod, others = slot.sandbox.pod, slot.sandbox.slots.values()
+    if not slot.settings.ignored_by:
+        return False
+    whose = {parts[1] for parts in map(split_annotation, pod.annotations) if parts}
+    by_pod = None in whose and all(one.settings.ignored_by for one in others)
+    return by_pod or slot.name in whose or slot.name in pod.exclusive_cpus
 
 
 def _matters(slot: Slot, found: ApiPod) -> bool:

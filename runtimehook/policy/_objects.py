@@ -5,8 +5,9 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from runtimehook.model._cluster import APPLIED, RESOURCE
 from runtimehook.model.errors import quote
-from runtimehook.model.workload import split_annotation
+from runtimehook.model.workload import DOMAIN, split_annotation
 from runtimehook.policy import document
 from runtimehook.policy.document import DocumentError, Entry
 
@@ -59,11 +60,8 @@ class Object:
     def slips(self, templates: list[Entry]) -> Iterator[Slip]:
         yield from self._misplaced(templates)
         for path, name, entry in (found for template in templates for found in _walk(template)):
-            # The API server itself prints 1.2Gi as 1288490188800m.
-            short = isinstance(entry.value, str) and re.fullmatch("([0-9.]{1,9})m", entry.value)
-            if short and name == "memory" and path.endswith(("resources.requests", "resources.limits")):
-                problem = f"the memory {quote(short[0])} of {self} means thousandths of a byte; write {short[1]}Mi"
-                yield Slip(DocumentError(entry.line, "", problem))
+            if isinstance(entry.value, str) and (problem := _misspelling(path, name, entry.value)):
+                yield Slip(DocumentError(entry.line, "", f"in {self}, {problem}"))
 
     def _misplaced(self, templates: list[Entry]) -> Iterator[Slip]:
         """Our keys outside a template's annotations. One that a template has too is only a copy."""
@@ -78,11 +76,26 @@ class Object:
                 yield Slip(DocumentError(entry.line, "", problem), name if path.lower().endswith("labels") else "")
 
 
+def _misspelling(path: str, name: str, value: str) -> str:
+    """What is wrong with one value of a pod template, where the API server would take it."""
+    if path.endswith(("resources.requests", "resources.limits")):
+        # The API server itself prints 1.2Gi as 1288490188800m.
+        if name == "memory" and re.fullmatch("[0-9.]{1,9}m", value):
+            return f"the memory {quote(value)} means thousandths of a byte; write {value[:-1]}Mi"
+        if DOMAIN in name.lower() and name != RESOURCE and not split_annotation(name):
+            return f"no node offers {quote(name)}; write {RESOURCE}"
+    if name == "conditionType" and DOMAIN in value.lower() and value != APPLIED:
+        return f"nobody sets the condition {quote(value)}, so the pod would never be Ready; write {APPLIED}"
+    return ""
+
+
 def read_objects(data: bytes) -> Iterator[Object]:
     """Raises DocumentError."""
+    data = re.sub(rb"(?m)^\xef\xbb\xbf", b"", data)  # each of several files that were joined may bring a BOM
     data = re.sub(rb"(?m)^---#", b"--- #", data)  # a separator to kubectl, though not to YAML
     if data.lstrip().startswith(b"{"):
-        data = re.sub(rb"(?<=\})(\s*\n)(?=\{)", rb"\1--- ", data)  # JSON objects one after another, as jq prints them
+        # JSON objects one after another, as jq prints them. Line numbers stay where each begins on a new line.
+        data = re.sub(rb'(?<=\})\s*(?=\{\s*"\w+"\s*:)', lambda gap: b"\n" * (gap[0].count(b"\n") or 1) + b"--- ", data)
         # JSON allows these surrogates and control characters, and YAML does not. No value that we read can have them.
         data = re.sub(rb"(?<=\\u)[dD][89a-fA-F]|\xc2[\x80-\x9f]", b"25", data)
     for entry in document.stream(data, strict=False):

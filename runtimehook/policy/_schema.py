@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from runtimehook.model.settings import Setting
+from runtimehook.model import _wishes as wishes
+from runtimehook.model.settings import Row, Setting, annotation_name
 from runtimehook.model.workload import Qos
 
 Schema = dict[str, Any]
@@ -31,9 +32,19 @@ def _some(description: str, item: Schema | None = None) -> Schema:
 
 def _labels(whose: str) -> Schema:
     text = f"Labels of the {whose}, each with one or more globs for its value."
-    return _key(text, "object", additionalProperties=_some("Globs for the value."))
+    return _key(text, ["object", "null"], additionalProperties=_some("Globs for the value."))
 
 
+def _setting(row: Row) -> Schema:
+    if row.parse is wishes.switch:
+        return _key(row.values, ["boolean", "string"], enum=[True, False, "true", "false"])
+    if row.parse is wishes.isolation:
+        return _key(row.values, "string", enum=["pods", "host", "unbalanced"])
+    return _some(row.values) if row.unset is None else _key(row.values, _SCALAR)
+
+
+_SETTINGS = [key for key in Setting if key.row.parse]
+_SETTING_NAME = "|".join(dict.fromkeys(name for key in _SETTINGS for name in (str(key), annotation_name(key))))
 MATCH = {
     "namespaces": _some("Globs for the pod's namespace."),
     "labels": _labels("pod"),
@@ -44,8 +55,11 @@ MATCH = {
 RULE = {
     "name": _key("Shown in logs, `status` and metrics. The default is its place, such as `#1`.", _SCALAR),
     "match": _object("Every key given must match. With none, the rule is for every container.", MATCH),
-    **{str(key): _some(key.row.values) for key in Setting if key.row.parse},
-    "require": _some("Settings that must hold, or the container does not start."),
+    **{str(key): _setting(key.row) for key in _SETTINGS},
+    "require": _some(
+        "Settings that must hold, or the container does not start.",
+        {"type": "string", "pattern": f"^(({_SETTING_NAME})(, *|$))+$"},
+    ),
     "priority": _key("Who gets exclusive CPUs first.", "integer", 0),
     "ignore": _key("Never touch this container.", "boolean", False),
 }

@@ -193,6 +193,8 @@ def parse(data: bytes) -> Config:
     groups: dict[str, tuple[NodeMatch, Config]] = {}
     for item in items:
         fields, name = item.fields(keys.GROUP), item.at("name").text()
+        if not name:
+            raise item.at("name").error("has no value")
         if name in groups:
             raise item.at("name").error("an earlier group has this name already")
         own = {key: entry for key, entry in top.items() if key != "rules"} | fields
@@ -250,6 +252,12 @@ def warnings(config: Config) -> list[DocumentError]:
             problem = (
                 f"{dependent[0]} is required and is a share of the memory request, so a Burstable pod cannot start "
                 "without the API server; write a quantity, drop it from require, or match qosClasses: [Guaranteed]"
+            )
+            found.append(DocumentError(rule.line, f"rule {rule.name}", problem))
+        if rule.require and rule.match.priority_classes:
+            problem = (
+                "only the API server tells a pod's priority class, so while it is away this rule matches no new pod "
+                "and its require does not hold; match on namespaces or labels"
             )
             found.append(DocumentError(rule.line, f"rule {rule.name}", problem))
     return found

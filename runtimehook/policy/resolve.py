@@ -7,8 +7,9 @@ the pod's, then Koordinator's. A source that wins and is then refused does not h
 from collections.abc import Iterable
 from dataclasses import replace
 
+from runtimehook.model._cluster import RESOURCE
 from runtimehook.model.errors import InvalidValue, quote
-from runtimehook.model.settings import Ask, Cause, Setting, Settings, annotation_name
+from runtimehook.model.settings import OF_A_GRANT, Ask, Cause, Setting, Settings, annotation_name
 from runtimehook.model.workload import DOMAIN as DOMAIN
 from runtimehook.model.workload import MEMORY_QOS, Container, Pod, Qos
 from runtimehook.policy import vocabulary
@@ -58,6 +59,14 @@ def _annotated(view: PodView, setting: Setting, annotation: Annotation, pod: Pod
     return vocabulary.within_request(setting, ask, pod, container, annotation.pod_wide) if capped else ask
 
 
+def _may_have_resource(view: PodView, pod: Pod, require: frozenset[Setting]) -> bool:
+    """Whether the pod itself requires CPUs for which only its resource, which CRI does not carry, could be asking."""
+    if not view.config.cluster.advertise or pod.watched or "-" not in pod.uid:  # a static pod's UID has no dash
+        return False
+    asked = Setting.CPUSET in view.mentioned or any(Setting.CPUSET in rule.asks for rule in view.rules)
+    return REQUIRE in view.mentioned and not asked and not require.isdisjoint((Setting.CPUSET, *OF_A_GRANT))
+
+
 def settings_for(config: Config, pod: Pod, container: Container) -> Settings:
     view, misses = PodView.of(config, pod), Misses(config.matches, pod, container.name)
     matched = view.matched(container.name)
@@ -73,6 +82,9 @@ def settings_for(config: Config, pod: Pod, container: Container) -> Settings:
         theirs = Koordinator(pod, container.name)
         asks, request = theirs.asks | asks, theirs.memory_request
         warnings += theirs.warnings
+    if require and Setting.CPUSET not in asks and _may_have_resource(view, pod, require):
+        why = f"the API server has not told whether it has {RESOURCE}"
+        asks[Setting.CPUSET] = Ask("", f"resource {RESOURCE}", None, refusal=why, cause=Cause.REQUEST_UNKNOWN)
     return Settings(asks, require, "", tuple(warnings), matched.priority, request, misses, matched.names)
 
 

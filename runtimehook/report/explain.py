@@ -86,15 +86,15 @@ def explain(config: Config, node: Node, node_name: str, specs: list[PodSpec], ap
     ledger.open()
     watched = api and config.watches_pods
     shape = f"CPUs {node.topology.online}, NUMA nodes {node.topology.mems}, cgroup v{2 if node.cgroup_v2 else 1}"
-    return Explanation(
-        f"{node_name} ({shape})",
-        config.mode,
-        [
-            _pod(ledger, _as_seen(spec, watched, n), api and needs_requests(config, spec.pod))
-            for n, spec in enumerate(specs)
-        ],
-        config.group,
-    )
+    pods = [
+        _pod(ledger, _as_seen(spec, watched, n), api and needs_requests(config, spec.pod))
+        for n, spec in enumerate(specs)
+    ]
+    for spec, pod in zip(specs, pods, strict=True):
+        for container in pod.containers:
+            if container.name in spec.pod.exclusive_cpus and not config.cluster.advertise:
+                container.warnings += (f"no node offers {RESOURCE} unless the config has cluster.advertise",)
+    return Explanation(f"{node_name} ({shape})", config.mode, pods, config.group)
 
 
 def _as_seen(spec: PodSpec, watched: bool, number: int) -> PodSpec:

@@ -217,8 +217,45 @@ async def test_labels_that_have_never_been_seen_keep_the_config_in_force_and_the
     await world.configure({"cpuBurst": "50%"})
     container = await world.kubelet.run(await world.kubelet.pod(), cpu=1000)
     world.api.fault = down
-    await world.configure(nodeGroups=[{"name": "db", "match": {"labels": {"role": "db"}}}])
+    in_force, groups = world.store.load().daemon.config_digest, [{"name": "db", "match": {"labels": {"role": "db"}}}]
+    await world.configure(nodeGroups=groups)
     assert (world.read(container, "cpu.max.burst"), "labels" in world.engine.unready) == ("50000", True)
+    report = status.status(world.host(), world.store.load(), True, None)
+    assert (report.config_hash, "labels" in report.node_group_error, report.fine) == (in_force, True, False)
+    await world.configure({"cpuBurst": "50%"}, nodeGroups=groups, mode="observe")
+    assert world.read(container, "cpu.max.burst") == "0"
+    await world.configure({"cpuBurst": "20%"}, nodeGroups=groups)
+    assert world.read(container, "cpu.max.burst") == "20000"
+
+
+@pytest.mark.parametrize(
+    ("pod", "reason", "words"),
+    [
+        ({"cpu": 1500, "annotations": EXCLUSIVE}, "Refused", "1500m is not a whole number"),
+        ({"annotations": {"runtimehook.io/cpu-set": "exclusive"}}, "AnnotationNotUsed", "runtimehook.io/cpuset"),
+        ({"name": "left-alone", "cpus": 2}, "Ignored", "ignored by rule"),
+        ({"name": "left-alone", "annotations": EXCLUSIVE}, "Ignored", "ignored by rule"),
+    ],
+)
+async def test_the_gate_stays_shut_for_a_pod_that_only_believes_itself_pinned(world, pod, reason, words):
+    name = pod.get("name", "app")
+    await world.configure(*([{"ignore": True}] if name != "app" else []), cluster=ALL)
+    await start(world, readinessGates=GATE, **pod)
+    await eventually(lambda: world.api.condition(name)[:2] == ("False", reason))
+    assert words in world.api.condition(name)[2]
+
+
+async def test_a_pod_that_requires_the_cpus_of_its_resource_waits_for_the_watch(world):
+    world.api.fault = down
+    world.api.cut()
+    await eventually(lambda: world.engine.context.pods._watch.error)
+    asks = {"runtimehook.io/require": "cpuset"}
+    world.api.bind(cpus=2, annotations=asks)
+    pod = await world.kubelet.pod(cpu=2000, annotations=asks)
+    assert "the API server has not told" in await refusal(world.kubelet.create(pod, cpu=2000))
+    world.api.fault = None
+    await eventually(lambda: world.api.condition("app")[0])
+    assert world.first_seen[await world.kubelet.run(pod, cpu=2000)]["cpuset.cpus"] == "2-3"
 
 
 async def test_the_start_up_taint_goes_when_the_daemon_is_ready_and_no_other_does(world):

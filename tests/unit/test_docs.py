@@ -34,7 +34,8 @@ def page(name):
 def test_a_config_is_valid_and_a_pod_gets_what_it_asks(text, tmp_path):
     (path := tmp_path / "example.yaml").write_text(text)
     if "kind: Pod" in text:
-        result = run("explain", path, "--config", PROJECT / "examples/config.yaml")
+        config = "deploy/base/config.yaml" if "exclusive-cpus" in text else "examples/config.yaml"
+        result = run("explain", path, "--config", PROJECT / config)
     else:
         result = run("check-config", path)
     assert (result.exit_code, "warning" in result.output) == (0, False), result.output

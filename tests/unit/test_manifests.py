@@ -46,6 +46,8 @@ INPUTS = {
     "a list from the API": ({"kind": "PodList", "items": [{"metadata": POD["metadata"], "spec": SPEC}]}, []),
     "a kind that only ends in List": (f"{DB}---\nkind: AllowList\nmetadata: {{name: a}}", ["AllowList a"]),
     "JSON objects in a row": (f"{json.dumps(SERVICE, indent=chr(9))}\n{json.dumps(POD)}\n", ["Service db"]),
+    "JSON objects on one line": (json.dumps(SERVICE | {"path": "{.a}{.b}"}) + json.dumps(POD), ["Service db"]),
+    "files with a BOM, joined": (f"\ufeff{yaml.safe_dump(SERVICE)}---\n\ufeff{DB}", ["Service db"]),
     "a comment on the separator": (f"{yaml.safe_dump(SERVICE)}---# Source: b\n{DB}", ["Service db"]),
     "an emoji in JSON": (json.dumps(POD | {"note": "\N{ROCKET}"}), []),
     "rare numbers": (DB.replace("cpu: 2", "cpu: 2000000u").replace("1Gi", "1_000_000_000"), []),
@@ -113,3 +115,18 @@ def test_a_label_that_a_rule_matches_on_is_in_its_place(explain):
 def test_memory_in_thousandths_of_a_byte_is_explained_and_a_likely_slip_is_pointed_out(explain, memory, warned):
     result = explain(yaml.safe_dump(POD).replace("1Gi", memory))
     assert ("exclusive" in result.output, "write 400Mi" in result.output, result.exit_code) == (True, warned, warned)
+
+
+@pytest.mark.parametrize(
+    ("resource", "gate", "warning"),
+    [
+        ("exclusive-cpus", "Applied", "unless the config has cluster.advertise"),
+        ("exclusive-cpu", "Applied", "write runtimehook.io/exclusive-cpus"),
+        ("exclusive-cpus", "applied", "write runtimehook.io/Applied"),
+    ],
+)
+def test_a_pod_that_would_never_be_scheduled_or_ready_is_pointed_out(explain, resource, gate, warning):
+    main = {"name": "main", "resources": {"limits": {"cpu": 2, f"runtimehook.io/{resource}": 2}}}
+    gates = [{"conditionType": f"runtimehook.io/{gate}"}]
+    result = explain(thing("Pod", "v1", containers=[main], readinessGates=gates))
+    assert (result.exit_code, warning in " ".join(result.output.split())) == (1, True)

@@ -102,4 +102,12 @@ def test_the_schema_takes_every_config_that_we_show_and_no_misspelt_key():
     files = ("examples/config.yaml", "deploy/base/config.yaml", "tests/samples/v1/config.yaml")
     for text in (GROUPED, *shown, *((PROJECT / name).read_text() for name in files)):
         schema.validate(yaml.safe_load(text))
-    assert not schema.is_valid({"nodeGroups": [{"name": "a", "rules": [{"cpuSet": "shared"}]}]})
+    wrong = {"cpuSet": "shared", "cpuIsolation": "hots", "wholeCores": "maybe", "require": ["cpus"], "memoryMin": [1]}
+    for key, value in wrong.items():
+        assert not schema.is_valid({"nodeGroups": [{"name": "a", "rules": [{key: value}]}]})
+    schema.validate({"rules": [{"require": "cpuset, memory-min", "wholeCores": True, "cpuset": [2, 3]}]})
+
+
+def test_check_config_says_that_require_cannot_hold_by_priority_class_alone():
+    parsed = config.parse(b"rules: [{match: {priorityClasses: a, namespaces: b}, cpuset: exclusive, require: cpuset}]")
+    assert ["its require does not hold" in str(one) for one in config.warnings(parsed)] == [True]

@@ -32,6 +32,8 @@ def locate(root: Path, cgroups: Cgroups, pid: int, runtime_id: str) -> Cgroup | 
     if not text or text.endswith("(deleted)"):
         raise ProcessGone
     paths, own, inner = {}, False, ""
+    if all(line.endswith(":/") for line in text.splitlines()):
+        text = "\n".join(_own_line(cgroups, line, runtime_id) for line in text.splitlines())
     for line in text.splitlines():
         _, controllers, path = line.split(":", 2)
         if isinstance(cgroups, CgroupsV2) == bool(controllers):
@@ -49,6 +51,17 @@ def locate(root: Path, cgroups: Cgroups, pid: int, runtime_id: str) -> Cgroup | 
     if runtime_id in text and not own:
         raise ProcessGone  # its cgroup has just been removed
     return Cgroup(paths, inner) if own else None
+
+
+def _own_line(cgroups: Cgroups, line: str, runtime_id: str) -> str:
+    """In the DaemonSet's own container the kernel calls the container's cgroup /, so only its id can find it."""
+    controllers = line.split(":")[1]
+    if isinstance(cgroups, CgroupsV2) != bool(controllers):
+        mount = cgroups.mount((controllers or V2).split(",")[0])
+        for depth in range(_MAX_HIDDEN_DEPTH):
+            for found in glob.iglob("*/" * depth + f"*{glob.escape(runtime_id)}*", root_dir=mount):
+                return line + found + (f"/{_CRUN_CHILD}" if os.path.isdir(f"{mount}/{found}/{_CRUN_CHILD}") else "")
+    return line
 
 
 def _below_mount(mount: str, parts: list[str]) -> str | None:

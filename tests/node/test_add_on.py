@@ -86,6 +86,8 @@ def test_the_chart_fills_the_node_follows_upgrades_and_never_costs_a_running_pod
             ready(cluster, name)
         assert [rig.first_output(name)["cpus"] for name in "ab"] == ["4-7", "2-3"]
         expect_node(rig, cluster, ready=True, grantedCpus=6, freeCpus=0, advertisedCpus=6)
+        own = shown(cluster, "pods", "--selector", "app.kubernetes.io/name=runtimehook")
+        assert own["message"] == "runtimehook: memoryMin 96Mi"
         cluster.apply(pinned("c", 1), node="")
         node.wait(lambda: f"Insufficient {RESOURCE}" in shown(cluster, "pods", "c")["message"], "c to wait", interval=3)
         print(cluster.kubectl("runtimehook", "nodes"), cluster.kubectl("runtimehook", "pods"), sep="")

@@ -31,6 +31,8 @@ LAYOUTS = {
     "crun": (SYSTEMD, f"{SYSTEMD}/{SCOPE}", f"{SYSTEMD}/{SCOPE}/container"),
     "minikube": (SYSTEMD, f"{SYSTEMD}/crio-{ID}.scope", f"/docker/{OTHER}{SYSTEMD}/crio-{ID}.scope"),
     "private namespace": (SYSTEMD, f"{SYSTEMD}/{SCOPE}", f"/../../../kubepods-burstable.slice/{SLICE}/{SCOPE}"),
+    "the daemon's own container": (SYSTEMD, f"{SYSTEMD}/{SCOPE}", "/"),
+    "its pod's pause container": (SYSTEMD, f"{SYSTEMD}/{SCOPE}", f"/../{SCOPE}"),
     "mismatched": (SYSTEMD, f"/system.slice/{COLONS}", None),
     "mismatched under runtime.slice": (SYSTEMD, f"/runtime.slice/containerd.service/{COLONS}", None),
     "wasm shim": (SYSTEMD, f"/{COLONS}", None),

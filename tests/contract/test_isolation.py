@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import shutil
+import threading
 from contextlib import asynccontextmanager
 
 import pytest
@@ -11,6 +12,7 @@ from runtimehook.engine import _isolation
 from runtimehook.host import _masks, _partitions
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.report import metrics, status
+from runtimehook.store.records import RecordStore
 from tests.support.kubelet import resources
 from tests.support.tree import write_tree
 from tests.support.world import eventually, refusal
@@ -258,14 +260,22 @@ async def test_the_next_daemon_keeps_it_or_undoes_it(world, meanwhile):
 async def test_a_daemon_that_is_killed_at_any_write_leaves_enough_on_record(world, monkeypatch, step):
     """The disk and the kernel are copied just before one write, as SIGKILL would leave them."""
     count, copy = iter(range(99)), world.folder / "killed"
+    still = threading.Lock()  # SIGKILL stops every thread, so none may write during the copy
+
+    def write_all(store, batch, real=RecordStore.write_all):
+        with still:
+            return real(store, batch)
+
+    monkeypatch.setattr(RecordStore, "write_all", write_all)
     for module in (_masks, _partitions):
 
         def write_text(path, text, real=module.write_text):
-            if next(count) == step:
-                shutil.copytree(world.store.folder, copy / "state")
-                write_tree(copy, {name: (world.tree.root / name).read_text().strip() for name in MASKS})
-                write_tree(copy, {f"sys/fs/cgroup{TOP}/{LIST}": world.tree.read(TOP, LIST)})
-            real(path, text)
+            with still:
+                if next(count) == step:
+                    shutil.copytree(world.store.folder, copy / "state")
+                    write_tree(copy, {name: (world.tree.root / name).read_text().strip() for name in MASKS})
+                    write_tree(copy, {f"sys/fs/cgroup{TOP}/{LIST}": world.tree.read(TOP, LIST)})
+                real(path, text)
 
         monkeypatch.setattr(module, "write_text", write_text)
     pod, _, _ = await database(world)

@@ -204,7 +204,8 @@ class Ancestors:
             target = max(found, need, floor, 0 if self._complete else now)
             if target != now:
                 writes[setting] = target
-            if need or target != now or (holding and not self._complete):
+            # Before every container is known, a value that is high enough may be ours or not: `inherit` decides.
+            if target != now or (need if self._complete else holding):
                 holdings[setting] = Holding(found, tuple({now, target}))
             return target
 

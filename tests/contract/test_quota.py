@@ -1,10 +1,12 @@
 """Quota, period and burst, on the container and on its pod."""
 
 import asyncio
+import shutil
 
 import pytest
 
 from runtimehook.engine.calls import Deadlines
+from runtimehook.engine.workers import SLICE
 from tests.support.kubelet import resources
 from tests.support.world import Gate, eventually
 
@@ -148,3 +150,16 @@ async def test_a_resize_to_the_very_quota_that_we_gave_is_not_undone(world):
     await world.kubelet.update(container, resources(cpu=2000))
     await world.configure()
     assert world.read(container, "cpu.max") == world.tree.read(pod.cgroup, "cpu.max") == "200000 100000"
+
+
+@pytest.mark.parametrize("raised", [{"cpuQuota": "none"}, {"startupCpuQuota": "2", "startupDuration": "10m"}])
+async def test_a_pods_quota_is_given_back_after_lost_records_on_a_node_that_is_read_in_slices(world, raised):
+    await world.configure({"match": {"namespaces": ["default"]}, **raised})
+    for number in range(SLICE + 8):
+        await world.kubelet.run(await world.kubelet.pod(f"other{number}", "other"), cpu=100)
+    pod = await world.kubelet.pod(cpu=200, resources=resources(200))
+    await world.kubelet.run(pod, cpu=200)
+    await world.settle()
+    await world.restart_daemon(lambda: shutil.rmtree(world.store.folder))
+    await world.configure(mode="observe")
+    assert world.tree.read(pod.cgroup, "cpu.max") == "20000 100000"

@@ -175,7 +175,8 @@ def _give_pool(draft: Draft, name: str, usable: CpuSet) -> None:
         draft.give(Setting.CPUSET, pool & usable - draft.supply.granted, note)
     elif not pool:
         draft.refuse(
-            Setting.CPUSET, "the fenced pool has no CPU: the others are reserved, listed or kept by minSharedCPUs"
+            Setting.CPUSET,
+            "the fenced pool has no CPU: the others are reserved, listed, granted or kept by minSharedCPUs",
         )
     else:
         draft.refuse(Setting.CPUSET, f"the pool has CPU {pool}, and the parent cgroup allows only CPU {usable}")

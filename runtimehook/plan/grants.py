@@ -16,7 +16,7 @@ from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.node import Node
 from runtimehook.model.settings import Limits
 from runtimehook.plan.allocator import Allocator
-from runtimehook.plan.pools import elastic_steps, place_fixed_pools
+from runtimehook.plan.pools import elastic_steps, place_fixed_pools, pool_size
 from runtimehook.plan.preemption import Candidate, choose_victims
 
 K = TypeVar("K", bound=Hashable)
@@ -88,6 +88,7 @@ class Grants(Generic[K]):
         self._withheld = EMPTY
         self._pools: dict[str, CpuSet] = {}
         self._fenced, self._limits = EMPTY, Limits()
+        self._crowding = EMPTY  # the grants beside which a fenced pool was made too small
         self._supply: Supply | None = Supply()
         self._moved: set[K] = set()
         self._layout: object = None
@@ -261,6 +262,8 @@ class Grants(Generic[K]):
 
     def settle(self) -> set[K]:
         """Meets every claim that can be met, by priority and then by age. Returns those whose grant has changed."""
+        if self._crowding and self._crowding - self._granted:
+            self._reseat(dict(self.held))
         while self._due and self._open:
             self._due = False
             unmet = [key for key, one in self._claims.items() if not self.met(key) or len(self.held[key]) > one.count]
@@ -349,10 +352,14 @@ class Grants(Generic[K]):
         taken = CpuSet.union(seats.values()) | self._granted
         self._pools = place_fixed_pools(self._limits, self._topology, spoken_for, taken, self._pools)
         self._fenced, self._supply = CpuSet.union(self._pools[name] for name in self._limits.fenced), None
+        too_small = any(
+            len(self._pools[name]) < pool_size(self._limits.pools[name], self._topology) for name in self._limits.fenced
+        )
         self._grantable = self._topology.online - spoken_for - CpuSet.union(self._pools.values())
         self._granted &= self._grantable
         self._pending = {key: _Pending(one.first, one.kept & self._grantable) for key, one in self._pending.items()}
         self._seat(seats)
+        self._crowding = self._granted if too_small else EMPTY
 
     def _seat(self, seats: dict[K, CpuSet]) -> None:
         def rank(key: K) -> tuple[bool, bool, bool, int]:

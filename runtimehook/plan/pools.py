@@ -48,12 +48,12 @@ def place_pools(
 def place_fixed_pools(
     limits: Limits, topology: Topology, spoken_for: CpuSet, granted: CpuSet, before: Mapping[str, CpuSet]
 ) -> dict[str, CpuSet]:
-    """A fenced pool overlaps nothing and leaves the shared pool its least, so it can be smaller than was asked.
+    """A fenced pool overlaps nothing, takes no grant and leaves the shared pool its least, so it can be too small.
 
     The fences stay where they were `before` while they can: when one moves, it is open until all have followed.
     """
     free, sizes = topology.balanced - spoken_for, {}
-    room = min(len(free), len(topology.balanced) - limits.min_shared_cpus)
+    room = min(len(free - granted), len(topology.balanced - granted) - limits.min_shared_cpus)
     for name in sorted(limits.fenced):
         if size := min(pool_size(limits.pools[name], topology), max(room, 0)):
             sizes[name], room = size, room - size

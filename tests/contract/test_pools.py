@@ -53,6 +53,20 @@ async def test_grants_and_a_fence_together_leave_the_shared_pool_its_least(world
     assert cpus(world, *made) == ["4-5", "0-1,6-7"]
 
 
+@needs_outcomes
+async def test_a_new_fence_takes_no_grant_and_grows_when_the_grant_has_gone(world):
+    pod = await world.kubelet.pod("db", cpu=4000, ask={"cpuset": "exclusive", "require": "cpuset"})
+    owner = await world.kubelet.run(pod, cpu=4000)
+    await world.configure(BATCH, pools=FENCED, minSharedCPUs=3)
+    member = await batch(world)
+    for _ in range(2):
+        assert cpus(world, owner, member) == ["4-7", "2"]
+        await world.restart_daemon()
+    await world.kubelet.remove_pod(pod)
+    await world.settle()
+    assert cpus(world, member) == ["2-3"]
+
+
 class Load:
     """Writes what the kernel would count: everybody else's load, and members that fill their CPUs."""
 

@@ -1,7 +1,7 @@
 """A container's create: gather the facts, then decide once, with no waiting."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
 from runtimehook.engine._cgroups import ContainerCgroups
@@ -42,6 +42,14 @@ class Ticket:
 
 
 @dataclass(frozen=True, slots=True)
+class Ended:
+    """The pod's other containers that have exited, where that matters to a create."""
+
+    succeeded: list[Slot] = field(default_factory=list)  # init containers
+    unread: list[Slot] = field(default_factory=list)  # the runtime has not said how
+
+
+@dataclass(frozen=True, slots=True)
 class Facts:
     """Brings the ledger up to date with all that a create's decision depends on."""
 
@@ -66,8 +74,7 @@ class Facts:
             return pod
         return next((one.pod for one in reversed(self.ledger.sandboxes.values()) if one.pod.uid == pod.uid), None)
 
-    async def gather(self, sandbox: Sandbox, container: Container, deadline: float) -> list[Slot]:
-        """Returns the pod's init containers that have finished."""
+    async def gather(self, sandbox: Sandbox, container: Container, deadline: float) -> Ended:
         ledger = self.ledger
         repaired = sandbox.repaired
         if not repaired and self.style.repairs_at_create(sandbox):
@@ -82,16 +89,18 @@ class Facts:
             ledger.repair(sandbox)
         if depends_on_reserved(settings):
             await within(deadline, self.node.catch_kubelet())
-        finished: list[Slot] = []
+        ended = Ended()
         if holders := ledger.may_have_finished(sandbox, container):
-            await within(deadline, self._find_finished(holders, finished))
+            ended.unread.extend(holders)
+            await within(deadline, self._find_finished(holders, ended))
         # A holder may have gone without an event: containerd 1.7 reports no end of a sandbox that predates its restart.
         idle = asks_for_grant(settings) and ledger.has_idle_grant(sandbox)
-        if not finished and (idle or ledger.runs_short(sandbox, container, settings)):
+        # Where the runtime has not described a container, its list still says whether that has exited.
+        if ended.unread or (not ended.succeeded and (idle or ledger.runs_short(sandbox, container, settings))):
             await within(deadline, self.reconciler.run_once())
-        return finished
+        return ended
 
-    async def _find_finished(self, holders: list[Slot], finished: list[Slot]) -> None:
+    async def _find_finished(self, holders: list[Slot], ended: Ended) -> None:
         for slot in holders:
             run = slot.run
             try:
@@ -101,9 +110,10 @@ class Facts:
                 succeeded = run.state is not State.CREATING
             except RuntimeFailure:
                 continue
+            ended.unread.remove(slot)
             if succeeded and slot.run is run:
                 self.ledger.advance(slot, State.EXITED)
-                finished.append(slot)
+                ended.succeeded.append(slot)
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,13 +134,13 @@ class Creates:
         sandbox = self.ledger.sandboxes.get(pod.id)
         if sandbox is None or sandbox.placement is None:
             sandbox = self.ledger.add_sandbox(pod, pid)
-        finished = await self.facts.gather(sandbox, container, deadline)
+        ended = await self.facts.gather(sandbox, container, deadline)
         sandbox = self.ledger.sandboxes.get(pod.id) or self.ledger.add_sandbox(pod, pid)
         # The controllers hear of it two turns of the loop later, when the front end has sent its message.
         loop = asyncio.get_running_loop()
         loop.call_soon(loop.call_soon, self.ledger.deliver)
         with self.ledger.undelivered():
-            decision = self._decide(sandbox, container, [slot for slot in finished if not slot.run.state.live])
+            decision = self._decide(sandbox, container, ended)
         if decision.patch and not self.style.starts_before_runc and not self.ledger.node.cgroup_v2:
             self.ledger.deliver()
             await self.ancestors.raise_pod_quota(sandbox, deadline)  # cgroup v1 refuses a quota above the pod's
@@ -139,9 +149,10 @@ class Creates:
             await self.isolator.prepare(ticket.slot, deadline)  # under NRI, runc has run by the time of the start
         return decision
 
-    def _decide(self, sandbox: Sandbox, container: Container, finished: list[Slot]) -> Decision:
+    def _decide(self, sandbox: Sandbox, container: Container, ended: Ended) -> Decision:
+        finished = [slot for slot in ended.succeeded if not slot.run.state.live]
         try:
-            slot = self.ledger.admit(sandbox, container, finished, described=self.style.sees_unified)
+            slot = self.ledger.admit(sandbox, container, finished, self.style.sees_unified, ended.unread)
         except Refused as refusal:
             self.notices.refused(sandbox.pod, container.name, refusal)
             raise

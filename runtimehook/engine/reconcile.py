@@ -208,10 +208,16 @@ class Reconciler:
         ledger = self._ledger
         ended = [one.run.id for one in ledger.grants.held if isinstance(one, Slot) and one.run.state is State.EXITED]
         for seen in (await self._describe(self._runtime.container, filter(None, ended)))[0]:
-            if seen.exit_code or (slot := ledger.by_id.get(seen.id)) is None:
+            if (slot := ledger.by_id.get(seen.id)) is None:
+                continue
+            if seen.exit_code:
+                ledger.failed(slot)
                 continue
             later = [
-                one for one in listing.containers if one.pod_id == seen.pod_id and 0 < seen.finished_at < one.created_at
+                one
+                for one in listing.containers
+                if one.pod_id == seen.pod_id and 0 < seen.finished_at < one.created_at
+                if not ledger.is_ephemeral(slot.sandbox, one.name)
             ]
             # When kubelet runs all of a pod's containers again, their attempts may go on counting.
             if any(one.attempt == 0 for one in later) or (later and ledger.is_overdrawn_with(slot)):

@@ -74,6 +74,23 @@ def outgrows(pod: Pod, sandbox: Resources, container: Resources) -> bool:
     return pod.qos is Qos.GUARANTEED and bool(overdrawn(pod, sandbox, [container]))
 
 
+def has_pods_limit(pod: Pod, sandbox: Resources, container: Resources, figure: Figure = Figure.CPU_LIMIT) -> bool:
+    """Whether the container may have inherited this limit from its pod."""
+    return 0 < _amount(pod, sandbox, figure) == _amount(pod, container, figure)
+
+
+def is_out_of_date(pod: Pod, sandbox: Resources, containers: Sequence[Resources]) -> bool:
+    """Whether only a resize can explain why these containers add up to more than their sandbox.
+
+    The API server lets no container's limit exceed its pod's, and requests exceed it only by an inherited limit.
+    """
+    limits = (Figure.CPU_LIMIT, Figure.MEMORY_LIMIT)
+    if any(0 < _amount(pod, sandbox, figure) < _amount(pod, one, figure) for figure in limits for one in containers):
+        return True
+    inherited = any(has_pods_limit(pod, sandbox, one) for one in containers)
+    return not inherited and Figure.CPU_REQUEST in overdrawn(pod, sandbox, containers)
+
+
 def is_ephemeral(pod: Pod, container: Resources, others: Iterable[Resources]) -> bool:
     """No CRI field marks one. It states no resources, in a pod whose other containers account for both its limits."""
     if any(_amount(pod, container, figure) for figure in Figure):

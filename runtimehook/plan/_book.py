@@ -12,7 +12,7 @@ from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.node import Node
 from runtimehook.model.quantity import UNLIMITED, amount_of
 from runtimehook.model.settings import NOTHING, Limits, Setting, Settings, Values
-from runtimehook.model.workload import Container, Figure, Pod, Qos, Resources, State
+from runtimehook.model.workload import Container, Pod, Qos, State
 from runtimehook.plan import _account as account
 from runtimehook.plan import _planning as planning
 from runtimehook.plan._changes import (
@@ -26,6 +26,7 @@ from runtimehook.plan._changes import (
     TargetChanged,
 )
 from runtimehook.plan._isolation import Isolated, survey
+from runtimehook.plan._overdraft import first_resources, is_ephemeral, overdraft
 from runtimehook.plan.ancestors import Ancestors
 from runtimehook.plan.budget import Budget
 from runtimehook.plan.cpuset import claim_of, confinement, is_pod_wide
@@ -211,8 +212,7 @@ class Book:
     def _with_request(self, sandbox: Sandbox, container: Container) -> Container:
         if sandbox.requests is not None:
             return replace(container, memory_request=sandbox.requests.get(container.name, 0))
-        others = (slot.run.container.resources for slot in sandbox.slots.values())
-        if sandbox.pod.qos is Qos.BURSTABLE and account.is_ephemeral(sandbox.pod, container.resources, others):
+        if sandbox.pod.qos is Qos.BURSTABLE and is_ephemeral(sandbox, container):
             return replace(container, memory_request=0)
         earlier = sandbox.slots.get(container.name)
         return replace(container, memory_request=earlier.run.container.memory_request) if earlier else container
@@ -309,27 +309,13 @@ class Book:
         if container:
             present[container.name] = container, True
         found = [
-            account.Member(_first(slots.get(name), one), one.resources, self._policy(pod, one), live)
+            account.Member(first_resources(slots.get(name), one), one.resources, self._policy(pod, one), live)
             for name, (one, live) in present.items()
         ]
         return account.account_of(pod, sandbox.reported, sandbox.overdrawn, found)
 
-    def _overdraft(self, sandbox: Sandbox, container: Container | None = None) -> frozenset[Figure]:
-        """The figures in which the pod's containers, with this one, would newly exceed the sandbox's own."""
-        slots = [slot for slot in sandbox.slots.values() if slot.run.state.live or slot in self.grants.held]
-        if any(slot.first is None for slot in slots):
-            return frozenset()
-        present = {slot.name: slot.run.container for slot in slots if slot.run.state.live or container}
-        if container:
-            present[container.name] = container
-        # The sandbox's resources are of the time of its making, unless a resize has been reported since.
-        parts = [
-            one.resources if sandbox.reported else _first(sandbox.slots.get(name), one) for name, one in present.items()
-        ]
-        return account.overdrawn(sandbox.pod, sandbox.reported or sandbox.pod.resources, parts) - sandbox.overdrawn
-
-    def _overdraw(self, sandbox: Sandbox, container: Container | None = None) -> None:
-        if figures := self._overdraft(sandbox, container):
+    def _overdraw(self, sandbox: Sandbox, container: Container | None = None, exited: Iterable[Slot] = ()) -> None:
+        if figures := overdraft(sandbox, self.grants.held, container, exited):
             sandbox.overdrawn |= figures
             sandbox.account = self._account(sandbox)
             self._review(sandbox.slots.values())
@@ -380,10 +366,6 @@ class Book:
             granted = CpuSet.union(map(self.grant, live)) if self._supply.granted else EMPTY
             may_lift = not granted or not any(_only_pod_bounds(slot, live[slot], granted) for slot in live)
             self.ancestors.update(sandbox, [(slot.run, wanted) for slot, wanted in live.items()], may_lift)
-
-
-def _first(slot: Slot | None, container: Container) -> Resources:
-    return slot.first if slot and slot.first else container.resources
 
 
 def _only_pod_bounds(slot: Slot, wanted: Values, granted: CpuSet) -> bool:

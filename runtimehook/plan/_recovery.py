@@ -9,6 +9,7 @@ from runtimehook.model.records import AncestorRecord, ContainerRecord
 from runtimehook.model.workload import SeenContainer, State
 from runtimehook.plan._book import holder_of, members, publishing
 from runtimehook.plan._changes import LedgerOpened
+from runtimehook.plan._overdraft import allow_for_unseen_resize, overdraft
 from runtimehook.plan._tracking import Tracking
 from runtimehook.plan._updates import Step
 from runtimehook.plan.recall import Recollection
@@ -62,7 +63,8 @@ class Recovery(Tracking):
             self._begin(slot, memory.run)
             memories[slot] = memory
         for sandbox in {slot.sandbox for slot in memories}:
-            sandbox.overdrawn |= self._overdraft(sandbox)
+            allow_for_unseen_resize(sandbox, self.grants.held)
+            sandbox.overdrawn |= overdraft(sandbox, self.grants.held)
             if (paid := self._account(sandbox)) != sandbox.account:
                 sandbox.account = paid
                 siblings += (slot for slot in sandbox.slots.values() if slot not in memories)
@@ -106,6 +108,7 @@ class Recovery(Tracking):
         run.described, run.started_at = True, seen.started_at or run.started_at
         if slot.first is None:
             slot.first = Recollection(slot.sandbox.pod, seen, None, records_lost=False).first
+            allow_for_unseen_resize(slot.sandbox, self.grants.held)
             self._overdraw(slot.sandbox)
         return self._step(slot, Step.DESCRIBED)
 

@@ -52,7 +52,7 @@ class Tracking(Book):
             if outgrows(sandbox.pod, sandbox.reported, resources):
                 sandbox.reported = None  # we missed a later report, or refused it
             else:
-                self._overdraw(sandbox, replace(slot.run.container, resources=resources))
+                self._overdraw(sandbox, replace(slot.run.container, resources=resources), sandbox.slots.values())
         self._check_or_wait(slot, resources, cpu_request(sandbox.pod, resources))
         self._step(slot, Step.RESIZE_BEGAN, before_update=before)
         self.grants.begin(holder_of(slot, slot.settings))

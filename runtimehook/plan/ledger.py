@@ -19,6 +19,7 @@ from runtimehook.plan._book import Guard as Guard
 from runtimehook.plan._book import Policy as Policy
 from runtimehook.plan._book import holder_of, members, publishing
 from runtimehook.plan._changes import PhaseChanged, SandboxSeen, StartupEnded
+from runtimehook.plan._overdraft import is_ephemeral, overdraft
 from runtimehook.plan._recovery import Recovery
 from runtimehook.plan._updates import Phase, Progress, Step
 from runtimehook.plan.cpuset import asks_for_grant, claim_of
@@ -119,7 +120,9 @@ class Ledger(Recovery):
         containers again, the sign is a name that has finished before, or that the pod could not otherwise afford.
         """
         others = [slot for slot in sandbox.slots.values() if slot.name != container.name and not slot.finished]
-        if others and self._overdraft(sandbox, container):
+        if not others or is_ephemeral(sandbox, container):
+            return []  # kubectl debug can add a new name at any time
+        if overdraft(sandbox, self.grants.held, container, others):
             return [slot for slot in others if slot.run.state.live or self.grant(slot)]
         own = sandbox.slots.get(container.name)
         begins = own is None or own.finished or own.run.state in _NEVER_RAN
@@ -127,7 +130,10 @@ class Ledger(Recovery):
 
     def is_overdrawn_with(self, slot: Slot) -> bool:
         """Whether the pod cannot afford this container's grant beside those that run."""
-        return bool(self._overdraft(slot.sandbox, slot.run.container))
+        return bool(overdraft(slot.sandbox, self.grants.held, slot.run.container, slot.sandbox.slots.values()))
+
+    def is_ephemeral(self, sandbox: Sandbox, name: str) -> bool:
+        return name in sandbox.slots and is_ephemeral(sandbox, sandbox.slots[name].run.container)
 
     def runs_short(self, sandbox: Sandbox, container: Container, settings: Settings) -> bool:
         """Whether a new container would wait for exclusive CPUs, or take them from another."""
@@ -143,9 +149,17 @@ class Ledger(Recovery):
 
     @publishing
     def admit(
-        self, sandbox: Sandbox, container: Container, finished: Sequence[Slot] = (), described: bool = True
+        self,
+        sandbox: Sandbox,
+        container: Container,
+        finished: Sequence[Slot] = (),
+        described: bool = True,
+        unread: Sequence[Slot] = (),
     ) -> Slot:
-        """Begins a new run of a slot. `finished` are the pod's init containers. A refusal costs nobody anything."""
+        """Begins a new run of a slot. A refusal costs no other pod anything.
+
+        `finished` are the pod's init containers. `unread` have exited, and the runtime has not said how.
+        """
         slot = sandbox.slots.get(container.name) or Slot(sandbox, Run(container, State.REFUSED))
         self._hear_of(slot)
         self._heard.add(sandbox.pod.id)
@@ -157,7 +171,7 @@ class Ledger(Recovery):
             self.grants.release(done)
         if sandbox in self.outdated:
             self.review_outdated([sandbox])
-        self._overdraw(sandbox, container)
+        self._overdraw(sandbox, container, [one for one in sandbox.slots.values() if one not in unread])
         settings = self._settings_if(sandbox, container)
         inherited = sandbox.inherited if slot.finished or slot.run.state in _NEVER_RAN else EMPTY
         if settings.require and self.limits.enforce:
@@ -253,6 +267,11 @@ class Ledger(Recovery):
         """It was an init container, and has done its work."""
         slot.finished = True
         self._review([slot])
+
+    @publishing
+    def failed(self, slot: Slot) -> None:
+        """It has exited with an error, so it is no finished init container, and its grant counts against its pod."""
+        self._overdraw(slot.sandbox, exited=[slot])
 
     def _end_create(self, slot: Slot) -> None:
         self._step(slot, Step.CREATE_ENDED)

@@ -7,6 +7,7 @@ import pytest
 
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.records import STAMP_KEY
+from tests.support.containerd import Failure
 from tests.support.kubelet import resources
 from tests.support.protos import cri
 from tests.support.tree import GI, MI
@@ -101,10 +102,8 @@ async def test_a_pod_keeps_its_quota_while_a_container_with_the_inherited_limit_
 
 
 @pytest.mark.parametrize("reported", [True, False])
-async def test_the_pods_grant_follows_a_pod_level_resize(make_world, reported):
-    world = await make_world(cores=4, daemon=False)
-    world.runtime.version = "v2.3.0"
-    await world.start_daemon()
+async def test_the_pods_grant_follows_a_pod_level_resize(reporting, reported):
+    world = reporting
     pod = await pod_of(world, ask=REQUIRED, **WHOLE)
     containers = [await world.kubelet.run(pod, name, **WHOLE) for name in "ab"]
     for count in (6, 2):
@@ -139,6 +138,96 @@ async def test_containers_that_pay_for_themselves_keep_their_own_cpus_after_a_re
     first = await world.kubelet.run(pod, "a", cpu=4000, memory=128)
     await restart(world, records)
     assert await read(world, "cpuset.cpus", first, second) == ["2-3,6-7", "4-5"]
+
+
+async def sizes(world, *containers):
+    """How many CPUs each one has, and how many they have together."""
+    cpus = list(map(CpuSet.parse, await read(world, "cpuset.cpus", *containers)))
+    return *map(len, cpus), len(CpuSet.union(cpus))
+
+
+@restarts
+async def test_a_pod_that_was_resized_and_restarted_before_any_daemon_saw_it_pays_for_itself(make_world, records):
+    world = await make_world(cores=4, daemon=False)
+    pod = await world.direct.pod(cpu=3000, ask=REQUIRED, resources=resources(3000, memory=128))
+    first, second = [await world.direct.run(pod, name, cpu=cpu, memory=64) for name, cpu in (("a", 2000), ("b", 1000))]
+    await world.direct.update(first, resources(4000, memory=64))
+    await world.runtime.exit(first, 1)
+    first = await world.direct.run(pod, "a", cpu=4000, memory=64)
+    await world.start_daemon()
+    assert await sizes(world, first, second) == (4, 1, 5)
+    await world.runtime.exit(second, 1)
+    second = await world.kubelet.run(pod, "b", cpu=1000, memory=64)
+    await restart(world, records)
+    assert await sizes(world, first, second) == (4, 1, 5)
+
+
+@pytest.fixture
+async def reporting(make_world):
+    """With a runtime that reports a pod's resize."""
+    world = await make_world(cores=4, daemon=False)
+    world.runtime.version = "v2.3.0"
+    await world.start_daemon()
+    return world
+
+
+async def test_a_resize_that_restarts_two_containers_leaves_each_a_grant_of_its_own(reporting):
+    world, pod = reporting, await pod_of(reporting, ask=REQUIRED, cpu=8000, memory=512)
+    for container in [await world.kubelet.run(pod, name, cpu=4000, memory=256) for name in "ab"]:
+        await world.kubelet.stop(container)
+    await world.kubelet.resize_pod(pod, resources(4000, memory=512))
+    assert await sizes(world, *[await world.kubelet.run(pod, name, cpu=2000, memory=256) for name in "ab"]) == (2, 2, 4)
+
+
+async def test_a_report_of_a_resize_that_a_later_one_has_outdated_merges_no_grants(reporting):
+    world, pod = reporting, await pod_of(reporting, ask=REQUIRED, cpu=3000, memory=512)
+    first, second = [
+        await world.kubelet.run(pod, name, cpu=cpu, memory=256) for name, cpu in (("a", 1000), ("b", 2000))
+    ]
+    await world.kubelet.resize_pod(pod, resources(4000, memory=512))
+    await world.kubelet.update(first, resources(2000, memory=256))
+    await world.settle()
+    await world.stop_daemon()
+    await world.direct.update(first, resources(4000, memory=256))
+    await world.start_daemon()
+    assert await sizes(world, first, second) == (4, 2, 6)
+
+
+async def test_an_init_container_whose_status_fails_for_a_moment_merges_no_grants(world):
+    async def fail(_):
+        raise Failure("busy")
+
+    pod = await pod_of(world, ask=REQUIRED, cpu=4000, memory=512)
+    await world.runtime.exit(await world.kubelet.run(pod, "init", cpu=4000, memory=256), 0)
+    await world.settle()
+    world.runtime.before["ContainerStatus"] = fail
+    first = await world.kubelet.run(pod, "a", cpu=2000, memory=256)
+    del world.runtime.before["ContainerStatus"]
+    await world.tick()
+    second = await world.kubelet.run(pod, "b", cpu=2000, memory=256)
+    assert (await sizes(world, first, second), len(world.ledger.grants.supply.granted)) == ((2, 2, 4), 4)
+
+
+async def test_a_container_that_failed_while_the_daemon_was_down_still_counts_against_its_pod(world):
+    pod = await pod_of(world, **WHOLE)
+    first = await world.kubelet.run(pod, "a", **WHOLE)
+    await world.settle()
+    await world.stop_daemon()
+    await world.direct.run(pod, "b", **WHOLE)
+    await world.runtime.exit(first, 1)
+    await world.start_daemon()
+    await world.settle()
+    assert len(world.ledger.grants.supply.granted) == 4
+
+
+async def test_a_debug_container_does_not_make_an_owner_between_two_runs_an_init_container(world):
+    pod = await pod_of(world, ask=REQUIRED, cpu=14000, memory=256)
+    await world.runtime.exit(await world.kubelet.run(pod, cpu=14000, memory=256), 0)
+    await world.settle()
+    await world.kubelet.run(pod, "debugger")
+    await world.tick()
+    await refusal(world.kubelet.run(await pod_of(world, "other", ask=REQUIRED, cpu=2000), cpu=2000))
+    assert await read(world, "cpuset.cpus", await world.kubelet.run(pod, cpu=14000, memory=256)) == ["2-15"]
 
 
 @pytest.mark.parametrize("qos", ["guaranteed", "burstable"])

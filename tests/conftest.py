@@ -46,7 +46,9 @@ def no_internal_errors(request, caplog, monkeypatch):
     caplog.set_level(logging.INFO, "runtimehook")
     yield
     if not request.node.get_closest_marker("faulty"):
-        assert [record for record in caplog.get_records("call") if record.exc_info] == []
+        # grpcio has one poller for the whole process, and each test has a loop of its own. A daemon has only one.
+        records = (one for one in caplog.get_records("call") if "PollerCompletionQueue" not in str(one.msg))
+        assert [record for record in records if record.exc_info] == []
 
 
 @pytest.fixture(params=FRONTENDS)

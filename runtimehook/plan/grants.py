@@ -262,7 +262,7 @@ class Grants(Generic[K]):
 
     def settle(self) -> set[K]:
         """Meets every claim that can be met, by priority and then by age. Returns those whose grant has changed."""
-        if self._crowding and self._crowding - self._granted:
+        if self._crowding and self._crowding - self._granted - self._withheld:
             self._reseat(dict(self.held))
         while self._due and self._open:
             self._due = False
@@ -349,7 +349,7 @@ class Grants(Generic[K]):
         for key in list(self.held):
             self._hold(key, EMPTY)
         spoken_for = self.reserved | self._limits.listed_cpus
-        taken = CpuSet.union(seats.values()) | self._granted
+        taken = CpuSet.union(seats.values()) | self._granted | self._withheld
         self._pools = place_fixed_pools(self._limits, self._topology, spoken_for, taken, self._pools)
         self._fenced, self._supply = CpuSet.union(self._pools[name] for name in self._limits.fenced), None
         too_small = any(
@@ -359,7 +359,7 @@ class Grants(Generic[K]):
         self._granted &= self._grantable
         self._pending = {key: _Pending(one.first, one.kept & self._grantable) for key, one in self._pending.items()}
         self._seat(seats)
-        self._crowding = self._granted if too_small else EMPTY
+        self._crowding = self._granted | self._withheld if too_small else EMPTY
 
     def _seat(self, seats: dict[K, CpuSet]) -> None:
         def rank(key: K) -> tuple[bool, bool, bool, int]:

@@ -54,16 +54,32 @@ def place_fixed_pools(
     """
     free, sizes = topology.balanced - spoken_for, {}
     room = min(len(free - granted), len(topology.balanced - granted) - limits.min_shared_cpus)
-    for name in sorted(limits.fenced):
+    for name in sorted(limits.fenced, key=lambda name: (-len(before.get(name, EMPTY)), name)):
         if size := min(pool_size(limits.pools[name], topology), max(room, 0)):
             sizes[name], room = size, room - size
-    kept = {name: before[name] for name, size in sizes.items() if len(before.get(name, EMPTY)) == size}
-    stay = len(CpuSet.union(kept.values()) & free - granted) == sum(sizes.values())
-    fenced = dict.fromkeys(limits.fenced, EMPTY) | (kept if stay else place_pools(sizes, topology, spoken_for, granted))
+    if any(before.get(name) for name in sizes):
+        fenced = _grow_in_place(sizes, topology, free - granted, before)
+    else:
+        fenced = place_pools(sizes, topology, spoken_for, granted)
+    fenced = dict.fromkeys(limits.fenced, EMPTY) | fenced
     others = {name: size for name, size in limits.pools.items() if name not in fenced and name not in limits.elastic}
     # The other pools treat those CPUs as they do isolated ones: they never overlap them.
     rest = replace(topology, isolated=topology.isolated | CpuSet.union(fenced.values()))
     return fenced | place_pools(others, rest, spoken_for, granted)
+
+
+def _grow_in_place(
+    sizes: Mapping[str, int], topology: Topology, free: CpuSet, before: Mapping[str, CpuSet]
+) -> dict[str, CpuSet]:
+    allocator, pools = Allocator(topology), {}
+    for name, size in sizes.items():
+        own = before.get(name, EMPTY) & free
+        pools[name] = own if len(own) <= size else allocator.place(size, own)
+        free -= pools[name]
+    for name, size in sizes.items():
+        pools[name] |= allocator.place(size - len(pools[name]), free, pools[name])
+        free -= pools[name]
+    return pools
 
 
 def elastic_steps(topology: Topology, closed: CpuSet, reserved: CpuSet, least: int, size: Amount) -> tuple[CpuSet, ...]:

@@ -67,6 +67,21 @@ async def test_a_new_fence_takes_no_grant_and_grows_when_the_grant_has_gone(worl
     assert cpus(world, member) == ["2-3"]
 
 
+@needs_outcomes
+async def test_a_fence_grows_around_its_cpus_and_no_other_moves(make_world):
+    world = await make_world(cores=4)
+    pods = [await world.kubelet.pod(str(cpu), cpu=cpu, ask={"cpuset": "exclusive"}) for cpu in (6000, 4000)]
+    for pod, cpu in zip(pods, (6000, 4000), strict=True):
+        await world.kubelet.run(pod, cpu=cpu)
+    await world.configure(pools={"a": {"size": 2, "fenced": True}, "b": {"size": 4, "fenced": True}})
+    before = dict(world.ledger.grants.supply.fenced)
+    await world.restart_daemon()
+    assert (world.ledger.grants.supply.fenced, len(before["b"])) == (before, 2)
+    await world.kubelet.remove_pod(pods[0])
+    after = world.ledger.grants.supply.fenced
+    assert (after["a"], before["b"] <= after["b"], len(after["b"])) == (before["a"], True, 4)
+
+
 class Load:
     """Writes what the kernel would count: everybody else's load, and members that fill their CPUs."""
 

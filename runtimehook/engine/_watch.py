@@ -42,9 +42,9 @@ class Watch(Generic[T]):
             await asyncio.wait([task])
             self.objects, self._version = {}, ""
 
-    async def wait_for(self, key: str) -> None:
-        """Until the object is known, or the watch has failed. Give it a deadline."""
-        while self.running and not self.error and not (self.current and key in self.objects):
+    async def wait_for(self, key: str = "") -> None:
+        """Until the object, or with no key the list, is known, or the watch has failed. Give it a deadline."""
+        while self.running and not self.error and not (self.current and (not key or key in self.objects)):
             await self._news.wait()
 
     def assume(self, key: str, before: T, patched: T) -> None:

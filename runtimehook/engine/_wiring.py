@@ -79,7 +79,7 @@ class Wiring:
         self._startups = Startups(ledger)
         self.elastic = ElasticPools(ledger, host, counts, notices.pool_at_least)
         self.describer = Describer(ledger, cgroups, runtime, relist)
-        self.reconciler: Reconciler = Reconciler(ledger, host, runtime, cgroups, node, journal, saved)
+        self.reconciler: Reconciler = Reconciler(ledger, host, runtime, cgroups, node, journal, saved, watch)
         self.drift = Drift(ledger, cgroups, containers.workers, ancestors, counts)
         self.repairer = Repairer(ledger, host, runtime)
 

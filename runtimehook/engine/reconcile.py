@@ -13,11 +13,13 @@ from typing import TypeVar
 from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
 from runtimehook.engine._cgroups import ContainerCgroups
 from runtimehook.engine._node import NodeReader
+from runtimehook.engine._watch import Watch
 from runtimehook.engine.guard import guard
 from runtimehook.engine.journal import Journal
-from runtimehook.engine.workers import Workers, in_slices
+from runtimehook.engine.workers import Workers, after, in_slices, within
 from runtimehook.host.locate import ProcessGone
 from runtimehook.host.machine import Host
+from runtimehook.model._cluster import ApiPod
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.node import NOT_ON_HOST
 from runtimehook.model.records import ContainerRecord, PodRecord
@@ -37,6 +39,7 @@ _AT_ONCE = 10
 # So that one container which the runtime cannot describe does not keep the node unready.
 _PARTIAL_PASSES = 3
 _AFTER_FAILURE = 0.05
+_FOR_WATCH = 10.0
 
 
 class Reconciler:
@@ -49,9 +52,10 @@ class Reconciler:
         node: NodeReader,
         journal: Journal,
         saved: Saved,
+        watch: Watch[ApiPod] | None,
     ) -> None:
         self._ledger, self._host, self._runtime, self._cgroups = ledger, host, runtime, cgroups
-        self._node, self._journal, self._saved = node, journal, saved
+        self._node, self._journal, self._saved, self._watch = node, journal, saved, watch
         self._news: set[object] | None = None  # None between passes
         self._heard: set[object] = set()  # the news, while a pass acts on its list
         self._complete = True
@@ -225,7 +229,11 @@ class Reconciler:
 
     async def _recall(self, live: set[str], unknown: list[ListedContainer]) -> None:
         """At the start, takes from the records all that has nothing to do with grants. The describer checks it."""
-        ledger, saved = self._ledger, self._saved.pods
+        ledger, saved, watch = self._ledger, self._saved.pods, self._watch
+        if watch and any(one.pod_id not in saved for one in unknown):
+            # With no record, only the API server knows of a pod's resource and edits, and so which grants are whose.
+            self._watch = None
+            await within(after(_FOR_WATCH), watch.wait_for())
         await self._add_pods(
             [], {one for one in live - ledger.sandboxes.keys() if one in saved and saved[one].placement}
         )

@@ -103,6 +103,8 @@ class Recollection:
             (ours if recognised or (only_we_write and (self._edited or setting in changed)) else theirs).add(setting)
         run.sent = self.spec.only(ours)
         run.changed = frozenset(ours) | (changed - theirs)  # a write that was cut off, or a burst on v1, is in no spec
+        if self.guessed and any(values.cpu_burst for values in (*self._ours, wanted)):
+            run.changed |= {Setting.CPU_BURST}
         updated = run.container.resources.updated(Resources.carrying(self.spec.only(theirs)))
         self.moved_on = updated != run.container.resources
         pinned = run.container.pinned or (Setting.CPUSET in theirs and not self._record and not self._edited)

@@ -1,5 +1,6 @@
 """The pod watch, the advertised resource, conditions and node groups. The node can grant 6 of its 8 CPUs."""
 
+import asyncio
 import logging
 import shutil
 
@@ -87,6 +88,24 @@ async def test_with_the_api_server_down_pods_start_and_a_restart_takes_nothing_a
     assert world.first_seen[late]["cpuset.cpus"] == "0-1,4-7"
     world.api.fault = None
     await eventually(lambda: world.read(late, "cpuset.cpus") == "4-5")
+
+
+async def test_after_lost_records_the_watch_says_whose_a_grant_and_an_edited_quota_are(world):
+    _, owner = await start(world, "db", cpu=4000, cpus=4)
+    await start(world, "waiter", cpu=4000, annotations=EXCLUSIVE)
+    _, edited = await start(world)
+
+    async def annotate(annotations, quota):
+        world.api.pods["app"]["metadata"]["annotations"] = annotations
+        world.api.changed(world.api.pods["app"])
+        await eventually(lambda: world.read(edited, "cpu.max") == f"{quota} 100000")
+
+    await annotate({"runtimehook.io/cpu-quota": "500m"}, 50000)
+    await world.settle()
+    world.api.fault = lambda: asyncio.sleep(0.1)
+    await world.restart_daemon(lambda: shutil.rmtree(world.store.folder))
+    await annotate({}, 200000)
+    assert world.read(owner, "cpuset.cpus") == "4-7"
 
 
 async def test_the_figure_is_less_what_others_hold_and_never_below_what_pods_request(world):

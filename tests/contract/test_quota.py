@@ -163,3 +163,13 @@ async def test_a_pods_quota_is_given_back_after_lost_records_on_a_node_that_is_r
     await world.restart_daemon(lambda: shutil.rmtree(world.store.folder))
     await world.configure(mode="observe")
     assert world.tree.read(pod.cgroup, "cpu.max") == "20000 100000"
+
+
+async def test_on_v1_a_burst_is_given_back_after_lost_records_although_no_spec_shows_it(make_world):
+    world = await make_world(v2=False)
+    await world.configure({"cpuQuota": "3", "cpuBurst": "50%"})
+    container = await world.kubelet.run(await world.kubelet.pod(cpu=500), cpu=500)
+    await world.settle()
+    await world.restart_daemon(lambda: shutil.rmtree(world.store.folder))
+    await world.configure(mode="observe")
+    assert (world.read(container, "cpu.max"), world.read(container, "cpu.max.burst")) == ("50000 100000", "0")

@@ -74,21 +74,23 @@ def outgrows(pod: Pod, sandbox: Resources, container: Resources) -> bool:
     return pod.qos is Qos.GUARANTEED and bool(overdrawn(pod, sandbox, [container]))
 
 
-def has_pods_limit(pod: Pod, sandbox: Resources, container: Resources, figure: Figure = Figure.CPU_LIMIT) -> bool:
-    """Whether the container may have inherited this limit from its pod."""
-    return 0 < _amount(pod, sandbox, figure) == _amount(pod, container, figure)
+def has_pods_limit(pod: Pod, sandbox: Resources, container: Resources) -> bool:
+    """Whether the container may have inherited its CPU limit from its pod."""
+    return 0 < _amount(pod, sandbox, Figure.CPU_LIMIT) == _amount(pod, container, Figure.CPU_LIMIT)
 
 
-def is_out_of_date(pod: Pod, sandbox: Resources, containers: Sequence[Resources]) -> bool:
-    """Whether only a resize can explain why these containers add up to more than their sandbox.
+def pays_for_itself(pod: Pod, sandbox: Resources, containers: Sequence[Resources], served: bool) -> bool:
+    """Whether containers that add up to more than their sandbox are taken for those of an ordinary, resized pod.
 
-    The API server lets no container's limit exceed its pod's, and requests exceed it only by an inherited limit.
+    The API server lets no container's limit exceed its pod's, and requests exceed it only by an inherited limit. So
+    where none has the pod's limit, there has been a resize. It may still have been a pod-level one. The doubt goes to
+    containers that an earlier daemon has `served`, and to a Guaranteed pod in which no two could be inheriting.
     """
-    limits = (Figure.CPU_LIMIT, Figure.MEMORY_LIMIT)
-    if any(0 < _amount(pod, sandbox, figure) < _amount(pod, one, figure) for figure in limits for one in containers):
-        return True
-    inherited = any(has_pods_limit(pod, sandbox, one) for one in containers)
-    return not inherited and Figure.CPU_REQUEST in overdrawn(pod, sandbox, containers)
+    figures = overdrawn(pod, sandbox, containers)
+    limit = Figure.MEMORY_LIMIT if figures == {Figure.MEMORY_LIMIT} else Figure.CPU_LIMIT
+    paid, limits = _amount(pod, sandbox, limit), [_amount(pod, one, limit) for one in containers]
+    resized = not (paid and paid in limits) and (Figure.CPU_REQUEST in figures or max(limits) > paid)
+    return resized and (served or (pod.qos is Qos.GUARANTEED and limits.count(max(limits)) == 1))
 
 
 def is_ephemeral(pod: Pod, container: Resources, others: Iterable[Resources]) -> bool:

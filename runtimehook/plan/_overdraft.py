@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterable
 
+from msgspec.structs import replace
+
 from runtimehook.model.workload import Container, Figure, Resources
 from runtimehook.plan import _account as account
 from runtimehook.plan.slots import Sandbox, Slot
@@ -18,7 +20,7 @@ def overdraft(
     if any(slot.first is None for slot in slots):
         return frozenset()
     # A resize can restart a container, which then has its old figures until its next create.
-    exited = [slot for slot in exited if not sandbox.reported or _inherited_at_first(slot)]
+    exited = [slot for slot in exited if not sandbox.reported or slot.run.follows_report]
     present = {slot.name: slot.run.container for slot in slots if slot.run.state.live or slot in exited}
     if container:
         present[container.name] = container
@@ -30,19 +32,22 @@ def overdraft(
     return account.overdrawn(sandbox.pod, sandbox.reported or sandbox.pod.resources, parts) - sandbox.overdrawn
 
 
-def allow_for_unseen_resize(sandbox: Sandbox, holders: Collection[object]) -> None:
+def allow_for_unseen_resize(sandbox: Sandbox, holders: Collection[object], served: bool) -> None:
     """For the ledger alone. A pod that was resized while no daemon looked must not pass for an overdrawn one."""
     if sandbox.overdrawn or not overdraft(sandbox, holders):
         return
     pod, live = sandbox.pod, [slot for slot in sandbox.slots.values() if slot.run.state.live]
+    firsts = [first_resources(slot, slot.run.container) for slot in live]
     if reported := sandbox.reported:
         unchanged = [slot.first for slot in live if slot.first and slot.first == slot.run.container.resources]
-        if any(map(_inherited_at_first, live)) or any(account.has_pods_limit(pod, reported, one) for one in unchanged):
+        inherited = any(account.has_pods_limit(pod, pod.resources, one) for one in firsts)
+        if inherited or any(account.has_pods_limit(pod, reported, one) for one in unchanged):
             return
         sandbox.reported = None
-    if account.is_out_of_date(pod, pod.resources, [first_resources(slot, slot.run.container) for slot in live]):
-        for slot in live:
-            slot.first = Resources()  # its part of the sandbox's figures is lost, so it pays for itself
+    if (figures := overdraft(sandbox, holders)) and account.pays_for_itself(pod, pod.resources, firsts, served):
+        # Its part of the sandbox's figures is lost, so it counts for nothing against them.
+        for slot, first in zip(live, firsts, strict=True):
+            slot.first = replace(first, memory_limit=0) if figures == {Figure.MEMORY_LIMIT} else Resources()
 
 
 def is_ephemeral(sandbox: Sandbox, container: Container) -> bool:
@@ -52,9 +57,3 @@ def is_ephemeral(sandbox: Sandbox, container: Container) -> bool:
 
 def first_resources(slot: Slot | None, container: Container) -> Resources:
     return slot.first if slot and slot.first else container.resources
-
-
-def _inherited_at_first(slot: Slot) -> bool:
-    pod, first = slot.sandbox.pod, first_resources(slot, slot.run.container)
-    limits = (Figure.CPU_LIMIT, Figure.MEMORY_LIMIT)
-    return any(account.has_pods_limit(pod, pod.resources, first, figure) for figure in limits)

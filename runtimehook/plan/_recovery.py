@@ -63,7 +63,8 @@ class Recovery(Tracking):
             self._begin(slot, memory.run)
             memories[slot] = memory
         for sandbox in {slot.sandbox for slot in memories}:
-            allow_for_unseen_resize(sandbox, self.grants.held)
+            served = all(memories[slot].known for slot in sandbox.slots.values() if slot in memories)
+            allow_for_unseen_resize(sandbox, self.grants.held, served)
             sandbox.overdrawn |= overdraft(sandbox, self.grants.held)
             if (paid := self._account(sandbox)) != sandbox.account:
                 sandbox.account = paid
@@ -108,7 +109,7 @@ class Recovery(Tracking):
         run.described, run.started_at = True, seen.started_at or run.started_at
         if slot.first is None:
             slot.first = Recollection(slot.sandbox.pod, seen, None, records_lost=False).first
-            allow_for_unseen_resize(slot.sandbox, self.grants.held)
+            allow_for_unseen_resize(slot.sandbox, self.grants.held, served=True)  # it came from a record
             self._overdraw(slot.sandbox)
         return self._step(slot, Step.DESCRIBED)
 

@@ -56,6 +56,7 @@ class Tracking(Book):
         self._check_or_wait(slot, resources, cpu_request(sandbox.pod, resources))
         self._step(slot, Step.RESIZE_BEGAN, before_update=before)
         self.grants.begin(holder_of(slot, slot.settings))
+        slot.run.follows_report = True
         self.resize(slot, resources)
         self._others.append(Resized(slot.sandbox))
 
@@ -70,6 +71,8 @@ class Tracking(Book):
         except Refused:
             sandbox.reported = before
             raise
+        for slot in sandbox.slots.values():
+            slot.run.follows_report = False
         self.dirty_records.add(sandbox.pod.id)
         self._review(sandbox.slots.values())
         self._others.append(Resized(sandbox))

@@ -189,7 +189,7 @@ class Ledger(Recovery):
             self.grants.begin(slot)  # the create may fail, and then the earlier run keeps its CPUs
         self._begin(slot, Run(container, State.CREATING))
         slot.run.progress, slot.run.described, slot.waiting_resize = Progress(Phase.CREATING), described, ""
-        slot.first, slot.run.starting_up = slot.first or container.resources, True
+        slot.first, slot.run.starting_up, slot.run.follows_report = slot.first or container.resources, True, True
         affected = self._claim_all([slot]) if sandbox.overdrawn else self._claim(slot, settings)
         if self.grants.claims(holder := holder_of(slot, settings)):
             self.grants.serve(holder, inherited)

@@ -36,6 +36,8 @@ class Run:
     # Its start-up quota has not ended; and when it started, in seconds since 1970, or 0 before that.
     starting_up: bool
     started_at: float
+    # kubelet has stated its resources since the pod's latest reported resize.
+    follows_report: bool
 
     def __init__(
         self,
@@ -57,7 +59,7 @@ class Run:
         self.container, self.state, self.sent, self.changed = container, state, sent, changed
         self.cgroup, self.problems, self.late, self.moved = cgroup, problems or {}, late, moved or []
         self.described, self.verified = False, None
-        self.starting_up, self.started_at = False, 0
+        self.starting_up, self.started_at, self.follows_report = False, 0, False
         self.progress = Progress(
             stale=stale,
             before_update=before_update,

@@ -193,6 +193,44 @@ async def test_a_report_of_a_resize_that_a_later_one_has_outdated_merges_no_gran
     assert await sizes(world, first, second) == (4, 2, 6)
 
 
+@pytest.mark.parametrize(("qos", "request_", "granted"), [("burstable", 100, 0), ("guaranteed", 4000, 4)])
+@pytest.mark.parametrize("grown", [{"cpu": 4000, "memory": 300}, {"cpu": 5000, "memory": 256}], ids=["memory", "cpu"])
+async def test_an_unseen_pod_level_resize_buys_no_grant_for_each_container(make_world, qos, request_, granted, grown):
+    world = await make_world(cores=4, daemon=False)
+    pod = await world.direct.pod(qos=qos, ask=EXCLUSIVE, resources=resources(request_, limit=4000, memory=256))
+    for name in "abc":
+        await world.direct.run(pod, name, **grown)
+    await world.start_daemon()
+    assert len(world.ledger.grants.supply.granted) == granted
+
+
+async def test_an_unseen_resize_of_memory_excuses_no_cpus(make_world):
+    world, grown = await make_world(cores=4, daemon=False), {"cpu": 4000, "memory": 300}
+    pod = await world.direct.pod(ask=EXCLUSIVE, resources=resources(4000, memory=256))
+    await world.direct.run(pod, "a", **grown)
+    await world.start_daemon()
+    await world.kubelet.run(pod, "debugger", **grown)
+    assert len(world.ledger.grants.supply.granted) == 4
+
+
+async def test_a_sole_container_that_a_shrink_has_killed_is_not_counted_against_the_smaller_pod(reporting):
+    world, pod = reporting, await pod_of(reporting, cpu=4000, memory=512)
+    await world.runtime.exit(await world.kubelet.run(pod, cpu=4000, memory=512), 143)
+    await world.kubelet.resize_pod(pod, resources(2000, memory=512))
+    await world.tick()
+    record = await world.record(await world.kubelet.run(pod, cpu=2000, memory=512))
+    assert (str(record.grant), record.outcomes["cpuset"].reason) == ("2-3", "")
+
+
+async def test_failed_containers_that_inherited_a_resized_limit_share_one_grant(reporting):
+    world, pod = reporting, await pod_of(reporting, cpu=2000, memory=256)
+    await world.kubelet.resize_pod(pod, resources(**WHOLE))
+    for name in "abc":
+        await world.runtime.exit(await world.kubelet.run(pod, name, **WHOLE), 1)
+    await world.tick()
+    assert len(world.ledger.grants.supply.granted) == 4
+
+
 async def test_an_init_container_whose_status_fails_for_a_moment_merges_no_grants(world):
     async def fail(_):
         raise Failure("busy")

@@ -25,6 +25,7 @@ from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
 
 _FULL_ID = 64
+_AFTER_EXIT = 3.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +89,9 @@ class Lifecycle:
                 self.reconciler.request()
             case Exited():
                 ledger.advance(slot, State.EXITED)
+                if ledger.grant(slot):
+                    # Its pod may be ending, and containerd 1.7 reports no end of a sandbox that predates its restart.
+                    self.reconciler.workers.mark_later(None, _AFTER_EXIT)
             case Unsure():
                 ledger.lose_outcome([slot])
                 self.reconciler.request()

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from runtimehook.engine import lifecycle
 from runtimehook.engine.calls import Deadlines
 from tests.support import process
 from tests.support.containerd import Failure
@@ -266,3 +267,15 @@ async def test_a_start_that_times_out_names_what_it_waited_for(world):
     reason = await refusal(run(world, "owner"))
     gate.open()
     assert ".slice holds 0, not 32Mi; timed out waiting for systemd to set it" in reason
+
+
+@pytest.mark.parametrize("frontend", ["nri"])
+async def test_a_grant_ends_soon_after_its_pod_although_the_runtime_reports_no_end_of_the_sandbox(world, monkeypatch):
+    monkeypatch.setattr(lifecycle, "_AFTER_EXIT", 0.3)
+    pod = await world.kubelet.pod(cpu=2000, ask={"cpuset": "exclusive"})
+    owner = await world.kubelet.run(pod, cpu=2000)
+    await world.settle()
+    await world.kubelet.stop(owner)
+    await world.settle()
+    del world.runtime.pods[pod.id]
+    await eventually(lambda: not world.ledger.grants.held)

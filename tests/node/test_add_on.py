@@ -14,7 +14,8 @@ CLUSTER = {"watchPods": True, "advertise": True, "conditions": True}
 # The guest's disk does not outlast a boot, so this does what one does to kubelet, the runtime and the daemon.
 REBOOT = """
 systemctl stop kubelet containerd
-echo 1 >/sys/fs/cgroup/kubepods.slice/cgroup.kill; pkill -KILL containerd-shim; systemctl stop 'kubepods*'
+echo 1 >/sys/fs/cgroup/kubepods.slice/cgroup.kill; pkill -KILL containerd-shim
+systemctl stop 'kubepods*' || [ $? = 5 ]  # 5: a slice has gone with its parent already
 umount --lazy $(grep -o ' /run/containerd/[^ ]*' /proc/mounts | sort -r)
 rm -rf /run/{containerd,runtimehook}; systemctl start containerd kubelet
 """

@@ -158,7 +158,9 @@ class World:
         await self.settle()
 
     async def time_passes(self):
-        """Stands for the seconds after which the daemon asks how each call ended."""
+        """Stands for the seconds after which the daemon asks how each call ended, and tries a failed update again."""
+        for slot in [slot for slot in self.ledger.slots() if slot.run.problems]:
+            self.ledger.found_changed(slot, slot.run.problems)
         self.ledger.lose_outcome([slot for slot in self.ledger.slots() if slot.run.progress.phase != "idle"])
         await self.settle()
 

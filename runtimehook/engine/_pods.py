@@ -47,9 +47,9 @@ class Pods:
             self._mark(one)
 
     async def wait(self, sandbox: Sandbox, deadline: float) -> None:
-        """kubelet's own watch may be a moment ahead of ours. A static pod (no dash in its UID) may have no mirror."""
+        """kubelet's own watch may be a moment ahead of ours. A static pod may have no mirror."""
         pod = sandbox.pod
-        if self._watch.running and not pod.watched and not sandbox.slots and "-" in pod.uid and self._depends(pod):
+        if self._watch.running and not pod.watched and not sandbox.slots and not pod.is_static and self._depends(pod):
             await within(min(deadline, after(LONGEST_WAIT)), self._watch.wait_for(_key(pod)))
 
     def _depends(self, pod: Pod) -> bool:

@@ -136,24 +136,24 @@ def read_containerd_config(
     )
     if rancher and version >= 3:
         editable = editable.replace("config.toml.tmpl", "config-v3.toml.tmpl")
-    present = editable == path or exists(root, editable)
+    present, main_text = editable == path or exists(root, editable), text_of(root, path)
     return ContainerdConfig(
         path,
         editable,
         restart,
-        None if read_bytes(root, path) is None else text_of(root, path).strip(),
+        None if read_bytes(root, path) is None else main_text.strip(),
         _merged(parts, merges_keys),
         error,
         present,
         parts,
         merges_keys,
         (text_of(root, editable) if present else "") if rancher else None,
-        "k0s" if "k0s_managed=true" in text_of(root, path) else "nodeadm" if exists(root, _NODEADM) else "",
+        "k0s" if "k0s_managed=true" in main_text else "nodeadm" if exists(root, _NODEADM) else "",
     )
 
 
 def _own_config(root: Path, pid: str) -> str:
-    """The file that a containerd is given which no distribution starts."""
+    """The config file on containerd's own command line, or the default."""
     flags = dict(
         flags_of(root, pid)
         if pid

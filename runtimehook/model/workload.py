@@ -189,6 +189,11 @@ class Pod(Struct, frozen=True, omit_defaults=True, rename="camel", dict=True):
     priority_class: str = ""
     exclusive_cpus: dict[str, int] = {}  # the extended resource, by container
 
+    @property
+    def is_static(self) -> bool:
+        """kubelet makes a static pod's UID from a hash, which has no dash."""
+        return "-" not in self.uid
+
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
 

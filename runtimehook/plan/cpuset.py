@@ -208,7 +208,7 @@ def give_mems(draft: Draft) -> None:
     if (wish := draft.wish(Setting.CPUSET_MEMS)) is None:
         return
     usable = usable_mems(draft.node, draft.placement)
-    if wish and (chosen := _chosen_mems(draft)):
+    if chosen := _chosen_mems(draft):
         why, cpus = (
             f"kubelet's Memory Manager or another plugin has chosen NUMA node {chosen}",
             draft.values.get(Setting.CPUSET),

@@ -61,7 +61,7 @@ def _annotated(view: PodView, setting: Setting, annotation: Annotation, pod: Pod
 
 def _may_have_resource(view: PodView, pod: Pod, require: frozenset[Setting]) -> bool:
     """Whether the pod itself requires CPUs for which only its resource, which CRI does not carry, could be asking."""
-    if not view.config.cluster.advertise or pod.watched or "-" not in pod.uid:  # a static pod's UID has no dash
+    if not view.config.cluster.advertise or pod.watched or pod.is_static:
         return False
     asked = Setting.CPUSET in view.mentioned or any(Setting.CPUSET in rule.asks for rule in view.rules)
     return REQUIRE in view.mentioned and not asked and not require.isdisjoint((Setting.CPUSET, *OF_A_GRANT))

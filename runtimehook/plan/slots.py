@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from operator import attrgetter
 
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.node import Cgroup, Placement
@@ -73,13 +72,30 @@ class Run:
     def id(self) -> str:
         return self.container.id
 
-    # Released names for parts of `progress`.
-    stale = property(attrgetter("progress.stale"))
-    before_update = property(attrgetter("progress.before_update"))
-    offered = property(attrgetter("progress.offered"))
-    own_update = property(attrgetter("progress.own_update"))
-    echoed = property(attrgetter("progress.echoed"))
-    arriving = property(lambda run: run.progress.arriving or None)
+    # Released names for parts of `progress`. Each getter is a plain function, because `dataclass` reads its closure.
+    @property
+    def stale(self) -> bool:
+        return self.progress.stale
+
+    @property
+    def before_update(self) -> Resources | None:
+        return self.progress.before_update
+
+    @property
+    def offered(self) -> Values:
+        return self.progress.offered
+
+    @property
+    def own_update(self) -> Resources | None:
+        return self.progress.own_update
+
+    @property
+    def echoed(self) -> bool:
+        return self.progress.echoed
+
+    @property
+    def arriving(self) -> CpuSet | None:
+        return self.progress.arriving or None
 
 
 @dataclass(eq=False, slots=True)

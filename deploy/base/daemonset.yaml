@@ -21,6 +21,14 @@ spec:
       hostNetwork: true  # so that it can start before the pod network does
       nodeSelector: {kubernetes.io/os: linux}
       tolerations: [{operator: Exists}]
+      # The pod would stay Pending on Fargate and virtual-kubelet nodes.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+                  - {key: type, operator: NotIn, values: [virtual-kubelet]}
       containers:
         - name: runtimehook
           image: runtimehook

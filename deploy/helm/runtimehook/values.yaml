@@ -10,7 +10,7 @@ config:
 image:
   registry: localhost  # where you pushed the image of deploy/Containerfile
   repository: runtimehook
-  tag: ""  # default: the chart's appVersion
+  tag: ""  # default: the chart's appVersion. Put a tag such as 1.10 in quotes, or YAML reads it as 1.1
   digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
@@ -28,6 +28,14 @@ startupTaint:
 # with the MutatingAdmissionPolicy feature on.
 mutatingPolicy:
   enabled: false
+  # admissionregistration.k8s.io/v1 or admissionregistration.k8s.io/v1beta1. The default is what the cluster serves; under
+  # `helm template`, it is v1 from --kube-version 1.36.
+  apiVersion: ""
+
+# `helm uninstall` gives each node back first.
+uninstall:
+  enabled: true
+  timeoutSeconds: 120  # how long it waits for nodes that do not answer
 
 podMonitor:
   enabled: false
@@ -56,7 +64,7 @@ metricsPort: 9746  # on the node's own addresses
 priorityClassName: system-node-critical
 nodeSelector: {kubernetes.io/os: linux}
 tolerations: [{operator: Exists}]
-affinity: {}
+affinity: {}  # the chart adds to it, to leave out Fargate and virtual-kubelet nodes
 updateStrategy:
   rollingUpdate: {maxUnavailable: 1, maxSurge: 0}  # a second daemon on a node would be refused
 # No CPU limit: a throttled plugin would hold up every pod on the node.

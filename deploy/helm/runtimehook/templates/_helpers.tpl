@@ -17,17 +17,81 @@ app.kubernetes.io/name: {{ include "runtimehook.name" . | quote }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{- define "runtimehook.labels" -}}
-{{ include "runtimehook.selector" . }}
-app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ .Release.Service }}
-{{- with .Values.commonLabels }}
-{{ toYaml . }}
+{{/*
+A scalar as text. Helm reads each number in a values file as a float, and would print 20261227 as 2.0261227e+07.
+*/}}
+{{- define "runtimehook.text" -}}
+{{- if kindIs "string" . }}{{ . }}
+{{- else if and (kindIs "float64" .) (ge (float64 .) 9007199254740992.0) }}
+{{- fail (printf "Helm has rounded the number %v in your values; put it in quotes" .) }}
+{{- else if not (kindIs "invalid" .) }}{{ toJson . }}
 {{- end }}
 {{- end }}
 
+{{/*
+Merges a list of maps into one map of labels or annotations. A later map wins, and null removes a key.
+*/}}
+{{- define "runtimehook.merged" -}}
+{{- $all := dict }}
+{{- range $map := . }}
+{{- range $key, $value := $map }}
+{{- if kindIs "invalid" $value }}{{ $_ := unset $all $key }}
+{{- else }}{{ $_ := set $all $key (include "runtimehook.text" $value) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- toYaml $all }}
+{{- end }}
+
+{{/*
+Takes (list $ EXTRA): the chart's labels, commonLabels and the map EXTRA. No value can change a label of the selector.
+*/}}
+{{- define "runtimehook.labelsWith" -}}
+{{- $root := first . }}
+{{- $ours := dict "app.kubernetes.io/version" $root.Chart.AppVersion "app.kubernetes.io/managed-by" $root.Release.Service }}
+{{- include "runtimehook.merged" (list $ours $root.Values.commonLabels (last .) (include "runtimehook.selector" $root | fromYaml)) }}
+{{- end }}
+
+{{- define "runtimehook.labels" -}}
+{{ include "runtimehook.labelsWith" (list . dict) }}
+{{- end }}
+
 {{- define "runtimehook.metadata" -}}
-name: {{ include "runtimehook.fullname" . }}
+name: {{ include "runtimehook.fullname" . | quote }}
 labels:
   {{- include "runtimehook.labels" . | nindent 2 }}
+{{- end }}
+
+{{- define "runtimehook.podAnnotations" -}}
+{{- /* docs/install.md gives the second key to containerd as tolerate_missing_plugins_annotation. */}}
+{{- $ours := dict "runtimehook.io/memory-min" "100%" "tolerate-missing-plugins.noderesource.dev" "true" }}
+{{- include "runtimehook.merged" (list $ours .Values.podAnnotations) }}
+{{- end }}
+
+{{- define "runtimehook.image" -}}
+{{- $image := .Values.image }}
+{{- with $image.registry }}{{ . }}/{{ end }}
+{{- required "image.repository is empty" $image.repository }}:{{ include "runtimehook.text" $image.tag | default .Chart.AppVersion }}
+{{- with $image.digest }}@{{ . }}{{ end }}
+{{- end }}
+
+{{/*
+The `affinity` value as JSON, without Fargate and virtual-kubelet nodes, where a DaemonSet's pod would stay Pending.
+A node needs to match only one term, so each term gets the two expressions. An empty term matches no node, and stays so.
+*/}}
+{{- define "runtimehook.affinity" -}}
+{{- $real := list
+  (dict "key" "eks.amazonaws.com/compute-type" "operator" "NotIn" "values" (list "fargate"))
+  (dict "key" "type" "operator" "NotIn" "values" (list "virtual-kubelet")) }}
+{{- $affinity := .Values.affinity | default dict | deepCopy }}
+{{- $node := $affinity.nodeAffinity | default dict }}
+{{- $required := $node.requiredDuringSchedulingIgnoredDuringExecution | default dict }}
+{{- $terms := $required.nodeSelectorTerms | default (list (dict "matchExpressions" $real)) }}
+{{- range $term := $terms }}
+{{- if or $term.matchExpressions $term.matchFields }}
+{{- $_ := set $term "matchExpressions" (concat ($term.matchExpressions | default list) $real | uniq) }}
+{{- end }}
+{{- end }}
+{{- $_ := set $node "requiredDuringSchedulingIgnoredDuringExecution" (set $required "nodeSelectorTerms" $terms) }}
+{{- set $affinity "nodeAffinity" $node | toJson }}
 {{- end }}

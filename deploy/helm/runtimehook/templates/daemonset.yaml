@@ -1,8 +1,9 @@
+{{- $port := required "metricsPort is empty" .Values.metricsPort -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   {{- include "runtimehook.metadata" . | nindent 2 }}
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ quote .Release.Namespace }}
 spec:
   selector:
     matchLabels:
@@ -12,33 +13,28 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "runtimehook.labels" . | nindent 8 }}
-        {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+        {{- include "runtimehook.labelsWith" (list . .Values.podLabels) | nindent 8 }}
       annotations:
-        runtimehook.io/memory-min: 100%
-        # The key that docs/install.md gives containerd as tolerate_missing_plugins_annotation.
-        tolerate-missing-plugins.noderesource.dev: "true"
-        {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+        {{- include "runtimehook.podAnnotations" . | nindent 8 }}
     spec:
-      serviceAccountName: {{ include "runtimehook.account" . }}
+      serviceAccountName: {{ include "runtimehook.account" . | quote }}
       priorityClassName: {{ quote .Values.priorityClassName }}
       hostNetwork: true  # so that it can start before the pod network does
-      {{- range $key := list "nodeSelector" "tolerations" "affinity" "imagePullSecrets" }}
+      {{- range $key := list "nodeSelector" "tolerations" "imagePullSecrets" }}
       {{- with get $.Values $key }}
       {{ $key }}: {{ toJson . }}
       {{- end }}
       {{- end }}
+      affinity: {{ include "runtimehook.affinity" . }}
       containers:
         - name: runtimehook
-          {{- with .Values.image }}
-          image: "{{ with .registry }}{{ . }}/{{ end }}{{ .repository }}:{{ .tag | default $.Chart.AppVersion }}{{ with .digest }}@{{ . }}{{ end }}"
-          imagePullPolicy: {{ .pullPolicy }}
-          {{- end }}
+          image: {{ include "runtimehook.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [nri]
           env:
             - {name: RUNTIMEHOOK_HOST_ROOT, value: /host}
             - {name: RUNTIMEHOOK_CONFIG, value: /etc/runtimehook/config.yaml}
-            - {name: RUNTIMEHOOK_METRICS_ADDRESS, value: ":{{ .Values.metricsPort }}"}
+            - {name: RUNTIMEHOOK_METRICS_ADDRESS, value: ":{{ $port }}"}
             - {name: RUNTIMEHOOK_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             {{- if .Values.startupTaint.enabled }}
             - {name: RUNTIMEHOOK_STARTUP_TAINT, value: {{ quote .Values.startupTaint.key }} }
@@ -46,7 +42,7 @@ spec:
             {{- range .Values.env }}
             - {{ toJson . }}
             {{- end }}
-          ports: [{name: metrics, containerPort: {{ .Values.metricsPort }} }]
+          ports: [{name: metrics, containerPort: {{ $port }} }]
           # A pod with a bad config is not ready, which stops a roll-out at its first node.
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
@@ -85,7 +81,7 @@ spec:
             - {name: extra-{{ $index }}, mountPath: {{ printf "/host%s" $path | quote }}, readOnly: true, mountPropagation: HostToContainer}
             {{- end }}
       volumes:
-        - {name: config, configMap: {name: {{ include "runtimehook.fullname" . }} }}
+        - {name: config, configMap: {name: {{ include "runtimehook.fullname" . | quote }} }}
         - {name: state, hostPath: {path: /run/runtimehook, type: DirectoryOrCreate}}
         - {name: run, hostPath: {path: /run, type: Directory}}
         - {name: etc, hostPath: {path: /etc, type: Directory}}

@@ -2,9 +2,10 @@
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  {{- include "runtimehook.metadata" . | nindent 2 }}
-    {{- with .Values.podMonitor.additionalLabels }}{{ toYaml . | nindent 4 }}{{ end }}
-  namespace: {{ .Release.Namespace }}
+  name: {{ include "runtimehook.fullname" . | quote }}
+  labels:
+    {{- include "runtimehook.labelsWith" (list . .Values.podMonitor.additionalLabels) | nindent 4 }}
+  namespace: {{ quote .Release.Namespace }}
 spec:
   selector:
     matchLabels:
@@ -14,7 +15,7 @@ spec:
       # Otherwise each series would name the daemon's own pod, not the one that it is about.
       honorLabels: true
       {{- with .Values.podMonitor.interval }}
-      interval: {{ . }}
+      interval: {{ quote . }}
       {{- end }}
       relabelings:
         - {targetLabel: job, replacement: runtimehook}
@@ -28,9 +29,10 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  {{- include "runtimehook.metadata" . | nindent 2 }}
-    {{- with .Values.prometheusRule.additionalLabels }}{{ toYaml . | nindent 4 }}{{ end }}
-  namespace: {{ .Release.Namespace }}
+  name: {{ include "runtimehook.fullname" . | quote }}
+  labels:
+    {{- include "runtimehook.labelsWith" (list . .Values.prometheusRule.additionalLabels) | nindent 4 }}
+  namespace: {{ quote .Release.Namespace }}
 spec:
   {{- .Files.Get "alerts.yaml" | nindent 2 }}
 {{- end }}

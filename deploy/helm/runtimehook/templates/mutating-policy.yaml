@@ -1,8 +1,21 @@
 {{- if .Values.mutatingPolicy.enabled }}
 {{- $group := "admissionregistration.k8s.io" }}
-{{- $version := .Capabilities.APIVersions.Has (printf "%s/v1/MutatingAdmissionPolicy" $group) | ternary "v1" "v1beta1" }}
+{{- $version := .Values.mutatingPolicy.apiVersion }}
+{{- range $served := list "v1" "v1beta1" }}
+{{- if $.Capabilities.APIVersions.Has (printf "%s/%s/MutatingAdmissionPolicy" $group $served) }}
+{{- $version = $version | default (printf "%s/%s" $group $served) }}
+{{- end }}
+{{- end }}
+{{- /* `helm template` asks no cluster which kinds it serves, and knows at most its version. */}}
+{{- if not $version }}
+{{- $kube := .Capabilities.KubeVersion.Version }}
+{{- if semverCompare "<1.34.0-0" $kube }}
+{{- fail (printf "mutatingPolicy needs Kubernetes 1.34 or newer, and Helm is rendering for %s. If your cluster is newer, set mutatingPolicy.apiVersion or pass --kube-version" $kube) }}
+{{- end }}
+{{- $version = printf "%s/%s" $group (semverCompare ">=1.36.0-0" $kube | ternary "v1" "v1beta1") }}
+{{- end }}
 # Gives the scheduler the count for each container that would get exclusive CPUs by annotation.
-apiVersion: {{ $group }}/{{ $version }}
+apiVersion: {{ $version }}
 kind: MutatingAdmissionPolicy
 metadata:
   {{- include "runtimehook.metadata" . | nindent 2 }}
@@ -41,10 +54,10 @@ spec:
     {{- end }}
     {{- end }}
 ---
-apiVersion: {{ $group }}/{{ $version }}
+apiVersion: {{ $version }}
 kind: MutatingAdmissionPolicyBinding
 metadata:
   {{- include "runtimehook.metadata" . | nindent 2 }}
 spec:
-  policyName: {{ include "runtimehook.fullname" . }}
+  policyName: {{ include "runtimehook.fullname" . | quote }}
 {{- end }}

@@ -53,6 +53,6 @@ kind: ValidatingAdmissionPolicyBinding
 metadata:
   {{- include "runtimehook.metadata" . | nindent 2 }}
 spec:
-  policyName: {{ include "runtimehook.fullname" . }}
+  policyName: {{ include "runtimehook.fullname" . | quote }}
   validationActions: [Deny]
 {{- end }}

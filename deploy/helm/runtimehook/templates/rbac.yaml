@@ -2,11 +2,12 @@
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: {{ include "runtimehook.account" . }}
-  namespace: {{ .Release.Namespace }}
+  name: {{ include "runtimehook.account" . | quote }}
+  namespace: {{ quote .Release.Namespace }}
   labels:
     {{- include "runtimehook.labels" . | nindent 4 }}
-  annotations: {{ toJson .Values.serviceAccount.annotations }}
+  annotations:
+    {{- include "runtimehook.merged" (list .Values.serviceAccount.annotations) | nindent 4 }}
 {{- end }}
 {{- if .Values.rbac.create }}
 ---
@@ -41,9 +42,9 @@ metadata:
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
-  name: {{ include "runtimehook.fullname" . }}
+  name: {{ include "runtimehook.fullname" . | quote }}
 subjects:
   - kind: ServiceAccount
-    name: {{ include "runtimehook.account" . }}
-    namespace: {{ .Release.Namespace }}
+    name: {{ include "runtimehook.account" . | quote }}
+    namespace: {{ quote .Release.Namespace }}
 {{- end }}

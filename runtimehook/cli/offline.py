@@ -11,7 +11,7 @@ from runtimehook.host.machine import Host
 from runtimehook.model._cluster import NodeIdentity
 from runtimehook.model.errors import OperatorError, quote, suggest
 from runtimehook.model.node import Node
-from runtimehook.policy import config, manifest
+from runtimehook.policy import _helm_values, config, manifest
 from runtimehook.policy.document import MAX_BYTES, DocumentError
 from runtimehook.report import explain as explaining
 from runtimehook.store._node import NodeFile
@@ -21,13 +21,13 @@ _NAMED = 40
 
 
 @click.command("check-config")
-@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("file", type=click.Path(path_type=Path, allow_dash=True))
 @json_flag
 @common
 def check_config(_: Common, file: Path, as_json: bool) -> None:
-    """Validate a config file."""
+    """Validate a config file, or the config in a Helm values file. FILE may be - for standard input."""
     try:
-        parsed = ConfigFile(file).load()
+        parsed, from_values = _load(ConfigFile(file))
     except OperatorError as error:
         if as_json:
             output.print_json({"valid": False, "error": str(error), "warnings": []})
@@ -38,9 +38,27 @@ def check_config(_: Common, file: Path, as_json: bool) -> None:
         return
     for warning in warnings:
         output.say(f"warning: {warning}")
-    output.say(f"{file} is valid: {_outline(parsed)}")
+    subject = f"The config in the Helm values {file}" if from_values else file
+    output.say(f"{subject} is valid: {_outline(parsed)}")
     for _match, group in parsed.groups:
         output.say(f"  node group {group.group}: {_outline(group)}")
+
+
+def _load(file: ConfigFile) -> tuple[config.Config, bool]:
+    """The config, and whether it came from Helm values."""
+    data = _standard_input() if str(file.path) == "-" else file.read()
+    if str(file.path) == "-" and not data.strip():  # The command before the pipe has probably failed.
+        raise OperatorError("standard input is empty", "Pipe a config or Helm values into this command.")
+    try:
+        top = config.only_document(data)
+        values = _helm_values.values_in(top)
+        return config.of_document(_helm_values.config_of(values) if values else top), values is not None
+    except DocumentError as error:
+        raise OperatorError(error.in_file(file.path)) from error
+
+
+def _standard_input() -> bytes:
+    return sys.stdin.buffer.read(MAX_BYTES + 1)
 
 
 def _outline(parsed: config.Config) -> str:
@@ -59,8 +77,11 @@ def explain(
 ) -> None:
     """Show what a manifest would get, and why.
 
-    Takes what `kubectl apply -f` does: a file, a folder, or - for standard input.
+    Takes what `kubectl apply -f` does: a file, a folder, or - for standard input. --config may name a Helm values
+    file, or be - for standard input.
     """
+    if str(file) == str(options.config_path) == "-":
+        raise OperatorError("the manifest and --config cannot both be standard input", "Name a file for one of them.")
     manifests = {path: _read(path, namespace) for path in _files(file)}
     node, node_name = explaining.choose_node(options.host_root, named=options.named_root is not None)
     pods = [pod for one in manifests.values() for pod in one.pods]
@@ -92,7 +113,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _read(path: Path, namespace: str) -> manifest.Manifest:
-    data = sys.stdin.buffer.read(MAX_BYTES + 1) if str(path) == "-" else read_input(path)
+    data = _standard_input() if str(path) == "-" else read_input(path)
     try:
         return manifest.read_manifest(data, namespace)
     except DocumentError as error:
@@ -105,7 +126,7 @@ def _some(names: list[str]) -> str:
 
 
 def _config_for(options: Common, node: Node, group: str | None) -> config.Config:
-    whole = options.config.load()
+    whole, _ = _load(options.config)
     if group is None:
         saved = NodeFile(options.host_root).load()
         name = "" if node is explaining.EXAMPLE_NODE else Host(options.host_root).node_name(saved.name)

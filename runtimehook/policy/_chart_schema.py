@@ -20,9 +20,10 @@ def _setting_names(keys: Iterable[str]) -> str:
 
 
 _FLAG = _whole("true|false|yes|no|on|off")
-_QUANTITY = r"\+?[0-9.]+(e[-+]?[0-9]+|\s*([kmgtpe]i?|[un])?)"
+_QUANTITY = r"\+?[0-9.]+([eE][-+]?[0-9]+|\s*([KMGTPE]i|[numkMGTPE])?)"
 _PERCENT = r"\+?[0-9.]+\s*%"
-_MEMORY = _whole(f"{_QUANTITY}|{_PERCENT}")
+# The case matters here: 512m is half a byte.
+_MEMORY = rf"^\s*({_QUANTITY.replace('numk', 'nuk')}|{_PERCENT})\s*$"
 _GLOB = r"^[^,\s]*$"
 # The form of each key's text. Only the daemon and `check-config` check ranges, and one key against another.
 _PATTERNS = {
@@ -155,6 +156,7 @@ VALUES = {
     "global": _OBJECT,
     "enabled": _SWITCH,
 }
-# Values files keep their YAML anchors under keys such as `x-defaults` and `.labels`.
-ANCHOR_KEY = "^(x-|[._])"
-SCHEMA = {"$schema": _schema.SCHEMA["$schema"], **_keys(**VALUES), "patternProperties": {ANCHOR_KEY: {}}}
+# Values files keep their YAML anchors under keys such as `x-defaults` and `.labels`. `helm get values` prints
+# a heading that YAML reads as a key.
+IGNORED_KEY = "^(x-|[._]|(USER-SUPPLIED|COMPUTED) VALUES$)"
+SCHEMA = {"$schema": _schema.SCHEMA["$schema"], **_keys(**VALUES), "patternProperties": {IGNORED_KEY: {}}}

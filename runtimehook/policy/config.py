@@ -180,10 +180,18 @@ class Config:
 
 def parse(data: bytes) -> Config:
     """Raises DocumentError at the first fault."""
+    return of_document(only_document(data))
+
+
+def only_document(data: bytes) -> Entry:
     documents = list(islice(document.stream(data), 2))
     if len(documents) > 1:
         raise documents[1].error("a second document begins here; keep the config in one, without '---' between")
-    top = documents[0].fields(keys.TOP) if documents else {}
+    return documents[0] if documents else Entry(None, 1)
+
+
+def of_document(whole: Entry) -> Config:
+    top = whole.fields(keys.TOP)
     _get(top, "version", one_of({"1": 1}), 1)
     base = _config(top, Config())
     if "nodeGroups" not in top:

@@ -41,6 +41,7 @@ class Entry:
     line: int
     key: str = ""
     size: int = 1
+    quoted: bool = False
 
     def error(self, problem: str) -> DocumentError:
         return DocumentError(self.line, self.key, problem)
@@ -151,7 +152,9 @@ class _Builder:
         line, before = _line(event), self._values
         self._values += 1
         if isinstance(event, yaml.ScalarEvent):
-            entry = Entry(None if not event.style and event.value in _NULLS else event.value, line)
+            entry = Entry(
+                None if not event.style and event.value in _NULLS else event.value, line, quoted=bool(event.style)
+            )
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise DocumentError(line, "", f"*{event.anchor} names no anchor; quote a value that starts with *")
@@ -188,5 +191,5 @@ def _mapping(children: list[Entry], strict: bool) -> dict[str, Entry]:
         elif key.value in own and strict:
             raise key.error(f"{quote(key.value)} is repeated; it is first set on line {own[key.value].line}")
         else:
-            own[key.value] = Entry(value.value, key.line, size=value.size)
+            own[key.value] = Entry(value.value, key.line, size=value.size, quoted=value.quoted)
     return merged | own

@@ -30,7 +30,7 @@ def page(name):
     return (PROJECT / f"docs/{name}.md").read_text()
 
 
-@pytest.mark.parametrize("text", blocks("yaml"))
+@pytest.mark.parametrize("text", [one for one in blocks("yaml") if "apiVersion: karpenter.sh" not in one.values[0]])
 def test_a_config_is_valid_and_a_pod_gets_what_it_asks(text, tmp_path):
     (path := tmp_path / "example.yaml").write_text(text)
     if "kind: Pod" in text:

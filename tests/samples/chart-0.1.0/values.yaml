@@ -1,0 +1,65 @@
+# The daemon's config file; docs/config.md has every key. Daemons read a change within about a minute, with no restart.
+config:
+  mode: observe  # report only; set it to enforce when the reports look right
+  cluster:
+    watchPods: true
+    advertise: true
+    conditions: true
+  rules: []
+
+image:
+  registry: localhost  # where you pushed the image of deploy/Containerfile
+  repository: runtimehook
+  tag: ""  # default: the chart's appVersion
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The daemon reads the node's /etc, /run and /var/lib. Name any other folder in which kubelet or containerd keeps its
+# settings, such as /home/kubernetes on GKE or /var/snap/microk8s. `runtimehook doctor` names a file that it cannot see.
+extraHostPaths: []
+
+# Register your nodes with this taint, and the daemon removes it once it is ready.
+startupTaint:
+  enabled: false
+  key: runtimehook.io/not-ready
+
+# Adds runtimehook.io/exclusive-cpus to pods that ask for exclusive CPUs by annotation. Needs Kubernetes 1.36, or 1.34
+# with the MutatingAdmissionPolicy feature on.
+mutatingPolicy:
+  enabled: false
+
+podMonitor:
+  enabled: false
+  additionalLabels: {}  # kube-prometheus-stack selects on `release`
+  interval: ""
+  relabelings: []
+prometheusRule:
+  enabled: false
+  additionalLabels: {}
+
+serviceAccount:
+  create: true
+  name: ""
+  annotations: {}
+# The role, and the ValidatingAdmissionPolicy that confines each daemon to its own node.
+rbac:
+  create: true
+
+nameOverride: ""
+fullnameOverride: ""
+commonLabels: {}
+podLabels: {}
+podAnnotations: {}
+env: []  # as in a container's spec; each flag of the daemon has a RUNTIMEHOOK_* variable
+metricsPort: 9746  # on the node's own addresses
+priorityClassName: system-node-critical
+nodeSelector: {kubernetes.io/os: linux}
+tolerations: [{operator: Exists}]
+affinity: {}
+updateStrategy:
+  rollingUpdate: {maxUnavailable: 1, maxSurge: 0}  # a second daemon on a node would be refused
+# No CPU limit: a throttled plugin would hold up every pod on the node.
+resources:
+  requests: {cpu: 100m, memory: 96Mi}
+  limits: {memory: 512Mi}

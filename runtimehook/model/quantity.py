@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context
 from fractions import Fraction
 
 from runtimehook.model.errors import InvalidValue, quote
@@ -13,6 +14,8 @@ _MAX_MILLICORES = 8192 * 1000
 
 _NUMBER = r"\+?([0-9]{1,24}(?:\.[0-9]{0,24})?|\.[0-9]{1,12})"
 _QUANTITY = re.compile(_NUMBER + r"(?:[eE]([+-]?[0-9]{1,2})|\s*([a-zA-Z]{0,3}))")
+# The API server stores any number of digits and any exponent, such as 100e198.
+_API_QUANTITY = re.compile(r"(\+?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+))(?:([eE][+-]?[0-9]{1,12})|\s*([a-zA-Z]{0,3}))")
 _PERCENT = re.compile(_NUMBER + r"\s*%")
 _DURATION = re.compile(_NUMBER + r"\s*(us|µs|ms|s)")
 _BINARY = {prefix + "i": 1024**power for power, prefix in enumerate("KMGTPE", 1)}
@@ -95,4 +98,12 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 def parse_api_quantity(text: str) -> int:
     """A quantity that a program wrote, rounded up as Kubernetes does. Nothing is below 0."""
-    return 0 if text.startswith("-") else min(math.ceil(_quantity(text, "512Mi")), UNLIMITED)
+    if text.startswith("-"):
+        return 0
+    match = _API_QUANTITY.fullmatch(text.strip())
+    if not match or (match[3] or "") not in _SUFFIXES:
+        raise InvalidValue(f"{quote(text)} is not a quantity such as 512Mi")
+    # The bounds keep the arithmetic quick. They lie far beyond the smallest result and the largest.
+    bounded = Context(prec=60, rounding=ROUND_CEILING, Emin=-40, Emax=40, traps=[])
+    number = bounded.create_decimal(match[1] + (match[2] or ""))
+    return min(math.ceil(Fraction(number) * _SUFFIXES[match[3] or ""]), UNLIMITED) if number.is_finite() else UNLIMITED

@@ -4,7 +4,15 @@ from hypothesis import strategies as st
 
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.errors import InvalidValue
-from runtimehook.model.quantity import parse_bytes, parse_microseconds, parse_millicores, parse_percent, show_bytes
+from runtimehook.model.quantity import (
+    UNLIMITED,
+    parse_api_quantity,
+    parse_bytes,
+    parse_microseconds,
+    parse_millicores,
+    parse_percent,
+    show_bytes,
+)
 from runtimehook.model.workload import Pod, Resources, shares_for
 from runtimehook.plan.ancestors import in_kubepods
 
@@ -104,3 +112,21 @@ def test_the_qos_class_is_read_from_the_pods_cgroup(parent, qos):
 )
 def test_only_a_whole_name_puts_an_ancestor_inside_kubepods(path, inside):
     assert in_kubepods(path) is inside
+
+
+@pytest.mark.parametrize(
+    ("text", "amount"),
+    [
+        ("1.5Gi", 3 * 2**29),
+        ("1288490188800m", 1288490189),
+        ("1E", 10**18),
+        ("1E3", 1000),
+        ("0e999", 0),
+        ("1e-300", 1),
+        ("100e198", UNLIMITED),
+        ("1e2000000000", UNLIMITED),
+        pytest.param("9" * 100_000, UNLIMITED, id="100,000 digits"),
+    ],
+)
+def test_every_quantity_that_the_api_server_stores_has_a_value(text, amount):
+    assert parse_api_quantity(text) == amount

@@ -1,8 +1,6 @@
 """`kubectl runtimehook`. It runs `kubectl get`, so every flag, context and credential plugin of kubectl's works."""
 
-import json
 import re
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,20 +8,8 @@ from typing import Any
 import click
 
 from runtimehook import VERSION
-from runtimehook.cli import output
-from runtimehook.clients._objects import Json
+from runtimehook.cli import _listing, output
 from runtimehook.report._cluster import node_row, pod_row
-
-# The flags of `kubectl get` that take no value.
-_SWITCHES = (
-    "-A",
-    "--all-namespaces",
-    "--disable-compression",
-    "--ignore-not-found",
-    "--insecure-skip-tls-verify",
-    "--match-server-version",
-    "--warnings-as-errors",
-)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -47,7 +33,7 @@ def _table_command(command: Callable[..., None]) -> click.Command:
 @_table_command
 def nodes(form: str | None, no_headers: bool, arguments: tuple[str, ...]) -> None:
     """Each node's daemon, its config, and its granted and free exclusive CPUs."""
-    rows = [node_row(one) for one in _get("nodes", arguments)]
+    rows = [node_row(one) for one in _listing.get("nodes", arguments)]
     header = ("NAME", "READY", "MODE", "CONFIG", "GROUP", "GRANTED", "FREE", "ADVERTISED", "MESSAGE")
     fields = (
         "name",
@@ -66,33 +52,10 @@ def nodes(form: str | None, no_headers: bool, arguments: tuple[str, ...]) -> Non
 @_table_command
 def pods(form: str | None, no_headers: bool, arguments: tuple[str, ...]) -> None:
     """Each pod that asks for something: what it got, or why not. In all namespaces, unless -n or a name is given."""
-    everywhere = not any(word.startswith(("-n", "--namespace")) for word in arguments) and not _names(arguments)
-    found = _get("pods", (*arguments, "--all-namespaces") if everywhere else arguments)
+    found = _listing.get("pods", arguments)
     rows = sorted(filter(None, map(pod_row, found)), key=lambda row: row.applied is True)
     fields = ("namespace", "name", "node", "applied", "reason", "message")
     _print(rows, () if no_headers else [name.upper() for name in fields], fields, form)
-
-
-def _names(arguments: Sequence[str]) -> bool:
-    """A word that neither is a flag nor could be the value of one."""
-    pairs = zip(("", *arguments), arguments, strict=False)
-    return any(
-        not word.startswith("-") and ("=" in before or before in _SWITCHES or not before.startswith("-"))
-        for before, word in pairs
-    )
-
-
-def _get(kind: str, arguments: Sequence[str]) -> list[Json]:
-    try:
-        done = subprocess.run(
-            ["kubectl", "get", kind, *arguments, "--output=json"], stdout=subprocess.PIPE, check=False
-        )
-    except FileNotFoundError as error:
-        raise click.ClickException("kubectl is not on PATH") from error
-    if done.returncode:
-        sys.exit(1)  # kubectl has said why
-    found = json.loads(done.stdout or '{"items": []}')  # with --ignore-not-found it prints nothing
-    return list(found.get("items", [found]))
 
 
 def _print(rows: Sequence[Any], header: Sequence[str], fields: Sequence[str], form: str | None) -> None:

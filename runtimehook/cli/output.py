@@ -1,24 +1,35 @@
 """Tables and JSON for reports. The daemon never imports this."""
 
+import json
+import os
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
 
 import click
 import msgspec
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from rich.cells import cell_len
 
 from runtimehook.model.errors import printable
 from runtimehook.model.settings import Setting, show
 from runtimehook.report.rows import SettingRow
 
-_COLOURS = {"refused": "red", "differs": "red", "error": "red", "warning": "yellow", "skipped": "dim"}
-_UNWRAPPED = 100_000
+_STYLES: dict[str, dict[str, Any]] = {
+    **{word: {"fg": "red"} for word in ("refused", "differs", "error")},
+    "warning": {"fg": "yellow"},
+    "skipped": {"dim": True},
+}
 
 
 def print_json(report: object) -> None:
-    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+    """JSON allows U+009B and U+202E in a string, but a terminal would obey them, so they are escaped too."""
+
+    def escaped(match: re.Match[bytes]) -> bytes:
+        return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in match[0].decode()).encode()
+
+    sys.stdout.buffer.write(re.sub(rb"[\x7f-\xff]+", escaped, msgspec.json.format(msgspec.json.encode(report))) + b"\n")
 
 
 def say(text: str = "", bold: bool = False) -> None:
@@ -27,14 +38,20 @@ def say(text: str = "", bold: bool = False) -> None:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], indent: int = 0) -> None:
     """Aligned and never wrapped, as kubectl prints them, so that a line can be searched and copied."""
-    grid = Table(*header, box=None, pad_edge=False, padding=(0, 2, 0, 0), show_header=bool(header))
-    for row in rows:
-        grid.add_row(*(Text(printable(cell), _COLOURS.get(cell, "")) for cell in row))
-    console = Console(width=_UNWRAPPED)
-    with console.capture() as captured:
-        console.print(grid)
-    for line in captured.get().splitlines():
-        click.echo(" " * indent + line.rstrip())
+    lines = [[printable(cell) for cell in row] for row in ([header, *rows] if header else rows)]
+    widths = [max(map(cell_len, column)) for column in zip_longest(*lines, fillvalue="")]
+    for number, line in enumerate(lines):
+        cells = (
+            _styled(cell, is_header=bool(header) and number == 0) + " " * (width - cell_len(cell))
+            for cell, width in zip(line, widths, strict=False)
+        )
+        click.echo(" " * indent + "  ".join(cells).rstrip())
+
+
+def _styled(cell: str, is_header: bool) -> str:
+    """click.echo takes the style out again where the output is not a terminal."""
+    style: dict[str, Any] | None = {"bold": True} if is_header else _STYLES.get(cell)
+    return click.style(cell, **style) if style and not os.environ.get("NO_COLOR") else cell
 
 
 def human(setting: Setting, text: str | None) -> str:

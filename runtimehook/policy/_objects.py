@@ -37,6 +37,8 @@ class Object:
     kind: str
     # One of Kubernetes' own kinds that run pods. Another group may have a kind of the same name.
     is_workload: bool
+    # A kind of any other API group. Its controller may copy any part of it to a pod, as KubeVirt does with annotations.
+    is_custom: bool = False
 
     @property
     def name(self) -> str:
@@ -68,8 +70,8 @@ class Object:
         right = [_child(_child(one, "metadata"), "annotations") for one in templates]
         places = [f"{one.key}.metadata.annotations".removeprefix(self.entry.key).lstrip(".") for one in templates]
         for path, name, entry in _walk(self.entry):
-            # An operator may have a place of its own for its pods' annotations.
-            known = templates or path.startswith("metadata.")
+            in_template = any(f"{path}.".startswith(f"{one.key}.") for one in templates)
+            known = in_template if self.is_custom else templates or path.startswith("metadata.")
             if known and split_annotation(name) and all(_child(one, name).value != entry.value for one in right):
                 hint = f"move it to {places[0]}" if places else "it counts only as an annotation of a pod"
                 problem = f"{quote(name)} does nothing in {path or 'the top level'} of {self}; {hint}"
@@ -120,7 +122,7 @@ def _objects(entry: Entry, kind: str, version: str) -> Iterator[Object]:
     for known in _TEMPLATES if is_own else ():
         if kind != known and unicodedata.normalize("NFKC", kind).lower().rstrip(".") == known.lower():
             raise stated.error(f"{quote(kind)} is no kind; did you mean {known!r}?")
-    yield Object(entry, kind, is_own and kind in _TEMPLATES)
+    yield Object(entry, kind, is_own and kind in _TEMPLATES, is_custom=not is_own)
 
 
 def _child(entry: Entry, name: str) -> Entry:

@@ -98,12 +98,30 @@ def test_a_folder_is_read_as_kubectl_reads_it(explain, tmp_path):
             ),
             "spec.jobTemplate.metadata.annotations",
         ),
+        (
+            thing("Rollout", "argoproj.io/v1alpha1", template={"metadata": {"labels": ASK}, "spec": SPEC}),
+            "spec.template.metadata.labels",
+        ),
         (thing("Namespace", "v1", {"annotations": ASK}), "metadata.annotations"),
     ],
 )
 def test_our_key_in_a_place_where_it_does_nothing_is_pointed_out(explain, manifest, place):
     result = explain(manifest)
     assert (result.exit_code, f"'runtimehook.io/cpuset' does nothing in {place} of" in result.output) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "manifest",
+    [
+        thing("VirtualMachineInstance", "kubevirt.io/v1", {"annotations": ASK}, domain={}),
+        thing("VirtualMachine", "kubevirt.io/v1", template={"metadata": {"annotations": ASK}, "spec": {"domain": {}}}),
+        thing("Notebook", "kubeflow.org/v1", {"annotations": ASK}, template={"spec": SPEC}),
+    ],
+    ids=lambda manifest: manifest["kind"],
+)
+def test_nothing_is_claimed_about_what_an_unknown_kind_does_with_our_annotation(explain, manifest):
+    result = explain({"kind": "List", "items": [manifest, POD]}, "--json")
+    assert (result.exit_code, json.loads(result.output).get("warnings", [])) == (0, [])
 
 
 def test_a_label_that_a_rule_matches_on_is_in_its_place(explain):

@@ -16,6 +16,7 @@ from runtimehook.host.processes import flags_in, flags_of, is_process, list_pids
 
 _PLAIN = "/etc/containerd/config.toml"
 NRI_TABLE = ("plugins", "io.containerd.nri.v1.nri")
+_PLAIN_SOCKET = "/run/containerd/containerd.sock"
 _NRI_SOCKET = "/run/nri/nri.sock"
 # By config version, from 1.
 _CRI_PLUGINS = ("cri", "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime")
@@ -106,15 +107,19 @@ def table_name(keys: tuple[str, ...]) -> str:
 
 
 def read_containerd_config(
-    root: Path, release: tuple[int, int] | None = None, patch: int | None = None
+    root: Path, release: tuple[int, int] | None = None, patch: int | None = None, endpoint: str = ""
 ) -> ContainerdConfig:
-    """`release` and `patch` are containerd's. Without them, only a config of version 3 or later is containerd 2's."""
-    pid, launch = _find_containerd(root), KubeletFiles(root).launch()
+    """The config of the containerd that serves `endpoint`, or else of the one that kubelet uses.
+
+    `release` and `patch` are containerd's. Without them, only a config of version 3 or later is containerd 2's.
+    """
+    kubelet = KubeletFiles(root)
+    pid, launch = _find_containerd(root, [endpoint, *kubelet.endpoints()[-1:]]), kubelet.launch()
     rancher = launch.rancher if launch.rancher and launch.rancher.runs_containerd else None
     rendered = f"{rancher.data_dir}/agent/etc/containerd/config.toml" if rancher else ""
     if rancher and (exists(root, rendered) or launch.unseen):
         path, editable, restart = rendered, f"{rendered}.tmpl", launch.restart
-    elif launch.arguments_file or exists(root, _MICROK8S_TEMPLATE):
+    elif launch.arguments_file or (not launch.known and exists(root, _MICROK8S_TEMPLATE)):
         path, editable, restart = f"{MICROK8S}/args/containerd.toml", _MICROK8S_TEMPLATE, "snap restart microk8s"
         rancher = None
     else:
@@ -173,10 +178,43 @@ def nri_socket_of(root: Path, config: ContainerdConfig) -> Path:
     return below(root, re.sub("^/var/run/", "/run/", config.nri_socket))
 
 
-def _find_containerd(root: Path) -> str:
-    """Docker may run one of its own beside the node's."""
-    pids = (pid for pid in sorted(list_pids(root), key=int) if is_process(root, pid, "containerd"))
-    return next((pid for pid in pids if "docker" not in service_of(root, pid) + str(flags_of(root, pid))), "")
+def is_other_containerd(root: Path, ours: str, theirs: str) -> bool:
+    """Whether the endpoint `theirs` is served by a running containerd that does not serve `ours`."""
+    served = _socket_on_node(root, theirs)
+    return served != _socket_on_node(root, ours) and any(_address(root, pid) == served for pid in _containerds(root))
+
+
+def _containerds(root: Path) -> list[str]:
+    return [pid for pid in sorted(list_pids(root), key=int) if is_process(root, pid, "containerd")]
+
+
+def _find_containerd(root: Path, endpoints: list[str]) -> str:
+    """Docker may run a containerd beside kubelet's, even as containerd.service, so the socket decides between them."""
+    pids = _containerds(root)
+    not_dockers = [pid for pid in pids if "docker" not in service_of(root, pid) + str(flags_of(root, pid))]
+    addresses = {pid: _address(root, pid) for pid in (*not_dockers, *pids)}
+    sockets = [_socket_on_node(root, endpoint) for endpoint in endpoints if endpoint]
+    serving = [pid for socket in sockets for pid, address in addresses.items() if address == socket]
+    return next(iter(serving + not_dockers), "")
+
+
+def _address(root: Path, pid: str) -> str | None:
+    """The socket that a containerd process serves. None: its config is out of our sight."""
+    flags, path = dict(flags_of(root, pid)), _own_config(root, pid)
+    files, _ = _load(root, path, globs_from_root=False)
+    # Config version 4 moved the address to a plugin's table.
+    places = (("grpc", "address"), ("plugins", "io.containerd.server.v1.grpc", "address"))
+    stated = [_get(content, keys) for _, content in files.values() for keys in places]
+    if address := next(filter(None, (flags.get("address"), flags.get("a"), *reversed(stated))), None):
+        return _socket_on_node(root, str(address))
+    return _PLAIN_SOCKET if files or path == _PLAIN else None
+
+
+def _socket_on_node(root: Path, endpoint: str) -> str:
+    """One spelling for each socket: with no scheme, no host root, and /run for /var/run."""
+    path = Path(re.sub("^(unix:)?/*", "/", endpoint))
+    path = "/" / path.relative_to(root) if path.is_relative_to(root) else path
+    return re.sub("^/var/run/", "/run/", str(path))
 
 
 def _cri_plugin(version: int) -> str:

@@ -103,5 +103,6 @@ async def test_on_cri_o_a_restart_takes_nothing_away(world, records):
     await world.restart_daemon(lambda: records or shutil.rmtree(world.store.folder))
     await world.tick()
     assert (world.snapshot(container), before["memory.min"], world.updates()) == (before, str(128 * MI), 0)
+    world.tree.run_kubelet()
     finding, _daemon_down = json.loads((await process.run(world, "doctor", "--json")).out)["findings"]
     assert finding["title"] == "CRI-O is not supported: only containerd is"

@@ -67,6 +67,7 @@ async def test_it_registers_as_ignore_leaves_again_and_doctor_sees_a_rival(make_
         assert (registration["failure-policy"], len(registration["runtime-hooks"])) == ("Ignore", 7)
         assert world.runtime.containers[await world.kubelet.run(await world.kubelet.pod())].pid
         write_tree(world.hook_dir, {"koordlet.json": '{"runtime-hooks": ["PreCreateContainer"]}'})
+        world.tree.run_kubelet()
         report = json.loads((await process.run(world, "doctor", "--json")).out)
         assert [finding["id"] for finding in report["findings"]] == ["second-hook-server", "require"]
         daemon.terminate()

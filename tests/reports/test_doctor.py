@@ -27,6 +27,7 @@ def examine(make_world):
         world = await make_world(daemon=False, **options)
         world.write_config(*rules)
         write_tree(world.tree.root, files or {})
+        world.tree.run_kubelet()
         if pod:
             await world.direct.run(
                 await world.direct.pod(), unified={"memory.min": "4096"} if pod == "protected" else {}
@@ -48,6 +49,7 @@ def edits(finding):
 @pytest.mark.parametrize("v2", [True, False])
 async def test_a_healthy_node_gets_no_finding_and_exit_0(make_world, v2):
     world = await make_world(daemon=False, v2=v2)
+    world.tree.run_kubelet()
     await world.direct.run(await world.direct.pod())
     result = await process.run(world, "doctor")
     assert (result.code, result.out.splitlines()[-1]) == (0, "No problem found.")
@@ -112,7 +114,7 @@ async def test_each_handler_is_judged_alone(examine):
     findings, unknown = await examine(prepare=prepare)
     assert (findings["driver-mismatch"].title.endswith("nvidia uses cgroupfs"), unknown) == (
         True,
-        ["driver-mismatch", "kubelet-settings"],
+        ["driver-mismatch"],
     )
 
 
@@ -149,12 +151,29 @@ async def test_each_fault_gets_its_finding_and_no_other(examine, expected, words
     assert (list(findings), words in repr(findings[expected])) == ([expected], True)
 
 
+@pytest.mark.parametrize(
+    ("files", "fix"),
+    [
+        ({}, "Run doctor on a Kubernetes node"),
+        ({"etc/systemd/system/kubelet.service": "ExecStart=/bin/kubelet --v=2"}, "systemctl restart kubelet"),
+    ],
+)
+async def test_a_machine_where_no_kubelet_runs_is_not_called_healthy(make_world, files, fix):
+    world = await make_world(daemon=False)
+    write_tree(world.tree.root, files)
+    result = await process.run(world, "doctor")
+    assert (result.code, result.out.splitlines()[-1]) == (1, "1 problem(s) found.")
+    assert "kubelet is not running" in result.out
+    assert fix in result.out
+
+
 async def test_what_cannot_be_found_out_is_called_unknown(make_world):
     world = await make_world(daemon=False)
     result = await process.run(world, "doctor", "--json", RUNTIMEHOOK_RUNTIME_ENDPOINT=str(world.folder / "none.sock"))
     report = json.loads(result.out)
     assert [one["id"] for one in report["findings"] + report["unknown"]] == [
         "runtime-down",
+        "kubelet-down",
         "outside-pod",
         "driver-mismatch",
         "kubelet-settings",

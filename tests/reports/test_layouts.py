@@ -22,6 +22,7 @@ from tests.reports.layouts import (
     KUBELETS,
     MAIN,
     NRI,
+    RUNTIME,
     UNIT,
     Folder,
     handler,
@@ -54,6 +55,7 @@ def lay_out(root, name, settings):
 
 
 async def findings(world):
+    world.tree.run_kubelet()
     with folder_lock(world.store.folder):
         runtime, config = Runtime(world.direct.channel), ConfigFile(world.config_path)
         report = diagnose(await gather(world.host(), runtime, world.runtime.socket, config, world.store.folder))
@@ -283,6 +285,41 @@ async def test_a_fix_goes_where_it_lasts_and_never_guesses_at_a_file_that_is_out
     write_tree(world.tree.root, files | {"sys/fs/cgroup/kubepods.slice/cgroup.procs": ""})
     fix = (await findings(world))[finding]["fix"]
     assert ({step["file"] for step in fix if isinstance(step, dict)}, words in str(fix)) == (edited, True)
+
+
+# Docker's packages run their containerd as containerd.service, with no flag that names Docker.
+DOCKERS = running(3, "containerd", "containerd") | {MAIN: 'disabled_plugins = ["cri"]'}
+
+
+@pytest.mark.parametrize(
+    ("flags", "config"),
+    [
+        ("--address SOCKET", WRONG),
+        ("", f'{WRONG}[grpc]\naddress = "SOCKET"'),
+        ("", f'version = 4\n{handler(RUNTIME)}[plugins."io.containerd.server.v1.grpc"]\naddress = "SOCKET"'),
+    ],
+    ids=["by flag", "by config", "by config version 4"],
+)
+async def test_beside_dockers_containerd_the_one_behind_the_endpoint_is_read(make_world, flags, config):
+    world = await make_world(daemon=False, mismatched=True)
+    files = DOCKERS | running(9, "containerd", "cri", f"--config /etc/cri.toml {flags}") | {"/etc/cri.toml": config}
+    write_tree(
+        world.tree.root, {path: text.replace("SOCKET", str(world.runtime.socket)) for path, text in files.items()}
+    )
+    await world.direct.pod()
+    fix = (await findings(world))["driver-mismatch"]["fix"]
+    assert {step["file"] for step in fix if isinstance(step, dict)} == {"/etc/cri.toml"}
+    assert "`systemctl restart cri`" in str(fix)
+
+
+async def test_kubelets_containerd_has_the_nri_socket_and_doctor_says_when_it_asks_another(make_world):
+    world = await make_world(daemon=False)
+    config = f'version = 2\n[grpc]\naddress = "/run/cri/c.sock"\n[plugins."{NRI}"]\nsocket_path = "/run/cri/nri.sock"'
+    files = DOCKERS | running(9, "containerd", "cri", "-c /etc/cri.toml") | {"/etc/cri.toml": config}
+    files |= running(7, "kubelet", "kubelet", "--container-runtime-endpoint=unix:///var/run/cri/c.sock")
+    write_tree(world.tree.root, files)
+    assert find_nri_socket(world.tree.root) == world.tree.root / "run/cri/nri.sock"
+    assert "--runtime-endpoint unix:///var/run/cri/c.sock" in (await findings(world))["wrong-runtime"]["fix"][0]
 
 
 async def test_doctor_takes_the_node_group_before_any_daemon_has_run(make_world):

@@ -130,6 +130,14 @@ class Tree:
             lines = [*(f"{n}:{V1_MOUNTS[name]}:{paths[name]}" for n, name in enumerate(self.controllers, 1)), "0::/"]
         write_tree(self.root, {f"proc/{pid}/cgroup": "\n".join(lines)})
 
+    def run_kubelet(self):
+        """Adds kubelet's or k3s's process, unless the test has made one. It reads kubeadm's config, if any."""
+        if not any(path.read_text().startswith(("kube", "k3s")) for path in self.root.glob("proc/*/comm")):
+            program = "k3s-agent" if (self.root / "var/lib/rancher/k3s").exists() else "kubelet"
+            config = "/var/lib/kubelet/config.yaml"
+            flag = f"--config={config}" if (self.root / config[1:]).exists() else ""
+            write_tree(self.root, {"proc/2/comm": program, "proc/2/cmdline": f"{program}\0{flag}\0"})
+
     def kill(self, pid):
         shutil.rmtree(self.root / f"proc/{pid}", ignore_errors=True)
 

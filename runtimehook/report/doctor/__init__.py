@@ -14,6 +14,7 @@ _CHECKS = (
     cgroups.outside_pod,
     cgroups.controllers,
     cgroups.chain,
+    _kubelet.running,
     _kubelet.settings,
     cgroups.kubelet_managers,
     _isolation.isolation,

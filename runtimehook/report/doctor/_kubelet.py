@@ -80,6 +80,23 @@ def _new_flag(kubelet: KubeletFacts, flag: str, value: str) -> str | Edit:
     return f"Give kubelet the flag --{flag}={value}, after any others, wherever {launch.service} gets its flags."
 
 
+def running(facts: Facts) -> Results:
+    if not facts.kubelet.running:
+        launch = facts.kubelet.settings.launch
+        start = f"Read kubelet's log to see why it stopped, and then run `{launch.restart}`."
+        yield Finding(
+            "kubelet-down",
+            "warning",
+            "kubelet is not running",
+            ["no kubelet, k3s or MicroK8s process was found"],
+            "No pod starts here. The other checks go by kubelet's files alone.",
+            [
+                start if launch.known else "Run doctor on a Kubernetes node, after kubelet has started.",
+                "If doctor runs in a container, give it the node's /proc below --host-root.",
+            ],
+        )
+
+
 def settings(facts: Facts) -> Results:
     unknown, rancher = facts.node.kubelet.unknown, facts.kubelet.settings.launch.rancher
     if rancher and rancher.name == "k3s" and not rancher.has_arguments:

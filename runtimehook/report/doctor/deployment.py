@@ -14,7 +14,16 @@ _UNADJUSTED = "Containers start with kubelet's values alone."
 
 
 def runtime(facts: Facts) -> Results:
-    if facts.seen.error:
+    if facts.other_runtime:
+        yield Finding(
+            "wrong-runtime",
+            "error",
+            "runtimehook and kubelet use different containerds",
+            [f"kubelet uses {facts.kubelet.endpoint}", f"runtimehook uses {facts.runtime_socket}"],
+            "The daemon does not see kubelet's containers, and this report describes the other containerd.",
+            [f"Give doctor and the daemon `--runtime-endpoint {facts.kubelet.endpoint}`."],
+        )
+    elif facts.seen.error:
         yield Unknown("outside-pod", "where containers are: the runtime does not answer")
         yield Finding(
             "runtime-down",

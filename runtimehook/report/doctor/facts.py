@@ -13,7 +13,7 @@ from runtimehook.clients.endpoint import HOOK_DIR
 from runtimehook.host._kubelet_settings import KubeletSettings
 from runtimehook.host._launch import Launch
 from runtimehook.host._services import text_of
-from runtimehook.host.containerd import ContainerdConfig, nri_socket_of, read_containerd_config
+from runtimehook.host.containerd import ContainerdConfig, is_other_containerd, nri_socket_of, read_containerd_config
 from runtimehook.host.files import read_text
 from runtimehook.host.locate import ProcessGone
 from runtimehook.host.machine import Host
@@ -101,6 +101,7 @@ class Facts:
     # For each ancestor of a protected container: what it holds, and the sum of those below it.
     chain: dict[str, tuple[int, int]]
     kernel_arguments: tuple[str, ...] = ()
+    other_runtime: bool = False  # kubelet uses another containerd than the one at `runtime_socket`
 
     @property
     def runtime(self) -> RuntimeInfo | None:
@@ -135,12 +136,13 @@ async def gather(host: Host, runtime: Runtime, socket: Path, config_file: Config
         config = config.for_node(NodeIdentity(host.node_name(saved.name), len(node.topology.present), saved.labels))
     recorded = [daemon.frontend] if daemon and daemon.frontend in MODES else []
     frontends = [*(recorded if running else ()), *Units(host.root).installed(), *recorded, ""]
-    containerd = read_containerd_config(host.root, seen.release, seen.patch)
+    containerd = read_containerd_config(host.root, seen.release, seen.patch, str(socket))
+    kubelet = _kubelet(host, seen.pods)
     return Facts(
         node=node,
         runtime_socket=socket,
         seen=seen,
-        kubelet=_kubelet(host, seen.pods),
+        kubelet=kubelet,
         containerd=containerd,
         nri_socket=nri_socket_of(host.root, containerd).exists(),
         config=config,
@@ -151,6 +153,7 @@ async def gather(host: Host, runtime: Runtime, socket: Path, config_file: Config
         hook_servers=_hook_servers(host.root),
         chain=_chain(host, seen.members),
         kernel_arguments=tuple((read_text(host.root / "proc/cmdline") or "").split()),
+        other_runtime=is_other_containerd(host.root, str(socket), kubelet.endpoint or str(socket)),
     )
 
 

@@ -30,9 +30,10 @@ def _paths(world):
 
 
 @asynccontextmanager
-async def started(world, *arguments, **variables):
+async def started(world, *arguments, command=(sys.executable, "-m", "runtimehook"), cwd=None, **variables):
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "runtimehook", *map(str, arguments)),
+        *(*command, *map(str, arguments)),
+        cwd=cwd,
         env=environment(_paths(world)) | variables,
         stdout=PIPE,
         stderr=PIPE,

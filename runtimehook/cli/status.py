@@ -61,6 +61,8 @@ def _print_daemon(report: Status) -> None:
             output.say(f"The last good config, {report.config_hash}, is in force.")
     if report.node_group_error:
         output.say(f"The daemon is not ready: {report.node_group_error}.")
+    if report.api_error:
+        output.say(f"Requests to the Kubernetes API fail: {report.api_error}")
     for path in report.damaged_records:
         output.say(f"The record {path} is damaged; the daemon rebuilds it.")
     for pod in report.pods:

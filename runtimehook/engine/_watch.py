@@ -8,12 +8,15 @@ from contextlib import aclosing
 from typing import Any, Generic, TypeVar
 
 from runtimehook.clients._objects import Json
-from runtimehook.clients.kubernetes import EXPIRED, LISTED, Api, ApiFailure
+from runtimehook.clients._session import SHORT_WATCH
+from runtimehook.clients.kubernetes import BOOKMARK, EXPIRED, LISTED, Api, ApiFailure
 from runtimehook.engine.guard import guard
+from runtimehook.model._cluster import ApiCause
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_FIRST_RETRY, _LONGEST_RETRY = 0.5, 30.0
+# The back-off of client-go's reflector. It starts afresh after a time with no need for it.
+_FIRST_RETRY, _LONGEST_RETRY, _CALM = 0.8, 30.0, 120.0
 
 
 class Watch(Generic[T]):
@@ -24,7 +27,9 @@ class Watch(Generic[T]):
         self.listeners: list[Callable[[str], None]] = []
         self.current = False  # it has been listed, and the watch has not broken since
         self.error = ""
-        self._version, self._listed = "", set[str]()
+        self._version = ""  # from which to watch; with none, the next attempt lists first
+        self._newest = "0"  # a list must not be older than this, or the copy would go back in time
+        self._listed: set[str] = set()
         self._task: asyncio.Task[None] | None = None
         self._news = asyncio.Event()
 
@@ -40,7 +45,7 @@ class Watch(Generic[T]):
             self._task, self.current, self.error = None, False, ""
             task.cancel()
             await asyncio.wait([task])
-            self.objects, self._version = {}, ""
+            self.objects, self._version, self._newest = {}, "", "0"
 
     async def wait_for(self, key: str = "") -> None:
         """Until the object, or with no key the list, is known, or the watch has failed. Give it a deadline."""
@@ -53,36 +58,60 @@ class Watch(Generic[T]):
             self.objects[key] = patched
 
     async def _run(self, fields: dict[str, str]) -> None:
-        delay, clock = _FIRST_RETRY, asyncio.get_running_loop().time
+        clock = asyncio.get_running_loop().time
+        delay, last_pause = _FIRST_RETRY, clock()
         while True:
-            began, self._listed = clock(), set()
             with guard({"in": f"{self._kind} watch"}):
-                try:
-                    events: Any = self._api.follow(self._kind, fields, self._version)
-                    async with aclosing(events):
-                        async for event, found in events:
-                            self._take(event, found)
-                except ApiFailure as error:
-                    if not self.error:
-                        log.warning(f"the {self._kind} watch has broken; retrying", {"error": error})
-                    # A resumed watch on a quiet node sends nothing, so only a list would show that it works again.
-                    self.error, self.current, self._version = str(error), False, ""
-                    self._tell("")
-            delay = _FIRST_RETRY if clock() - began > _LONGEST_RETRY else min(delay * 2, _LONGEST_RETRY)
-            await asyncio.sleep(delay * random.uniform(0.5, 1))  # so that 200 nodes do not come back at once
+                if await self._follow(fields):
+                    continue
+            if clock() - last_pause > _CALM:
+                delay = _FIRST_RETRY
+            last_pause = clock()
+            await asyncio.sleep(delay * random.uniform(1, 2))  # so that 200 nodes do not come back at once
+            delay = min(delay * 2, _LONGEST_RETRY)
+
+    async def _follow(self, fields: dict[str, str]) -> bool:
+        """One watch, after a list if that is needed. True: it ran its course, and can be renewed at once."""
+        clock = asyncio.get_running_loop().time
+        began, self._listed = clock(), set()
+        try:
+            events: Any = self._api.follow(self._kind, fields, self._version, self._newest)
+            async with aclosing(events):
+                async for event, found in events:
+                    self._take(event, found)
+        except ApiFailure as error:
+            if not self.error:
+                log.warning(f"the {self._kind} watch has broken; retrying", {"error": error})
+            # Only a list shows when the copy has caught up. But a server that sheds load should not be asked for one.
+            if error.cause is not ApiCause.THROTTLED:
+                self._version = ""
+            self._set_state(False, str(error))
+            return False
+        return self.current and clock() - began > SHORT_WATCH
 
     def _take(self, event: str, found: Json) -> None:
+        if event == EXPIRED:
+            if not self._version:  # it was the list that could not be served, so the next one asks for the latest
+                self._newest = ""
+            self._version = ""
+            self._set_state(False, self.error)
+            return
         if event == LISTED:
             for key in self.objects.keys() - self._listed:
                 del self.objects[key]
                 self._tell(key)
-            self.current, self.error = True, ""
-            self._tell("")
-        elif event != EXPIRED:
+        if event in (LISTED, BOOKMARK):
+            self._set_state(True, "")
+        else:
             with guard({"in": f"{self._kind} watch", "name": found["metadata"].get("name")}):
                 self._keep(self._key(found), None if event == "DELETED" else self._convert(found))
         if self._version or event == LISTED:  # the versions within a list are in no order
-            self._version = found["metadata"]["resourceVersion"]
+            self._version = self._newest = found["metadata"]["resourceVersion"]
+
+    def _set_state(self, current: bool, error: str) -> None:
+        if (current, error) != (self.current, self.error):
+            self.current, self.error = current, error
+            self._tell("")
 
     def _keep(self, key: str, value: T | None) -> None:
         if not self._version:

@@ -63,6 +63,8 @@ class Engine:
         self._loaded = asyncio.Event()
         self._journal = Journal(store)
         self._ticks: Workers[None] = Workers("tick", self._tick, longest_retry=10)
+        if api:
+            api.health.listeners.append(self._api_changed)
 
     @property
     def link_error(self) -> str:
@@ -171,7 +173,8 @@ class Engine:
             self._counts.preemptions = self.context.ledger.grants.preemptions
         mode = config.mode if config else ""
         ready, tasks, counts = not self.unready, len(asyncio.all_tasks()), deepcopy(self._counts)
-        return Figures(self.frontend.name, mode, self._grouping.digest, not state.error, ready, tasks, counts, node)
+        digest, api_cause = self._grouping.digest, self._api_failure()[0]
+        return Figures(self.frontend.name, mode, digest, not state.error, ready, tasks, counts, node, api_cause)
 
     async def run(self, interval: float) -> None:
         """Owns every task until it is cancelled. With an interval of 0 there is no timer."""
@@ -247,6 +250,17 @@ class Engine:
                 log.info("the Kubernetes API's credentials are loaded")
         except ApiFailure as error:
             log.warning("cannot use the Kubernetes API yet; each fetch will try again", {"error": error})
+        if self._api:
+            await self._api.monitor()
+
+    def _api_failure(self) -> tuple[str, str]:
+        """The cause and the message; both are empty while requests to the API server succeed."""
+        failure = self._api.health.failure if self._api else None
+        return (failure.cause.value, str(failure)) if failure else ("", "")
+
+    def _api_changed(self) -> None:
+        if self._loaded.is_set():  # an earlier write would hide from `_wire` that the records were lost
+            self._mark_record()
 
     def _node_read(self, node: Node) -> None:
         if self.context and node != self.context.ledger.node:
@@ -319,6 +333,7 @@ class Engine:
 
     def _record(self, _: str) -> DaemonRecord:
         state, config, grants = self.configuration, self._grouping.config, self.context and self.context.ledger.grants
+        api_cause, api_error = self._api_failure()
         return DaemonRecord(
             version=1,
             frontend=self.frontend.name,
@@ -333,4 +348,6 @@ class Engine:
             group_error=self._grouping.error,
             fenced=frozenset(grants.supply.fenced if grants else ()),
             elastic=frozenset(grants.supply.elastic if grants else ()),
+            api_cause=api_cause,
+            api_error=api_error,
         )

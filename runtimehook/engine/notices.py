@@ -11,6 +11,7 @@ from runtimehook.model.figures import Counts
 from runtimehook.model.settings import Setting, Settings, annotation_name, show
 from runtimehook.model.workload import Notice, Pod, State
 from runtimehook.plan._changes import CameLate, ResizeRefused, StartupEnded, TargetChanged
+from runtimehook.plan._cluster import without_live_counts
 from runtimehook.plan.draft import Plan
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
@@ -135,8 +136,9 @@ class Notices:
         if self._api is None or not self._ledger.limits.enforce:
             return
         now, message = after(0), f"Container {container}: {text}"
+        said = pod.uid, without_live_counts(message)
         # CPUs that come and go are news each time.
-        if self._times.get((pod.uid, message), 0) > now and not reason.startswith("Exclusive"):
+        if self._times.get(said, 0) > now and not reason.startswith("Exclusive"):
             return
         own, node = (
             _PER_POD.take(self._times.get(pod.uid, 0), now),
@@ -145,7 +147,7 @@ class Notices:
         if own is None or node is None:
             return
         self._node_buckets[reason in _ROUTINE] = node
-        for key, time in ((pod.uid, own), ((pod.uid, message), now + _REPEAT_AFTER)):
+        for key, time in ((pod.uid, own), (said, now + _REPEAT_AFTER)):
             self._times[key] = time
             self._times.move_to_end(key)
         while len(self._times) > _REMEMBERED:
@@ -178,6 +180,10 @@ class Notices:
             notice = self._queue.popleft()
             try:
                 await self._api.post(notice)
-            except ApiFailure as error:  # an Event is not worth a retry: the log and `status` have the same facts
+            except ApiFailure as error:
+                if error.retry_after:  # the client holds the next attempt back for that long
+                    self._queue.appendleft(notice)
+                    return False
+                # Otherwise an Event is not worth a retry: the log and `status` have the same facts.
                 log.info("an Event was not delivered", {"pod": str(notice.pod), "error": error})
         return True

@@ -1,5 +1,7 @@
 """What the daemon reads from the Kubernetes API and publishes there."""
 
+from enum import StrEnum
+
 from msgspec import Struct
 
 from runtimehook.model.workload import DOMAIN
@@ -7,6 +9,21 @@ from runtimehook.model.workload import DOMAIN
 RESOURCE = f"{DOMAIN}/exclusive-cpus"
 APPLIED = f"{DOMAIN}/Applied"
 READY = "RuntimehookReady"
+
+
+class ApiCause(StrEnum):
+    """Why requests to the API server fail. The values are those of a metric's label."""
+
+    CREDENTIALS = "credentials"
+    DNS = "dns"
+    CONNECTION = "connection"
+    TLS = "tls"
+    TIMEOUT = "timeout"
+    UNAUTHORIZED = "unauthorized"
+    FORBIDDEN = "forbidden"
+    THROTTLED = "throttled"
+    SERVER = "server_error"
+    BROKEN = "broken_stream"
 
 
 class Cluster(Struct, frozen=True):

@@ -94,3 +94,4 @@ class Figures:
     tasks: int
     counts: Counts
     node: NodeFigures | None  # None until there is a usable config
+    api_cause: str = ""  # why requests to the API server fail

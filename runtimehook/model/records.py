@@ -132,6 +132,8 @@ class DaemonRecord(_Stored, frozen=True):
     group_error: str = ""  # why the node group is not known
     fenced: frozenset[str] = frozenset()
     elastic: frozenset[str] = frozenset()  # for these, `pools` has the most that they may have
+    api_cause: str = ""  # with `api_error`, why requests to the API server fail
+    api_error: str = ""
 
 
 class ConfigRecord(_Stored, frozen=True):

@@ -1,5 +1,6 @@
 """What the daemon takes from a pod's API object, and what it publishes. Pure functions of the ledger."""
 
+import re
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -14,6 +15,13 @@ from runtimehook.plan.slots import Sandbox, Slot
 
 _LONGEST_MESSAGE = 1024
 NOTHING_ASKED = Condition(True, "NothingAsked", "no rule, annotation or resource asks for anything")
+# The part of `Grants.shortage` that other pods change.
+_LIVE_COUNTS = re.compile(r"(?<=, )\d+ free: of (\d+) online, \d+ granted,")
+
+
+def without_live_counts(message: str) -> str:
+    """A message that changed with every grant on the node would cost an API write for each pod that waits."""
+    return _LIVE_COUNTS.sub(r"too few are free: of \1 online,", message)
 
 
 def merged(pod: Pod, found: ApiPod) -> Pod:
@@ -116,4 +124,5 @@ def _problems(_: Ledger, slot: Slot) -> str:
 
 
 def _condition(status: bool, reason: str, lines: list[str]) -> Condition:
-    return Condition(status, reason, printable(". ".join(sorted(lines)))[:_LONGEST_MESSAGE])
+    message = without_live_counts(". ".join(sorted(lines)))
+    return Condition(status, reason, printable(message)[:_LONGEST_MESSAGE])

@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from runtimehook import VERSION
 from runtimehook.host.cgroups import Cgroups
 from runtimehook.host.usage import read_usage
+from runtimehook.model._cluster import ApiCause
 from runtimehook.model.errors import printable
 from runtimehook.model.figures import LATENCY_BUCKETS, Counts, Figures, Measured, NodeFigures
 from runtimehook.model.settings import Setting
@@ -114,6 +115,8 @@ class _Scrape(Collector):
         yield _one(Gauge, "config_valid", "Whether the config file, as last read, is usable.", figures.config_valid)
         yield _one(Gauge, "ready", "Whether settings are being enforced.", figures.ready)
         yield _one(Gauge, "tasks", "Calls in flight and background jobs.", figures.tasks)
+        failing = {cause.value: int(cause == figures.api_cause) for cause in ApiCause}
+        yield _by(Gauge, "api_failing", "1 for the reason why requests to the API server fail.", "reason", failing)
         yield from _counted(figures.counts)
         if figures.node:
             yield from _node(figures.node)

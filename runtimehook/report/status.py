@@ -81,13 +81,14 @@ class Status(Struct, rename="camel"):
     node_group: str = ""
     pools: list[PoolStatus] = []
     node_group_error: str = ""
+    api_error: str = ""  # why requests to the API server fail
 
     @property
     def fine(self) -> bool:
         present = (one for pod in self.pods for one in pod.containers if one.state != State.EXITED)
         rows = (row for one in present for row in one.settings.values())
         held_back = any(one.held_back for pod in self.pods for one in pod.containers)
-        sound = self.daemon_running and not (self.config_error or self.node_group_error or held_back)
+        sound = self.daemon_running and not (self.config_error or self.node_group_error or self.api_error or held_back)
         return sound and not any(row.state in ("differs", "refused") for row in rows)
 
 
@@ -115,6 +116,7 @@ def status(host: Host, saved: Saved, running: bool, wanted: str | None, with_rul
         cpus=_cpu_map(host.topology(), replace(daemon, pools=pools), records),
         node_group=daemon.node_group,
         node_group_error=daemon.group_error,
+        api_error=daemon.api_error,
         pools=[
             PoolStatus(name, pool_kind(name, daemon.fenced, daemon.elastic), str(pools[name]), str(most))
             for name, most in sorted(daemon.pools.items())

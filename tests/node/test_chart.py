@@ -232,7 +232,8 @@ def test_each_alert_fires_on_the_series_that_the_daemon_exports_and_only_when_it
         )
         node = NodeFigures({}, {"cpuset": bad}, 0, 0, 0, 0, bad, bad, 0, running, held_back=held_back)
         text = metrics.render(
-            Figures("nri", "enforce", "", not bad, not bad, 0, Counts(late=bad), node), Host(tree.root).cgroups
+            Figures("nri", "enforce", "", not bad, not bad, 0, Counts(late=bad), node, "tls" * bad),
+            Host(tree.root).cgroups,
         )
         for line in text.decode().splitlines():
             name, _, value = line.rpartition(" ")

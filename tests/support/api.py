@@ -5,12 +5,23 @@ import json
 import re
 import uuid
 from copy import deepcopy
+from urllib.parse import parse_qsl
 
 import yaml
 
 
 def _chunk(writer, text):
-    writer.write(f"{len(text):x}\r\n{text}\r\n".encode())
+    data = text.encode()
+    writer.write(b"%x\r\n%b\r\n" % (len(data), data))
+
+
+def _line(event, thing):
+    """Go leaves characters such as U+0085 unescaped."""
+    return json.dumps({"type": event, "object": thing}, ensure_ascii=False) + "\n"
+
+
+def _status(code, message="no"):
+    return {"kind": "Status", "code": code, "message": message}
 
 
 class FakeApi:
@@ -18,22 +29,33 @@ class FakeApi:
         self.kubeconfig = kubeconfig
         self.pods, self.events, self.gets = {}, [], []
         self.fault = None  # awaited before each answer; may return a status code
+        self.requests = []  # each one's method, route, query and headers
+        self.forbidden = lambda request: False
+        self.retry_after = None  # sent with each refusal
+        self.ends_watches = False  # as soon as they begin
+        self.pages = None  # the size of a page, for a server with no watch cache
+        self.oldest = 0  # a watch from before this version has expired
+        self.rewrite = lambda text: text  # for JSON that Python cannot make
         self.node = {"metadata": {"name": "node", "labels": {}}, "spec": {}, "status": {"capacity": {"cpu": "8"}}}
         self.patches, self.advertised = [], []
         self._history, self._watches = [], []
         self.changed(self.node)
 
-    async def start(self):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
-        cluster = {"server": f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"}
+    async def start(self, tls=None, port=0):
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", port, ssl=tls)
+        self.port = self._server.sockets[0].getsockname()[1]
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
+        self.write_kubeconfig()
+        return self
+
+    def write_kubeconfig(self, cluster=None, user=None):
         config = {
-            "clusters": [{"name": "c", "cluster": cluster}],
-            "users": [{"name": "u", "user": {"token": "t"}}],
+            "clusters": [{"name": "c", "cluster": {"server": self.url} | (cluster or {})}],
+            "users": [{"name": "u", "user": user}],
             "contexts": [{"name": "x", "context": {"cluster": "c", "user": "u"}}],
             "current-context": "x",
         }
         self.kubeconfig.write_text(yaml.safe_dump(config))
-        return self
 
     def stop(self):
         self._server.close()
@@ -45,12 +67,29 @@ class FakeApi:
             writer.transport.abort()
         self._watches.clear()
 
+    def end_watches(self):
+        """As the server does when their time is up."""
+        for _, writer in self._watches:
+            _chunk(writer, "")
+        self._watches.clear()
+
+    def compact(self):
+        """Other nodes' pods have changed so often that no earlier version can be watched. Returns the newest."""
+        self._history.append(("others", ""))
+        self.oldest = len(self._history)
+        return str(self.oldest)
+
+    def bookmark(self):
+        for request, writer in self._watches:
+            if request["query"].get("allowWatchBookmarks") == "true":
+                _chunk(writer, _line("BOOKMARK", {"metadata": {"resourceVersion": str(len(self._history))}}))
+
     def changed(self, thing, event="MODIFIED"):
         kind = "nodes" if thing is self.node else "pods"
         thing["metadata"]["resourceVersion"] = str(len(self._history) + 1)
-        self._history.append((kind, json.dumps({"type": event, "object": thing}) + "\n"))
-        for watched, writer in self._watches:
-            if watched == kind and not writer.is_closing():
+        self._history.append((kind, self.rewrite(_line(event, thing))))
+        for request, writer in self._watches:
+            if request["route"].endswith(kind) and not writer.is_closing():
                 _chunk(writer, self._history[-1][1])
 
     def bind(self, name="app", cpus=0, annotations=None, **spec):
@@ -92,6 +131,29 @@ class FakeApi:
     def said(self):
         return [(event["involvedObject"]["name"], event["reason"]) for event in self.events]
 
+    def _list(self, kind, query):
+        if int(query.get("resourceVersion", 0)) > len(self._history):
+            return _status(504, "Timeout: Too large resource version")
+        items = [self.node] if kind == "nodes" else list(self.pods.values())
+        metadata, first = {"resourceVersion": str(len(self._history))}, int(query.get("continue", 0))
+        last = first + self.pages if self.pages and "limit" in query else len(items)
+        return {
+            "metadata": metadata | ({"continue": str(last)} if last < len(items) else {}),
+            "items": items[first:last],
+        }
+
+    def _watch(self, kind, request, writer):
+        writer.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\nTransfer-Encoding: chunked\r\n\r\n")
+        version = int(request["query"]["resourceVersion"])
+        if version < self.oldest:
+            _chunk(writer, _line("ERROR", _status(410, "too old resource version")))
+        if version < self.oldest or self.ends_watches:
+            return _chunk(writer, "")
+        for theirs, line in self._history[version:]:
+            if theirs == kind:
+                _chunk(writer, line)
+        return self._watches.append((request, writer))
+
     async def _serve(self, reader, writer):
         try:
             head = (await reader.readuntil(b"\r\n\r\n")).decode()
@@ -99,8 +161,11 @@ class FakeApi:
             body = await reader.readexactly(int(length[1]) if length else 0)
             method, path = head.split()[:2]
             self.gets += [path] * (method == "GET")
-            code = await self.fault() if self.fault else None
             route, _, query = path.partition("?")
+            query, headers = dict(parse_qsl(query)), re.findall(r"(?m)^([\w%.-]+): (.*)\r$", head)
+            request = {"method": method, "route": route, "query": query, "headers": headers}
+            self.requests.append(request | {"certificate": writer.get_extra_info("peercert")})
+            code = await self.fault() if self.fault else 403 if self.forbidden(request) else None
             kind = "nodes" if "/nodes" in route else "pods"
             if code:
                 reply = None
@@ -109,24 +174,19 @@ class FakeApi:
             elif method == "PATCH":
                 thing = self.node if kind == "nodes" else self.pods.get(route.split("/")[-2])
                 reply = thing and self._patch(thing, json.loads(body))
-            elif "watch=true" in query:
-                writer.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
-                for theirs, line in self._history[int(re.search(r"resourceVersion=(\d+)", query)[1]) :]:
-                    if theirs == kind:
-                        _chunk(writer, line)
-                self._watches.append((kind, writer))
+            elif "watch" in query:
+                self._watch(kind, request, writer)
                 await reader.read()
                 return
             elif route.endswith(kind):
-                items = [self.node] if kind == "nodes" else list(self.pods.values())
-                reply = {"metadata": {"resourceVersion": str(len(self._history))}, "items": items}
+                code = (reply := self._list(kind, query)).get("code")
             else:
-                reply = self.pods.get(path.rpartition("/")[2])
+                reply = {"major": "1"} if route == "/version" else self.pods.get(path.rpartition("/")[2])
             code = code or (200 if reply else 404)
-            data = json.dumps(reply if code == 200 else {"kind": "Status", "code": code, "message": "no"})
-            writer.write(
-                f"HTTP/1.1 {code} X\r\nContent-Type: application/json\r\nConnection: close\r\n\r\n{data}".encode()
-            )
+            data = self.rewrite(json.dumps(reply or _status(code), ensure_ascii=False))
+            pause = f"Retry-After: {self.retry_after}\r\n" if self.retry_after and code != 200 else ""
+            head = f"HTTP/1.1 {code} X\r\nContent-Type: application/json\r\nConnection: close\r\n{pause}"
+            writer.write(f"{head}Content-Length: {len(data.encode())}\r\n\r\n{data}".encode())
         except (EOFError, ConnectionError):
             pass
         finally:

@@ -13,6 +13,11 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "The config on {{ $labels.instance }} is not usable. The last good one is in force, if there is one."}
+      - alert: RuntimehookApiFailing
+        expr: runtimehook_api_failing == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Requests from {{ $labels.instance }} to the API server fail ({{ $labels.reason }}). Run `runtimehook doctor`."}
       - alert: RuntimehookCgroupDriverMismatch
         expr: runtimehook_mismatched_pods{state="outside"} > 0
         for: 5m

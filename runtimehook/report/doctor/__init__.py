@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from runtimehook.report.doctor import _isolation, _kubelet, cgroups, deployment
+from runtimehook.report.doctor import _api, _isolation, _kubelet, cgroups, deployment
 from runtimehook.report.doctor.facts import Facts
 from runtimehook.report.doctor.findings import Finding, Unknown
 
@@ -19,6 +19,7 @@ _CHECKS = (
     cgroups.kubelet_managers,
     _isolation.isolation,
     deployment.daemon,
+    _api.api_server,
     deployment.nri,
     deployment.proxy,
     deployment.hook_server,

@@ -42,7 +42,7 @@ async def test_with_20_pods_waiting_for_cpus_a_pod_that_comes_and_goes_costs_at_
     await eventually(lambda: "granted=4" in world.api.condition()[2])
     await quiet(world)
     made = [(request["method"], request["route"]) for request in world.api.requests[before:]]
-    assert len(made) <= (5 if annotations else 0), made
+    assert len(made) <= (4 if annotations else 0), made  # the figures in the manual
     assert "3 exclusive CPUs needed, too few are free" in world.api.condition("waiter-0")[2]
 
 

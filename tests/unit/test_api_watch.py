@@ -1,6 +1,7 @@
 """The watch lists, renews and backs off as client-go's reflector does."""
 
 import asyncio
+import socket
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,7 @@ from runtimehook.clients._objects import pod_of
 from runtimehook.clients.kubernetes import Api, ApiFailure
 from runtimehook.engine import _watch
 from tests.support.api import FakeApi
-from tests.support.world import eventually
+from tests.support.world import Gate, eventually
 
 
 @pytest.fixture
@@ -185,3 +186,28 @@ async def test_new_credentials_do_not_cut_a_running_watch(rig):
     assert (len(watches(rig.server)), rig.api._session._current[1] is old) == (1, False)
     await rig.watch.stop()
     assert old.is_closed
+
+
+async def test_a_server_that_hangs_and_a_name_that_does_not_resolve_are_told_apart(rig, monkeypatch):
+    def no_such_name(*_, **__):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr("anyio._core._sockets.getaddrinfo", no_such_name)  # uvloop does not resolve through `socket`
+    rig.server.fault = gate = Gate()
+    for host, timeout, cause in (("127.0.0.1", 0.05, "timeout"), ("localhost", 10, "dns")):
+        monkeypatch.setattr(_session, "_TIMEOUT", timeout)
+        rig.server.write_kubeconfig({"server": f"http://{host}:{rig.server.port}"})
+        rig.held.append(61)
+        with pytest.raises(ApiFailure, match=host):
+            await rig.api._patch("Node", "node", {"status": {}})
+        assert rig.api.health.failure.cause == cause
+    gate.open()
+
+
+async def test_a_watch_has_tcp_keepalive(rig):
+    async with rig.api._session._exchange(
+        "watch pods", "GET", "/pods", {"watch": "1", "resourceVersion": "1"}
+    ) as reply:
+        connection = reply.extensions["network_stream"].get_extra_info("socket")
+        assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) == 30

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from . import playground
+from . import daemon_image, playground, registry
 from .host import NodeError, report
 from .images import ensure_image
 from .machine import Machine
@@ -19,6 +19,11 @@ def _build(args: argparse.Namespace) -> None:
     print(ensure_image(args.name))
 
 
+def _image(_: argparse.Namespace) -> None:
+    print(daemon_image.build())
+    registry.server()
+
+
 def _up(args: argparse.Namespace) -> None:
     if (args.nri or args.cluster) and not RECIPES[args.name].has_nri:
         raise NodeError(f"the containerd of the {args.name} node has no NRI")
@@ -26,9 +31,9 @@ def _up(args: argparse.Namespace) -> None:
         if args.mismatched or args.nri or args.cluster:
             node.reset(mismatched=args.mismatched, nri=args.nri or args.cluster)
         if args.cluster:
-            playground.serve(node)
-            return
-        node.start_kubelet()
+            playground.start_in_background(node)
+        else:
+            node.start_kubelet()
         node.machine.detach()
     report(f"{args.name} is up; enter it with `hack/node ssh`, stop it with `hack/node down`")
 
@@ -45,6 +50,8 @@ def _install(_: argparse.Namespace) -> None:
 def _down(_: argparse.Namespace) -> None:
     if machine := Machine.running():
         machine.kill()
+        with playground.keepers_lock():
+            report("the node has been removed")
     else:
         report("no test node is running")
 
@@ -57,7 +64,9 @@ def _parser() -> argparse.ArgumentParser:
     up.add_argument("name", choices=RECIPES)
     up.add_argument("--mismatched", action="store_true", help="put containerd on cgroupfs while kubelet is on systemd")
     up.add_argument("--nri", action="store_true", help="turn on containerd's NRI")
-    up.add_argument("--cluster", action="store_true", help="add a control plane and the Helm chart; stays in front")
+    up.add_argument(
+        "--cluster", action="store_true", help="add a control plane and the Helm chart, and print how to reach them"
+    )
     up.set_defaults(action=_up)
 
     ssh = commands.add_parser("ssh", help="open a shell on the node, or run a command there")
@@ -65,11 +74,13 @@ def _parser() -> argparse.ArgumentParser:
     ssh.set_defaults(action=_ssh)
 
     commands.add_parser("install", help="install this checkout on the node").set_defaults(action=_install)
-    commands.add_parser("down", help="stop the node and discard its disk").set_defaults(action=_down)
+    commands.add_parser("down", help="stop the node and its cluster, and discard its disk").set_defaults(action=_down)
 
     build = commands.add_parser("build", help="build a node's image, unless it is cached, and print its directory")
     build.add_argument("name", choices=RECIPES)
     build.set_defaults(action=_build)
+    image = commands.add_parser("image", help="build the daemon's image for the tests, and print its ID")
+    image.set_defaults(action=_image)
     return parser
 
 

@@ -15,33 +15,56 @@ from typing import Any, Self
 from urllib.error import HTTPError
 from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
-from . import own_image
+from . import daemon_image, pod_network, registry
 from .host import NodeError, call, tail
 from .machine import free_port
 from .node import Node
 from .programs import program
 
 KUBELET_CONF = "/etc/kubernetes/kubelet.conf"
-CHART = Path(__file__).parents[2] / "deploy/helm/runtimehook"
+_CHART_FOLDER = "deploy/helm/runtimehook"
+CHART = daemon_image.PROJECT / _CHART_FOLDER
+_OFFER = "/var/lib/kubelet/test-cluster.json"  # A reset removes this folder.
 _USERS = {"admin": "admin,1,system:masters", "kubelet": "system:node:node,2,system:nodes"}
 # Not the node lifecycle controller: under emulation it would evict the pods of a node that is only slow.
-_CONTROLLERS = "daemonset,garbagecollector,root-ca-cert-publisher"
+_CONTROLLERS = (
+    "cronjob,daemonset,deployment,job,replicaset,statefulset,ttl-after-finished,"
+    "clusterrole-aggregation,garbagecollector,namespace,podgc,root-ca-cert-publisher,serviceaccount"
+)
 
 
 class Cluster:
     """Without a node it is only an API server."""
 
-    def __init__(self, node: Node | None = None) -> None:
+    registry: registry.Registry  # from `join` on
+
+    def __init__(self, node: Node | None = None, folder: Path | None = None) -> None:
         self._node = node
         self._stack = ExitStack()
-        self._folder = Path(tempfile.mkdtemp(prefix="rh-cluster-"))
-        self._stack.callback(shutil.rmtree, self._folder)
+        self._folder = folder or Path(tempfile.mkdtemp(prefix="rh-cluster-"))
         self.admin_conf = self._folder / "admin.conf"
         self._port, self._kubelet_port = free_port(), free_port()
         self._tokens = {name: os.urandom(16).hex() for name in _USERS}
         self._server: subprocess.Popen[bytes] | None = None
 
+    def offer(self) -> None:
+        """Lets other processes find this cluster with `kept`, until the node is reset."""
+        assert self._node
+        state = {"folder": str(self._folder), "port": self._port, "registry": self.registry.address}
+        self._node.write(_OFFER, json.dumps(state))
+
+    @classmethod
+    def kept(cls, node: Node) -> Self | None:
+        """The cluster of `hack/node up --cluster`, if the node is still in it. It is running: do not enter it."""
+        if not (text := node.run(f"cat {_OFFER}", check=False)):
+            return None
+        state = json.loads(text)
+        cluster = cls(node, Path(state["folder"]))
+        cluster._port, cluster.registry = state["port"], registry.Registry(state["registry"])
+        return cluster
+
     def __enter__(self) -> Self:
+        self._stack.callback(shutil.rmtree, self._folder)
         try:
             self._start()
         except BaseException:
@@ -58,12 +81,18 @@ class Cluster:
     def helm(self, *arguments: str, input: str | None = None) -> str:
         return self._client("helm", ("--namespace", "kube-system", *arguments), input, check=True)
 
-    def install_chart(self, **values: Any) -> None:
-        """Installs or upgrades. No kube-proxy runs, so the daemon is told the API server's own address."""
-        address = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(self._port)}
-        values |= {"env": [{"name": name, "value": value} for name, value in address.items()]}
-        values |= {"image": {"tag": own_image.IMAGE.rpartition(":")[2]}}
-        self.helm("upgrade", "--install", "runtimehook", str(CHART), "--values", "-", input=json.dumps(values))
+    def install_chart(self, tree: Path = daemon_image.PROJECT, python: str = "", **values: Any) -> None:
+        """Installs or upgrades to the chart of a tree. With a node, it first builds that tree's image on `python`."""
+        if self._node:
+            values = {"image": self.registry.publish(tree, python)} | values
+        chart = str(tree / _CHART_FOLDER)
+        self.helm("upgrade", "--install", "runtimehook", chart, "--values", "-", input=json.dumps(values))
+
+    def environment(self) -> dict[str, str]:
+        """What a shell needs to use this cluster. kubectl finds its plugin beside this Python."""
+        folders = (*(program(name).parent for name in ("kubectl", "helm")), Path(sys.executable).parent)
+        path = os.pathsep.join((*map(str, folders), os.environ["PATH"]))
+        return {"HOME": str(self._folder), "KUBECONFIG": str(self.admin_conf), "PATH": path}
 
     def apply(self, *pods: dict[str, Any], node: str = "node") -> None:
         """With no `node`, the scheduler chooses one."""
@@ -99,10 +128,10 @@ class Cluster:
     def join(self) -> None:
         node, port = self._node, self._kubelet_port
         assert node
-        for option, number in (("-R", self._port), ("-L", port)):
-            route = f"127.0.0.1:{number}:127.0.0.1:{number}"
-            call(*node.ssh_command("-O", "forward", option, route))
-            self._stack.callback(subprocess.run, node.ssh_command("-O", "cancel", option, route), capture_output=True)
+        self._stack.enter_context(node.sharing_port("-R", self._port))
+        self._stack.enter_context(node.sharing_port("-L", port))
+        self.registry = self._stack.enter_context(registry.serving(node))
+        pod_network.set_up(node, self._port)
         node.write(KUBELET_CONF, self.kubeconfig(self._tokens["kubelet"]))
         node.write(
             "/etc/default/kubelet", f"KUBELET_EXTRA_ARGS=--kubeconfig={KUBELET_CONF} --cloud-provider=external\n"
@@ -116,7 +145,7 @@ class Cluster:
         self.kubectl("patch", "node", "node", "--patch", '{"spec": {"taints": null}}')
 
     def start_controllers(self) -> None:
-        """The scheduler, and the controllers that a DaemonSet needs."""
+        """The scheduler, and the controllers of workloads, namespaces and service accounts."""
         shared = {"kubeconfig": self.admin_conf, "leader_elect": "false", "secure_port": 0}
         self._spawn("kube-scheduler", **shared)
         authority = self._folder / "certificate.pem"
@@ -128,13 +157,10 @@ class Cluster:
             self._server.wait()
 
     def _client(self, name: str, arguments: tuple[str, ...], input: str | None, check: bool) -> str:
-        # kubectl finds its plugin beside this Python, and the plugin finds kubectl.
-        path = os.pathsep.join((str(program("kubectl").parent), str(Path(sys.executable).parent), os.environ["PATH"]))
-        home = {"HOME": str(self._folder), "KUBECONFIG": str(self.admin_conf), "PATH": path}
         done = subprocess.run(
             [program(name), *arguments],
             input=input,
-            env=os.environ | home,
+            env=os.environ | self.environment(),
             capture_output=True,
             text=True,
             check=False,
@@ -156,7 +182,7 @@ class Cluster:
     def _start(self) -> None:
         folder, (clients, peers) = self._folder, (f"http://127.0.0.1:{free_port()}" for _ in range(2))
         key, certificate = folder / "key.pem", folder / "certificate.pem"
-        subject = ("-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1")
+        subject = ("-subj", "/CN=test", "-addext", f"subjectAltName=IP:127.0.0.1,IP:{pod_network.API_SERVICE}")
         call("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate, *subject)
         self._authority = base64.b64encode(certificate.read_bytes()).decode()
         (folder / "tokens.csv").write_text("".join(f"{self._tokens[name]},{user}\n" for name, user in _USERS.items()))
@@ -186,7 +212,7 @@ class Cluster:
             service_account_issuer="https://127.0.0.1",
             service_account_key_file=key,
             service_account_signing_key_file=key,
-            service_cluster_ip_range="10.96.0.0/24",
+            service_cluster_ip_range=pod_network.SERVICES,
             kubelet_preferred_address_types="InternalIP",
         )
         deadline = time.monotonic() + 180

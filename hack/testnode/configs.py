@@ -18,6 +18,9 @@ version = 2
   sandbox_image = "{image}"
   disable_apparmor = true
 
+[plugins."io.containerd.grpc.v1.cri".registry]
+  config_path = "/etc/containerd/certs.d"
+
 [plugins."io.containerd.grpc.v1.cri".cni]
   bin_dir = "/usr/lib/cni"
 
@@ -32,6 +35,9 @@ version = 3
 
 [plugins."io.containerd.cri.v1.images".pinned_images]
   sandbox = "{image}"
+
+[plugins."io.containerd.cri.v1.images".registry]
+  config_path = "/etc/containerd/certs.d"
 
 [plugins."io.containerd.cri.v1.runtime"]
   disable_apparmor = true

@@ -2,10 +2,13 @@
 
 import subprocess
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from shlex import quote
+from typing import Literal
 
-from .host import NodeError, digest, tail
+from .host import NodeError, call, digest, tail
 from .machine import Machine
 
 GuestPath = str | PurePosixPath
@@ -24,6 +27,7 @@ class Guest:
             "ControlPath": self.machine.directory / "ssh",
             "IdentitiesOnly": "yes",
             "LogLevel": "ERROR",
+            "StreamLocalBindUnlink": "yes",
             # The peer is our own child process, on loopback.
             "StrictHostKeyChecking": "no",
             "UserKnownHostsFile": "/dev/null",
@@ -45,6 +49,8 @@ class Guest:
             with log.open("w") as errors:
                 done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=errors, stderr=errors, check=False)
             if done.returncode == 0:
+                for route in self.machine.directory.glob("*.route"):  # They were open before a reboot.
+                    call(*self.ssh_command("-O", "forward", *route.read_text().split(" ", 1)))
                 return
             time.sleep(0.2)
         reason = f"ssh says: {log.read_text().strip()}" if self.machine.alive() else "QEMU exited"
@@ -97,11 +103,25 @@ class Guest:
         remote = str(guest_socket).removeprefix("unix://")
         local = self.machine.directory / f"{digest(remote)}.sock"
         if not local.exists():
-            command = self.ssh_command("-O", "forward", "-L", f"{local}:{remote}")
-            done = subprocess.run(command, capture_output=True, text=True, check=False)
-            if done.returncode:
-                raise NodeError(f"cannot forward {remote}: {done.stderr.strip()}")
+            self._open_route("-L", f"{local}:{remote}")
         return local
+
+    @contextmanager
+    def sharing_port(self, option: Literal["-L", "-R"], port: int) -> Iterator[None]:
+        """Makes a loopback port of the guest (-L) or of the host (-R) answer on the other side too."""
+        route = f"127.0.0.1:{port}:127.0.0.1:{port}"
+        record = self._open_route(option, route)
+        try:
+            yield
+        finally:
+            record.unlink(missing_ok=True)
+            subprocess.run(self.ssh_command("-O", "cancel", option, route), capture_output=True, check=False)
+
+    def _open_route(self, option: str, route: str) -> Path:
+        call(*self.ssh_command("-O", "forward", option, route))
+        record = self.machine.directory / f"{digest(route)}.route"
+        record.write_text(f"{option} {route}")
+        return record
 
 
 def _text(data: bytes) -> str:

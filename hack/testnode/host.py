@@ -15,10 +15,12 @@ Progress = Callable[[str], object]
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
 _PACKAGE_OF = {
+    "buildah": "buildah",
     "qemu-system-x86_64": "qemu-system-x86",
     "mmdebstrap": "mmdebstrap",
     "mkfs.ext4": "e2fsprogs",
     "openssl": "openssl",
+    "strip": "binutils",
     "ssh": "openssh-client",
     "ssh-keygen": "openssh-client",
 }

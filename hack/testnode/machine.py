@@ -97,6 +97,17 @@ class Machine:
             return True
         return self.panicked() and bool(re.search(rb"int3: |syncing: RCU Stall", _console_path().read_bytes()))
 
+    def command(self, name: str, **arguments: str) -> None:
+        """Runs one command of QEMU's machine protocol."""
+        with socket.socket(socket.AF_UNIX) as monitor, monitor.makefile("rw") as stream:
+            monitor.settimeout(60)
+            monitor.connect(str(self.directory / "qmp"))
+            for request in ({"execute": "qmp_capabilities"}, {"execute": name, "arguments": arguments}):
+                print(json.dumps(request), file=stream, flush=True)
+                reply = next(one for one in map(json.loads, stream) if "return" in one or "error" in one)
+                if "error" in reply:
+                    raise NodeError(f"QEMU refused {name}: {reply['error']['desc']}")
+
     def detach(self) -> None:
         if self.supervisor and self.supervisor.stdin:
             self.supervisor.stdin.write(b"detach\n")
@@ -181,5 +192,6 @@ def _qemu(recipe: Recipe, image: Path, directory: Path, port: int) -> list[str]:
         # `snapshot` sends writes to a qcow2 overlay that QEMU unlinks at once, so no exit can leave it behind.
         *("-drive", f"file={disk},format=raw,if=none,id=root,snapshot=on"),
         *("-kernel", str(image / "vmlinuz"), "-append", kernel),
+        *("-qmp", f"unix:{directory}/qmp,server=on,wait=off"),
         *("-pidfile", str(directory / "qemu.pid")),
     ]

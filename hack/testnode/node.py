@@ -9,12 +9,16 @@ from typing import Any, Self, TypeVar
 
 from . import configs, pods, product
 from .guest import Guest
-from .host import NodeError, Progress, report
+from .host import NodeError, Progress, call, report
 from .images import ensure_image
 from .machine import BUSY, Machine
 from .recipes import recipe_named
 
 T = TypeVar("T")
+
+# The kernel patches its scheduler when the first quota comes and the last one goes, which is a risk under emulation:
+# see `Machine.emulation_failed`.
+_HOLD_A_QUOTA = "systemd-run --quiet --slice quota.slice --property CPUQuota=100% sleep infinity"
 
 
 class Node(Guest):
@@ -36,9 +40,7 @@ class Node(Guest):
             node = cls(Machine.start(recipe_named(name), image))
             try:
                 node.connect()
-                # The kernel patches its scheduler when the first quota comes and the last one goes, which is a
-                # risk under emulation: see `Machine.emulation_failed`.
-                node.run("systemd-run --quiet --slice quota.slice --property CPUQuota=100% sleep infinity")
+                node.run(_HOLD_A_QUOTA)
                 node.reset()
             except BaseException as error:
                 node.close()
@@ -81,6 +83,18 @@ class Node(Guest):
         # Kept in the guest, so that every process that attaches starts kubelet on the same driver.
         script += f"printf {kubelet_driver} >/run/testnode-driver"
         self.run(script, input=configs.containerd(self.machine.recipe, systemd_cgroup=systemd_cgroup, nri=nri))
+
+    def reboot(self) -> None:
+        """Reset the machine, as after a power cut that lost no write. systemd then starts containerd and kubelet."""
+        driver = self.read("/run/testnode-driver")
+        # The disk has no journal. Freezing it leaves it consistent.
+        self.run("systemctl enable --quiet --no-reload containerd kubelet; fsfreeze --freeze /")
+        call(*self.ssh_command("-O", "exit"))
+        self.machine.command("set-action", reboot="reset")
+        self.machine.command("system_reset")
+        self.connect()
+        self.machine.command("set-action", reboot="shutdown")  # so that a panic ends the guest again
+        self.run(f": >/run/testnode-used; printf {driver} >/run/testnode-driver; {_HOLD_A_QUOTA}")
 
     def install(self, project_dir: str | Path) -> None:
         """Install the project into /opt/runtimehook, with its commands on PATH. Running daemons are not restarted."""

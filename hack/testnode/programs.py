@@ -32,13 +32,18 @@ def program(name: str) -> Path:
 
 
 def _promtool() -> Path:
-    """conda-forge's prometheus lacks it. Debian's is only unpacked: before trixie, installing it starts a server."""
-    target = cache_dir() / "promtool"
+    """conda-forge's prometheus lacks it, and Debian has it in a package of its own only from trixie."""
+    alone = call("apt-cache", "search", "--names-only", "^promtool$")
+    return from_debian("promtool" if alone else "prometheus", "promtool")
+
+
+def from_debian(package: str, name: str) -> Path:
+    """The package is only unpacked, because installing it would start a server."""
+    target = cache_dir() / name
     if not target.is_dir():
         with building(target) as scratch:
-            package = "promtool" if call("apt-cache", "search", "--names-only", "^promtool$") else "prometheus"
             subprocess.run(["apt-get", "download", package], cwd=scratch, capture_output=True, check=False)
             if not (archive := next(scratch.glob("*.deb"), None)):
-                raise NodeError("promtool is missing\nhint: put it on PATH, or run apt-get update")
+                raise NodeError(f"{name} is missing\nhint: put it on PATH, or run apt-get update")
             call("dpkg-deb", "--extract", archive, scratch)
-    return target / "usr/bin/promtool"
+    return target / "usr/bin" / name

@@ -5,7 +5,7 @@ import re
 import time
 import warnings
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,8 @@ import grpc
 import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
-from testnode import IMAGE, Node, NodeError, own_image, probe
+from testnode import IMAGE, Node, NodeError, probe, registry
+from testnode.cluster import Cluster
 
 from runtimehook.store.config_file import digest
 from tests.support.protos import cri
@@ -38,6 +39,7 @@ SETUPS = [
     Setup("next", False, "nri"),
 ]
 OLDER = Setup("older", False, "proxy")  # only for the tests that name it
+CLUSTER = Setup("stable", False, "cluster")  # likewise: a cluster with NRI on, and no runtimehook yet
 
 
 def on(usual="", gate=None, **wanted):
@@ -59,6 +61,8 @@ def on(usual="", gate=None, **wanted):
         return pytest.param(setup, id=str(setup), marks=marks)
 
     setups = [OLDER] if wanted.get("node") == OLDER.node else SETUPS
+    if wanted.get("frontend") == CLUSTER.frontend:
+        setups = [CLUSTER]
     return pytest.mark.parametrize("rig", [param(setup) for setup in setups if fits(setup)], indirect=True)
 
 
@@ -97,6 +101,7 @@ def _dial(socket):
 class Lab:
     def __init__(self):
         self._node = self._rig = None
+        self._installed = False
 
     @contextmanager
     def excusing_the_emulator(self):
@@ -122,15 +127,18 @@ class Lab:
             except NodeError:
                 self._node = Node.boot(setup.node)
             assert self._node.name == setup.node, f"the running node is not {setup.node}: hack/node down"
+            self._installed = False
+        if setup != CLUSTER and not self._installed:
             self._node.install(PROJECT)
+            self._installed = True
         if self._rig is None or self._rig.setup != setup:
             self.forget()
-            self._rig = Rig(self._node, setup)
+            self._rig = (ClusterRig if setup == CLUSTER else Rig)(self._node, setup)
         return self._rig
 
     def forget(self):
         if self._rig:
-            self._rig.channel.close()
+            self._rig.close()
         self._rig = None
 
     def close(self):
@@ -153,6 +161,9 @@ class Rig:
         self.channel = _dial(node.forward(CONTAINERD))
         self.kubelets_socket = node.forward(PROXY if setup.frontend == "proxy" else CONTAINERD)
 
+    def close(self):
+        self.channel.close()
+
     def wait_until_served(self, times=1):
         if self.setup.frontend == "nri":
             self.node.wait(lambda: self.log().count("registered with NRI runtime") >= times, "NRI's registration")
@@ -167,18 +178,17 @@ class Rig:
     def use_daemonset(self, config):
         """Replaces the unit with the DaemonSet's pod. A static pod can have neither a ConfigMap nor an account."""
         self.node.run(f"systemctl stop {self.unit}; rm -r /run/runtimehook")
-        own_image.load(self.node)
         template = yaml.safe_load((PROJECT / "deploy/base/daemonset.yaml").read_text())["spec"]["template"]
         spec = template["spec"]
         del spec["serviceAccountName"]
         spec["volumes"][0] = {"name": "config", "hostPath": {"path": "/etc/runtimehook"}}
-        spec["containers"][0]["image"] = own_image.IMAGE
         self.node.write("/etc/runtimehook/config.yaml", yaml.safe_dump(config))
-        self.add(
-            {"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"] | {"name": "daemon"}, "spec": spec}
-        )
-        self.in_pod = True
-        self.wait_until_ready()
+        metadata = template["metadata"] | {"name": "daemon"}
+        with registry.serving(self.node) as images:
+            spec["containers"][0]["image"] = registry.name_of(images.publish())
+            self.add({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+            self.in_pod = True
+            self.wait_until_ready()
 
     def wait_until_ready(self):
         ask = "exec 3<>/dev/tcp/127.0.0.1/9746; printf 'GET /readyz HTTP/1.0\\r\\n\\r\\n' >&3; head -1 <&3"
@@ -289,3 +299,39 @@ class Rig:
             if all(map(self.running, names)):
                 return
             self.node.run("systemctl start kubelet")
+
+
+class ClusterRig(Rig):
+    """The node in a cluster, as a user has it before the install. The cluster of `hack/node up` is reused."""
+
+    def __init__(self, node, setup):
+        self.node, self.setup, self.in_pod = node, setup, True
+        with ExitStack() as stack:
+            self.cluster = Cluster.kept(node)
+            if self.cluster:
+                self.clean()
+            else:
+                node.reset(nri=True)
+                self.cluster = stack.enter_context(Cluster(node))
+                self.cluster.start_controllers()
+                self.cluster.join()
+            self.channel = stack.enter_context(_dial(node.forward(CONTAINERD)))
+            self._stack = stack.pop_all()
+
+    def close(self):
+        self._stack.close()
+
+    def clean(self):
+        assert "internal error" not in self.log()
+        self.cluster.kubectl("delete", "deployments,statefulsets,daemonsets,jobs", "--all", "--cascade=orphan")
+        self.cluster.kubectl("delete", "pods", "--all", "--grace-period=1")
+        self.cluster.helm("uninstall", "runtimehook", "--ignore-not-found", "--wait", "--cascade=foreground")
+
+    def ready(self, *arguments):
+        """Waits for a pod, which need not exist yet. A failure shows why it is not Ready."""
+        try:
+            for condition in ("create", "condition=Ready"):
+                self.cluster.kubectl("wait", "pod", *arguments, "--for", condition, "--timeout", "280s")
+        except NodeError:
+            print(self.cluster.kubectl("describe", "pods", "--all-namespaces"), self.log())
+            raise

@@ -3,22 +3,12 @@
 import json
 
 import pytest
-from testnode import own_image
 from testnode.cluster import KUBELET_CONF, Cluster
 
 from tests.node.rig import on, pod, rule
 
 RESOURCE = "runtimehook.io/exclusive-cpus"
 CLUSTER = {"watchPods": True, "advertise": True, "conditions": True}
-
-# The guest's disk does not outlast a boot, so this does what one does to kubelet, the runtime and the daemon.
-REBOOT = """
-systemctl stop kubelet containerd
-echo 1 >/sys/fs/cgroup/kubepods.slice/cgroup.kill; pkill -KILL containerd-shim
-systemctl stop 'kubepods*' || [ $? = 5 ]  # 5: a slice has gone with its parent already
-umount --lazy $(grep -o ' /run/containerd/[^ ]*' /proc/mounts | sort -r)
-rm -rf /run/{containerd,runtimehook}; systemctl start containerd kubelet
-"""
 
 
 def pinned(name, count):
@@ -40,7 +30,7 @@ def ready(cluster, name):
 
 
 @pytest.mark.spoils
-@on(node="stable", mismatched=False, gate="nri")
+@on(node="stable", mismatched=False)
 def test_with_kubelets_credentials_the_scheduler_sees_the_cpus_and_uninstall_withdraws_them(rig):
     with Cluster(rig.node) as cluster:
         cluster.start_controllers()
@@ -60,16 +50,15 @@ def test_with_kubelets_credentials_the_scheduler_sees_the_cpus_and_uninstall_wit
 def test_the_chart_fills_the_node_follows_upgrades_and_never_costs_a_running_pod(rig):
     node = rig.node
     node.run(f"systemctl disable --now {rig.unit}; rm -r /run/runtimehook")
-    own_image.load(node)
     rig.in_pod = True
     with Cluster(node) as cluster:
 
         def upgrade(**config):
             cluster.install_chart(config={"mode": "enforce", **config}, startupTaint={"enabled": True})
 
-        def survives(what="systemctl restart kubelet"):
+        def survives(disturb=lambda: node.run("systemctl restart kubelet")):
             """kubelet has admitted its pods afresh when it starts a new one."""
-            node.run(what, timeout=240)
+            disturb()
             cluster.apply(pod(name := f"witness{next(serial)}"))
             rig.first_output(name)
             cluster.kubectl("delete", "pod", name, "--wait=false")
@@ -117,7 +106,7 @@ def test_the_chart_fills_the_node_follows_upgrades_and_never_costs_a_running_pod
 
         upgrade()
         expect_node(rig, cluster, mode="enforce", advertisedCpus=6)
-        ids = survives(REBOOT)
+        ids = survives(node.reboot)
         ready(cluster, "b")
         cluster.helm("uninstall", "runtimehook")
         node.wait(lambda: not node.run("pgrep --full 'runtimehook nri$'", check=False), "the daemon to end", interval=3)

@@ -12,13 +12,13 @@ import click
 from boltons.fileutils import atomic_save
 
 from runtimehook.cli import output
+from runtimehook.cli._uninstall_daemonset import uninstall_daemonset
 from runtimehook.cli.inspection import with_runtime
 from runtimehook.cli.options import DEFAULT_STATE_DIR, Common, common, kubeconfig_option
 from runtimehook.clients.cri import Runtime
 from runtimehook.clients.endpoint import PROXY_ENDPOINT, dial, socket_path
 from runtimehook.clients.kubernetes import Api, ApiFailure
-from runtimehook.engine._membership import withdraw
-from runtimehook.engine.give_back import give_back
+from runtimehook.engine.give_back import give_back as give_values_back
 from runtimehook.host.containerd import find_nri_socket
 from runtimehook.host.files import read_text
 from runtimehook.host.machine import Host
@@ -29,7 +29,7 @@ from runtimehook.model.records import NodeRecord
 from runtimehook.store._last_good import LastGood
 from runtimehook.store._node import NodeFile
 from runtimehook.store.lock import folder_lock
-from runtimehook.store.records import RecordStore
+from runtimehook.store.records import RecordStore, Saved
 
 dry_run_flag = click.option("--dry-run", is_flag=True, help="Print the changes without making them.")
 _PATIENCE = 300  # seconds; on a busy node a reload takes long
@@ -92,45 +92,65 @@ class _Installer:
             to_do.append("turn NRI on and restart containerd; runtimehook doctor says how.")
         return to_do
 
-    async def uninstall(self) -> list[str]:
+    async def uninstall(self, kubeconfig: Path | None) -> list[str]:
         options, store = self._options, RecordStore(self._options.state_dir)
         modes, saved = self._units.installed(), store.load()
-        kubeconfig, node_file = options.installed_with("KUBECONFIG"), NodeFile(options.host_root)
+        kubeconfig = kubeconfig or options.installed_with("KUBECONFIG")
         for mode in modes:
             await self._stop(mode)
-        if (modes or saved.used_before) and self._change("give containers and their ancestors kubelet's values back"):
-            with folder_lock(options.state_dir):
-                async with dial(options.runtime) as channel:
-                    left = await give_back(self._host, Runtime(channel), options.config, store)
-                if left:
-                    hint = "Nothing is lost: run uninstall again, or install to carry on."
-                    raise OperatorError(f"could not give back: {', '.join(left[:8])}", hint)
-        left_to_do = await self._leave_cluster(kubeconfig, node_file.load())
+        if modes or saved.used_before:
+            await self._give_back(store)
+        left_to_do = await self._leave_cluster(kubeconfig, NodeFile(options.host_root).load())
         for path in self._units.spent_properties({Path(record.path).name for record in saved.ancestors}):
             self._remove(path)
         for mode in modes:
             self._remove_service(mode)
         await self._reload()
-        if (modes or saved.used_before) and self._change(f"remove the records in {store.folder}"):
+        self._remove_state(store, saved)
+        if not self._dry_run:
+            _remove_if_empty(self._units.kubelet_drop_in.parent)
+        return left_to_do
+
+    async def give_back(self) -> list[str]:
+        """The part of an uninstall that a DaemonSet's pod can do: it has no unit, and cannot write systemd's files."""
+        store = RecordStore(self._options.state_dir)
+        saved = store.load()
+        if saved.used_before:
+            await self._give_back(store)
+        self._remove_state(store, saved)
+        return []
+
+    async def _give_back(self, store: RecordStore) -> None:
+        options = self._options
+        if self._change("give containers and their ancestors kubelet's values back"):
+            with folder_lock(options.state_dir):
+                async with dial(options.runtime) as channel:
+                    left = await give_values_back(self._host, Runtime(channel), options.config, store)
+            if left:
+                hint = "Nothing is lost: run this again, or start the daemon to carry on."
+                raise OperatorError(f"could not give back: {', '.join(left[:8])}", hint)
+
+    def _remove_state(self, store: RecordStore, saved: Saved) -> None:
+        options, node_file = self._options, NodeFile(self._options.host_root)
+        if store.load().used_before and self._change(f"remove the records in {store.folder}"):
             store.remove_all()
         sockets = [options.state_dir / name for name in ("cri.sock", "hook.sock")]
         sockets += [Path(saved.daemon.endpoint)] if saved.daemon and saved.daemon.endpoint else []
         locks = (Path(f"{path}.lock") for path in sockets)
         for path in (LastGood(options.host_root).path, node_file.path, *locks, *filter(Path.is_socket, sockets)):
             self._remove(path)
-        for folder in (
-            () if self._dry_run else (node_file.path.parent, store.folder, self._units.kubelet_drop_in.parent)
-        ):
-            with suppress(OSError):  # only if it is empty
-                folder.rmdir()
-        return left_to_do
+        for folder in () if self._dry_run else (node_file.path.parent, store.folder):
+            _remove_if_empty(folder)
 
     async def _leave_cluster(self, kubeconfig: Path | None, record: NodeRecord) -> list[str]:
         if kubeconfig and record.published and self._change(f"take {RESOURCE} and {READY} off the Node {record.name}"):
+            api = Api(kubeconfig)
             try:
-                await withdraw(Api(kubeconfig), record.name)
+                await api.withdraw(record.name)
             except ApiFailure as error:
                 return [f"remove {RESOURCE} from the capacity of the Node {record.name}; that failed with {error}"]
+            finally:
+                await api.close()
         return []
 
     async def _point_kubelet_at_proxy(self) -> list[str]:
@@ -203,6 +223,11 @@ class _Installer:
                 raise OperatorError(f"{unit} did not start", f"See journalctl --unit {unit}.")
 
 
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
 def _is_ours(endpoints: list[str]) -> bool:
     return bool(endpoints) and "runtimehook" in endpoints[-1]
 
@@ -238,12 +263,35 @@ def install(options: Common, mode: str | None, kubeconfig: Path | None, dry_run:
     _Installer(options.as_installed(), dry_run).run(lambda installer: installer.install(mode, kubeconfig))
 
 
-@click.command()
+@click.command("give-back")
 @dry_run_flag
 @common
-def uninstall(options: Common, dry_run: bool) -> None:
+def give_back(options: Common, dry_run: bool) -> None:
+    """Give back kubelet's values on this node and remove the records. Stop the daemon first."""
+    _Installer(options.as_installed(), dry_run).run(_Installer.give_back)
+
+
+@click.command()
+@click.option("--daemonset", metavar="NAMESPACE/NAME", help="Have each node of this DaemonSet give back instead.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0),
+    default=120,
+    show_default=True,
+    metavar="SECONDS",
+    help="With --daemonset, how long to wait for nodes that do not answer.",
+)
+@kubeconfig_option
+@dry_run_flag
+@common
+def uninstall(
+    options: Common, dry_run: bool, daemonset: str | None = None, timeout: float = 120, kubeconfig: Path | None = None
+) -> None:
     """Take the units away, and give back kubelet's values."""
+    if daemonset:
+        asyncio.run(uninstall_daemonset(daemonset, kubeconfig, timeout, dry_run))
+        return
     options = options.as_installed()
     if Units(options.host_root).installed():
         with_runtime(options, Runtime.list)  # nothing is stopped unless the values can be given back
-    _Installer(options, dry_run).run(_Installer.uninstall)
+    _Installer(options, dry_run).run(lambda installer: installer.uninstall(kubeconfig))

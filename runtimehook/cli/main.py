@@ -21,6 +21,7 @@ _MODULES = {
     "check-config": "offline",
     "install": "installation",
     "uninstall": "installation",
+    "give-back": "installation",
 }
 
 

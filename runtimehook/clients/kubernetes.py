@@ -100,22 +100,30 @@ class Api:
         return requests_of(found) if pod.uid in (found["metadata"].get("uid"), mirrored) else None
 
     async def post(self, notice: Notice) -> None:
-        pod, now = notice.pod, _now()
-        about = {"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
+        pod = notice.pod
+        about = {"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
+        await self._post_event(about, notice.reason, notice.message, notice.warning)
+
+    async def warn_node(self, name: str, reason: str, message: str) -> None:
+        """kubelet gives a Node's name as its UID in Events, and `kubectl describe node` looks for that."""
+        await self._post_event({"kind": "Node", "name": name, "uid": name}, reason, message, warning=True)
+
+    async def _post_event(self, about: dict[str, str], reason: str, message: str, warning: bool) -> None:
+        namespace, now = about.get("namespace", "default"), _now()
         event = {
             "apiVersion": "v1",
             "kind": "Event",
-            "metadata": {"namespace": pod.namespace, "name": f"{pod.name[:200].rstrip('-.')}.{time.time_ns():x}"},
-            "involvedObject": about,
-            "type": "Warning" if notice.warning else "Normal",
-            "reason": notice.reason,
-            "message": notice.message[:1024],
+            "metadata": {"namespace": namespace, "name": f"{about['name'][:200].rstrip('-.')}.{time.time_ns():x}"},
+            "involvedObject": {"apiVersion": "v1", **about},
+            "type": "Warning" if warning else "Normal",
+            "reason": reason,
+            "message": message[:1024],
             "source": {"component": "runtimehook"},
             "firstTimestamp": now,
             "lastTimestamp": now,
             "count": 1,
         }
-        path = _path("events", namespace=pod.namespace)
+        path = _path("events", namespace=namespace)
         await self._session.request("create events", "POST", path, _AS_OURS, event, "application/json")
 
     async def set_pod_condition(self, pod: ApiPod, condition: Condition | None) -> None:
@@ -131,6 +139,25 @@ class Api:
             beat = {"lastHeartbeatTime": _now()} if condition else {}
             status["conditions"] = [_condition_patch(READY, node.condition, condition) | beat]
         await self._patch("Node", name, {"status": status})
+
+    async def withdraw(self, name: str) -> None:
+        """Takes our resource and our condition off a Node, even if its kubelet is not there to update `allocatable`."""
+        gone = {RESOURCE: None}
+        status = {"capacity": gone, "allocatable": gone, "conditions": [_condition_patch(READY, None, None)]}
+        await self._patch("Node", name, {"status": status})
+
+    async def pods(self, selector: dict[str, str], namespace: str = "") -> AsyncIterator[Json]:
+        """Lists the latest state, a page at a time."""
+        async for event, found in self._list("pods", selector, "", namespace):
+            if event != LISTED:
+                yield found
+
+    async def daemonset(self, namespace: str, name: str, patch: Json | None = None) -> Json:
+        """Gets it, after a strategic merge patch if one is given."""
+        path = _path("daemonsets", name, namespace).replace("/api/", "/apis/apps/", 1)
+        method, media = ("PATCH", "application/strategic-merge-patch+json") if patch else ("GET", "")
+        action = f"{method.lower()} daemonsets"
+        return _decoded(action, await self._session.request(action, method, path, {}, patch, media), Json)
 
     async def remove_taint(self, name: str, node: ApiNode, key: str) -> None:
         """Fails if the list has changed meanwhile, so that no other taint is lost."""
@@ -167,13 +194,15 @@ class Api:
                 raise
             yield EXPIRED, _at("")
 
-    async def _list(self, resource: str, selector: dict[str, str], version: str) -> AsyncIterator[tuple[str, Json]]:
+    async def _list(
+        self, resource: str, selector: dict[str, str], version: str, namespace: str = ""
+    ) -> AsyncIterator[tuple[str, Json]]:
         """A limit beside a real version would ask for exactly that version, which the server reads from etcd."""
         action, limit = f"list {resource}", {"limit": str(_PAGE)} if version in ("", "0") else {}
-        start = {"resourceVersion": version} if version else {}
+        path, start = _path(resource, namespace=namespace), {"resourceVersion": version} if version else {}
         while True:
             query = selector | limit | start
-            page = _decoded(action, await self._session.request(action, "GET", _path(resource), query), _Page)
+            page = _decoded(action, await self._session.request(action, "GET", path, query), _Page)
             for item in page.items or ():
                 yield "ADDED", _decoded(action, item, Json)
             if not page.metadata.get("continue"):

@@ -165,11 +165,3 @@ class Membership:
                 log.warning(
                     "cannot keep the node's labels for the next start; run runtimehook install", {"error": error}
                 )
-
-
-async def withdraw(api: Api, name: str) -> None:
-    """Takes our resource and our condition off the Node, with no daemon running. Raises ApiFailure."""
-    try:
-        await api.set_node_status(name, ApiNode(advertised="", condition=_STOPPED), None, None)
-    finally:
-        await api.close()

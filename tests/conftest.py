@@ -5,7 +5,7 @@ import pytest
 import uvloop
 from hypothesis import HealthCheck, settings
 
-from runtimehook.engine import configuration
+from runtimehook.engine import config as configuration
 from runtimehook.frontends.nri import link
 from tests.support.world import FRONTENDS, World
 

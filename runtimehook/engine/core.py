@@ -8,17 +8,17 @@ from copy import copy, deepcopy
 
 from runtimehook.clients.cri import Runtime
 from runtimehook.clients.kubernetes import Api, ApiFailure
-from runtimehook.engine._grouping import Grouping
-from runtimehook.engine._membership import Membership, Standing
-from runtimehook.engine._node import NodeReader
-from runtimehook.engine._styles import no_grants
-from runtimehook.engine._wiring import Wiring
 from runtimehook.engine.calls import Decision, Event, Frontend
-from runtimehook.engine.census import census
-from runtimehook.engine.configuration import Configuration, policy_of
+from runtimehook.engine.cluster.groups import Grouping
+from runtimehook.engine.cluster.node import Membership, Standing
+from runtimehook.engine.config import Configuration, policy_of
+from runtimehook.engine.controllers.records import Journal
 from runtimehook.engine.guard import guard
-from runtimehook.engine.journal import Journal
-from runtimehook.engine.workers import Workers, after, in_slices, within
+from runtimehook.engine.handlers.frontends import no_grants
+from runtimehook.engine.handlers.scrape import census
+from runtimehook.engine.sync.node import NodeReader
+from runtimehook.engine.wiring import Wiring
+from runtimehook.engine.workqueue import Workers, after, in_slices, within
 from runtimehook.host.machine import Host
 from runtimehook.model.cpuset import EMPTY
 from runtimehook.model.errors import Refused
@@ -26,7 +26,7 @@ from runtimehook.model.figures import Counts, Figures
 from runtimehook.model.node import Node
 from runtimehook.model.records import DaemonRecord
 from runtimehook.model.workload import Container, Pod, Resources
-from runtimehook.plan._changes import GrantsChanged, LedgerOpened
+from runtimehook.plan._ledger.changes import GrantsChanged, LedgerOpened
 from runtimehook.plan.ledger import Ledger
 from runtimehook.policy.config import Config
 from runtimehook.store._last_good import LastGood

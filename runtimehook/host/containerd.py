@@ -8,8 +8,8 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from runtimehook.host._launch import MICROK8S
-from runtimehook.host._services import read_service, text_of
+from runtimehook.host._distro.launch import MICROK8S
+from runtimehook.host._distro.services import read_service, text_of
 from runtimehook.host.files import below, exists, matching, read_bytes
 from runtimehook.host.kubelet import KubeletFiles
 from runtimehook.host.processes import flags_in, flags_of, is_process, list_pids, service_of

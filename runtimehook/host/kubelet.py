@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from runtimehook.host._kubelet_settings import KubeletSettings, Layer
-from runtimehook.host._launch import PROGRAMS, Launch, parse_mapping, read_launch
+from runtimehook.host._distro.kubelet_settings import KubeletSettings, Layer
+from runtimehook.host._distro.launch import PROGRAMS, Launch, parse_mapping, read_launch
 from runtimehook.host.files import below, exists, matching, read_bytes
 from runtimehook.host.processes import list_pids, name_of
 from runtimehook.model.cpuset import EMPTY, CpuSet

@@ -9,7 +9,7 @@ from importlib import resources
 from itertools import chain
 from pathlib import Path
 
-from runtimehook.host._services import Service, ask_systemd, assignments, text_of, unit_files
+from runtimehook.host._distro.services import Service, ask_systemd, assignments, text_of, unit_files
 from runtimehook.host.files import read_text
 
 MODES = ("nri", "proxy", "hook-server")

@@ -15,12 +15,12 @@ from runtimehook.model.node import V2, Cgroup, Node, Placement, Topology
 from runtimehook.model.records import PodRecord
 from runtimehook.model.settings import NOTHING, Setting, Settings
 from runtimehook.model.workload import PLAIN_PATH, Container, Pod, Resources, State
-from runtimehook.plan._book import Guard as Guard
-from runtimehook.plan._book import Policy as Policy
-from runtimehook.plan._book import holder_of, members, publishing
-from runtimehook.plan._changes import PhaseChanged, SandboxSeen, StartupEnded
+from runtimehook.plan._ledger.base import Guard as Guard
+from runtimehook.plan._ledger.base import Policy as Policy
+from runtimehook.plan._ledger.base import holder_of, members, publishing
+from runtimehook.plan._ledger.changes import PhaseChanged, SandboxSeen, StartupEnded
+from runtimehook.plan._ledger.recovery import Recovery
 from runtimehook.plan._overdraft import is_ephemeral, overdraft
-from runtimehook.plan._recovery import Recovery
 from runtimehook.plan._updates import Phase, Progress, Step
 from runtimehook.plan.cpuset import asks_for_grant, claim_of
 from runtimehook.plan.draft import Plan

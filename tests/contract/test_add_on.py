@@ -6,7 +6,8 @@ import shutil
 
 import pytest
 
-from runtimehook.engine import _pods, _watch
+from runtimehook.engine.cluster import pods as _pods
+from runtimehook.engine.cluster import watch as _watch
 from runtimehook.report import metrics, status
 from tests.support.tree import MI
 from tests.support.world import eventually, refusal

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from runtimehook.engine import requests
+from runtimehook.engine.cluster import requests
 from tests.support.kubelet import resources
 from tests.support.tree import MI
 from tests.support.world import Gate, eventually, needs_outcomes, refusal

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from runtimehook.engine.workers import SLICE
+from runtimehook.engine.workqueue import SLICE
 from runtimehook.plan.ledger import Ledger
 from runtimehook.policy import _matching
 from tests.support import process

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from runtimehook.engine import _styles
+from runtimehook.engine.handlers import frontends as _styles
 from tests.support.containerd import Failure
 from tests.support.kubelet import resources
 from tests.support.tree import write_tree

@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from runtimehook.engine import lifecycle
 from runtimehook.engine.calls import Deadlines
+from runtimehook.engine.handlers import lifecycle
 from tests.support import process
 from tests.support.containerd import Failure
 from tests.support.kubelet import resources
@@ -199,7 +199,7 @@ async def test_a_resize_that_kubelet_keeps_retrying_is_one_event_a_steady_quota_
 
 
 async def test_a_resize_that_kubelet_no_longer_retries_stops_waiting(world, monkeypatch):
-    monkeypatch.setattr("runtimehook.engine._outcomes._RESIZE_WITHDRAWN_AFTER", 0.05)
+    monkeypatch.setattr("runtimehook.engine.sync.timeouts._RESIZE_WITHDRAWN_AFTER", 0.05)
     pod, owner = await run(world, "owner", "firm", 14)
     world.make_pod_cgroup(pod.cgroup, 15000)
     await refusal(world.kubelet.update(owner, resources(15000)))

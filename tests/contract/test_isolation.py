@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from runtimehook.engine import _isolation
+from runtimehook.engine.controllers import isolation as _isolation
 from runtimehook.host import _masks, _partitions
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.report import metrics, status

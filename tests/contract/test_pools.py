@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from runtimehook.engine import _elastic
+from runtimehook.engine.controllers import elastic as _elastic
 from runtimehook.host import _load
 from runtimehook.host.machine import Host
 from runtimehook.model.cpuset import CpuSet

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from runtimehook.engine.calls import Deadlines
-from runtimehook.engine.workers import SLICE
+from runtimehook.engine.workqueue import SLICE
 from tests.support.kubelet import resources
 from tests.support.world import Gate, eventually
 
@@ -130,7 +130,7 @@ async def test_a_kernel_without_burst_says_so_and_the_container_starts(make_worl
 
 
 async def test_after_a_resize_the_pod_is_lifted_again_and_later_gets_its_new_quota_back(world, monkeypatch):
-    monkeypatch.setattr("runtimehook.engine.ancestors._AFTER_RESIZE", 0.3)
+    monkeypatch.setattr("runtimehook.engine.controllers.ancestors._AFTER_RESIZE", 0.3)
     await world.configure({"cpuQuota": "none"})
     pod = await world.kubelet.pod(cpu=2000)
     container = await world.kubelet.run(pod, cpu=2000)

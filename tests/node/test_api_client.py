@@ -8,7 +8,7 @@ from testnode.cluster import Cluster
 from runtimehook.clients import kubernetes
 from runtimehook.clients._objects import node_of, pod_of
 from runtimehook.clients.kubernetes import EXPIRED, Api, ApiFailure
-from runtimehook.engine._watch import Watch
+from runtimehook.engine.cluster.watch import Watch
 from runtimehook.model._cluster import Condition
 from runtimehook.model.workload import Notice, Pod
 from tests.support.world import eventually

@@ -9,7 +9,7 @@ import pytest
 from runtimehook.clients import _failures, _session, kubernetes
 from runtimehook.clients._objects import pod_of
 from runtimehook.clients.kubernetes import Api, ApiFailure
-from runtimehook.engine import _watch
+from runtimehook.engine.cluster import watch as _watch
 from tests.support.api import FakeApi
 from tests.support.world import Gate, eventually
 

@@ -11,7 +11,7 @@ from runtimehook.model.errors import Refused
 from runtimehook.model.node import V2, Cgroup, Placement
 from runtimehook.model.settings import Limits
 from runtimehook.model.workload import Container, Pod, Resources, State
-from runtimehook.plan._changes import AncestorChanged, GrantsChanged, RecordChanged, TargetChanged
+from runtimehook.plan._ledger.changes import AncestorChanged, GrantsChanged, RecordChanged, TargetChanged
 from runtimehook.plan.budget import Budget, Share
 from runtimehook.plan.grants import Claim, Grants
 from runtimehook.plan.ledger import Ledger

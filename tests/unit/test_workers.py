@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from runtimehook.engine.workers import Workers
+from runtimehook.engine.workqueue import Workers
 from runtimehook.host import systemd
 from tests.support.world import Gate, eventually
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from runtimehook.host._kubelet_settings import FLAGS
+from runtimehook.host._distro.kubelet_settings import FLAGS
 from runtimehook.report.doctor.facts import Facts, KubeletFacts
 from runtimehook.report.doctor.findings import NODEADM_NOTE, Edit, Finding, Results, Unknown
 

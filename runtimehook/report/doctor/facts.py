@@ -10,9 +10,9 @@ import msgspec
 
 from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
 from runtimehook.clients.endpoint import HOOK_DIR
-from runtimehook.host._kubelet_settings import KubeletSettings
-from runtimehook.host._launch import Launch
-from runtimehook.host._services import text_of
+from runtimehook.host._distro.kubelet_settings import KubeletSettings
+from runtimehook.host._distro.launch import Launch
+from runtimehook.host._distro.services import text_of
 from runtimehook.host.containerd import ContainerdConfig, is_other_containerd, nri_socket_of, read_containerd_config
 from runtimehook.host.files import read_text
 from runtimehook.host.locate import ProcessGone

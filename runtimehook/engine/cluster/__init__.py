@@ -1,0 +1,1 @@
+"""What talks to the API server: the watch, pods, the Node and node groups."""

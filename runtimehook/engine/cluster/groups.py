@@ -1,0 +1,54 @@
+"""Chooses the config in force: that of the first node group that this node matches."""
+
+import asyncio
+import logging
+
+from msgspec.structs import replace
+
+from runtimehook.engine.cluster.node import Membership
+from runtimehook.host.machine import Host
+from runtimehook.model._cluster import NodeIdentity
+from runtimehook.model.node import Node
+from runtimehook.policy.config import Config
+from runtimehook.store._node import NodeFile
+
+log = logging.getLogger(__name__)
+_NO_LABELS = "the node's group depends on its labels, and the API server has not told them"
+
+
+class Grouping:
+    def __init__(self, host: Host, node_name: str, membership: Membership | None) -> None:
+        self._host, self._given_name, self._membership = host, node_name, membership
+        self._name = ""
+        self.config: Config | None = None
+        self.digest = ""  # of the file that `config` came from
+        self.error = ""
+        self._guessed = False  # `config` was chosen without the labels that decide
+
+    async def choose(self, whole: Config, digest: str, node: Node) -> None:
+        """While the labels that decide are unknown, a config that was chosen with all it needed stays in force."""
+        if whole.groups or self._membership:
+            self._name = self._given_name or await asyncio.to_thread(self._find_name)
+        identity, membership = NodeIdentity(self._name, len(node.topology.present)), self._membership
+        by_labels = whole.depends_on_labels(identity)
+        if membership:
+            await membership.named(self._name)
+            identity = replace(identity, labels=await membership.labels(by_labels))
+        self.error = _NO_LABELS if by_labels and identity.labels is None else ""
+        before = self.config
+        # mode: observe is how an operator stops the daemon, so it never waits for labels that could not change it.
+        possible = (whole, *(config for match, config in whole.groups if match.may_take(identity)))
+        if self.error and before and not self._guessed and any(one.limits.enforce for one in possible):
+            chosen, digest = before, self.digest
+        else:
+            chosen, self._guessed = whole.for_node(identity), bool(self.error)
+        if chosen.group != (before.group if before else ""):
+            log.info("node group chosen", {"group": chosen.group or "-"})
+        if membership:
+            await membership.follow(chosen, by_labels)
+        elif chosen is not before and (chosen.watches_pods or by_labels):
+            log.warning("the config needs the Kubernetes API; give the daemon --kubeconfig")
+        self.config, self.digest = chosen, digest
+
+    def _find_name(self) -> str:
+        return self._host.node_name(self._name or NodeFile(self._host.root).load().name)

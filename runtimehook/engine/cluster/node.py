@@ -1,0 +1,167 @@
+"""The controller for this node's Node object: its labels come in; the resource and the condition go out."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from runtimehook.clients._objects import key_of, node_of, pod_of
+from runtimehook.clients.kubernetes import Api, ApiFailure
+from runtimehook.engine.cluster.watch import Watch
+from runtimehook.engine.workqueue import Workers, after, within
+from runtimehook.model._cluster import ApiNode, Condition
+from runtimehook.model.errors import printable
+from runtimehook.model.records import NodeRecord
+from runtimehook.plan._cluster import to_advertise
+from runtimehook.plan.ledger import Ledger
+from runtimehook.policy.config import Config
+from runtimehook.store._node import NodeFile
+
+log = logging.getLogger(__name__)
+_FOR_LABELS = 5.0
+_FOR_FAREWELL = 2.0
+_STOPPED = Condition(False, "Stopped", "the daemon has stopped; running containers keep their values")
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    """How the daemon stands at one moment."""
+
+    config: Config
+    ledger: Ledger
+    digest: str
+    config_error: str
+    unready: str
+
+
+class Membership:
+    def __init__(
+        self,
+        api: Api,
+        file: NodeFile,
+        taint: str,
+        standing: Callable[[], Standing | None],
+        relabelled: Callable[[], None],
+    ) -> None:
+        self._api, self._file, self._taint = api, file, taint
+        self._standing, self._relabelled = standing, relabelled
+        self._record = self._saved = NodeRecord(1)
+        self._stopping = False
+        self.pods = Watch(api, "Pod", key_of, pod_of)
+        self._node = Watch(api, "Node", lambda found: found["metadata"]["name"], node_of)
+        self.workers: Workers[None] = Workers("node status", self._publish, longest_retry=60, first_retry=1, lazy=True)
+        self.pods.listeners.append(lambda _: self.review())
+        self._node.listeners.append(self._node_changed)
+
+    async def named(self, name: str) -> None:
+        """Call this first, and again if the name changes."""
+        if name != self._record.name:
+            await self.close()
+            self._saved = await asyncio.to_thread(self._file.load)
+            self._record = self._saved if self._saved.name == name else NodeRecord(1, name)
+
+    async def labels(self, needed: bool) -> dict[str, str] | None:
+        """The last that were seen. If they are `needed` and have never been seen, the API server is asked."""
+        if needed:
+            self._node.start({"metadata.name": self._record.name})
+            if self._record.labels is None:
+                await within(after(_FOR_LABELS), self._node.wait_for(self._record.name))
+        return self._record.labels
+
+    async def follow(self, config: Config, by_labels: bool) -> None:
+        """Starts and stops the watches, as the config needs them."""
+        name, publishes = self._record.name, config.cluster.advertise or config.cluster.conditions
+        if config.watches_pods:
+            self.pods.start({"spec.nodeName": name})
+        else:
+            await self.pods.stop()
+        if publishes or by_labels or self._taint or self._record.published:
+            self._node.start({"metadata.name": name})
+        else:
+            await self._node.stop()
+        self.review()
+
+    def review(self) -> None:
+        if self._node.running:
+            self.workers.mark(None)
+
+    async def leave(self) -> None:
+        """The daemon is stopping. The resource stays as it is, which no pod on the node exceeds."""
+        if self._node.current:
+            self._stopping = True
+            await within(after(_FOR_FAREWELL), self.workers.run_once(None))
+        await self.close()
+        await self.workers.close()
+
+    async def close(self) -> None:
+        await self.pods.stop()
+        await self._node.stop()
+
+    def _node_changed(self, _: str) -> None:
+        if (node := self._node.objects.get(self._record.name)) and node.labels != self._record.labels:
+            self._record = replace(self._record, labels=node.labels)
+            self._relabelled()
+        elif node is None and self._node.current:
+            log.warning(
+                "the API server has no such node yet; if that lasts, set --node-name", {"node": self._record.name}
+            )
+        self.review()
+
+    async def _publish(self, _: None) -> bool:
+        await self._save()
+        name, now = self._record.name, self._standing()
+        node = self._node.objects.get(name)
+        if not (node and now and self._node.current):
+            return True
+        advertised, condition = self._advertised(now, node), self._condition(now)
+        try:
+            if advertised or condition:
+                await self._save(published=True)
+            if (advertised, condition) != (node.advertised, node.condition):
+                await self._api.set_node_status(name, node, advertised, condition)
+                self._node.assume(name, node, replace(node, advertised=advertised, condition=condition))
+            if not (advertised or condition):
+                await self._save(published=False)
+            in_step = self.pods.current or not now.config.watches_pods
+            if self._taint in node.taints and in_step and not now.unready:
+                await self._api.remove_taint(name, node, self._taint)
+                log.info("start-up taint removed", {"taint": self._taint})
+        except ApiFailure as error:
+            if not self.workers.failing(None):
+                log.warning("cannot update the Node; retrying", {"error": error})
+            return False
+        return True
+
+    def _advertised(self, now: Standing, node: ApiNode) -> str | None:
+        if not now.config.cluster.advertise:
+            return None
+        if now.config.limits.enforce and not (self.pods.current and now.ledger.grants.is_open):
+            return node.advertised  # no figure is safe without every pod's request
+        count = to_advertise(now.ledger, self.pods.objects.values())
+        return None if count is None else str(count)
+
+    def _condition(self, now: Standing) -> Condition | None:
+        """`kubectl runtimehook nodes` reads the message's KEY=VALUE words."""
+        if not now.config.cluster.conditions:
+            return None
+        if self._stopping:
+            return _STOPPED
+        grants, problem = now.ledger.grants, now.unready or now.config_error or self.pods.error
+        granted, free = len(grants.supply.granted), grants.free_count()
+        facts = f"config={now.digest} mode={now.config.mode} granted={granted} free={free}"
+        message = f"{facts} group={now.config.group}" if now.config.group else facts
+        reason = "ConfigInvalid" if now.config_error else "NotReady" if now.unready else "Ready"
+        return Condition(not now.unready, reason, printable(f"{message}; {problem}" if problem else message)[:1024])
+
+    async def _save(self, **changes: bool) -> None:
+        self._record = record = replace(self._record, **changes)
+        if record != self._saved:
+            self._saved = record
+            try:
+                await asyncio.to_thread(self._file.save, record)
+            except OSError as error:
+                log.warning(
+                    "cannot keep the node's labels for the next start; run runtimehook install", {"error": error}
+                )

@@ -1,0 +1,109 @@
+"""The controller between the pod watch and the ledger: facts come in, and each pod's condition goes out."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from runtimehook.clients.kubernetes import Api, ApiFailure
+from runtimehook.engine.cluster.requests import LONGEST_WAIT
+from runtimehook.engine.cluster.watch import Watch
+from runtimehook.engine.workqueue import Workers, after, within
+from runtimehook.model._cluster import ApiPod, pod_key
+from runtimehook.model.workload import Pod
+from runtimehook.plan._cluster import NOTHING_ASKED, applied, merged
+from runtimehook.plan._ledger.changes import LedgerOpened, RecordChanged
+from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.slots import Sandbox
+from runtimehook.policy.config import Config
+from runtimehook.policy.resolve import needs_requests
+
+log = logging.getLogger(__name__)
+_AT_ONCE = 4
+
+
+def _key(pod: Pod) -> str:
+    return pod_key(pod.namespace, pod.name, pod.uid)
+
+
+class Pods:
+    def __init__(self, ledger: Ledger, api: Api, watch: Watch[ApiPod], config: Callable[[], Config]) -> None:
+        self._ledger, self._api, self._watch, self._config = ledger, api, watch, config
+        self._sandboxes: dict[str, Sandbox] = {}  # the newest of each pod, by `pod_key`
+        self._keys: dict[str, str] = {}  # by sandbox id
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self.workers: Workers[str] = Workers(
+            "pod conditions", self._publish, longest_retry=60, first_retry=1, lazy=True
+        )
+        ledger.subscribe(RecordChanged, self._sandbox_changed)
+        ledger.subscribe(LedgerOpened, lambda _: self.review())
+        watch.listeners.append(self.review)
+
+    def review(self, key: str = "") -> None:
+        """One pod, or with no key all of them."""
+        for one in [key] if key else list(self._sandboxes):
+            self._learn(one)
+            self._mark(one)
+
+    async def wait(self, sandbox: Sandbox, deadline: float) -> None:
+        """kubelet's own watch may be a moment ahead of ours. A static pod may have no mirror."""
+        pod = sandbox.pod
+        if self._watch.running and not pod.watched and not sandbox.slots and not pod.is_static and self._depends(pod):
+            await within(min(deadline, after(LONGEST_WAIT)), self._watch.wait_for(_key(pod)))
+
+    def _depends(self, pod: Pod) -> bool:
+        config = self._config()
+        return config.cluster.advertise or config.matches_priority or needs_requests(config, pod)
+
+    def _sandbox_changed(self, change: RecordChanged) -> None:
+        sandbox = self._ledger.sandboxes.get(change.pod_id)
+        if sandbox is None:
+            key = self._keys.pop(change.pod_id, "")
+            if key in self._sandboxes and self._sandboxes[key].pod.id == change.pod_id:
+                del self._sandboxes[key]
+        elif change.pod_id not in self._keys:
+            self._keys[change.pod_id], self._sandboxes[_key(sandbox.pod)] = _key(sandbox.pod), sandbox
+            self.review(_key(sandbox.pod))
+        else:
+            if found := self._watch.objects.get(_key(sandbox.pod)):
+                self._end_startups(sandbox, found)
+            self._mark(_key(sandbox.pod))
+
+    def _learn(self, key: str) -> None:
+        sandbox, found = self._sandboxes.get(key), self._watch.objects.get(key)
+        if sandbox and found:
+            if (pod := merged(sandbox.pod, found)) != sandbox.pod:
+                self._ledger.learn_pod(sandbox, pod)
+            if found.memory_requests != sandbox.requests:
+                self._ledger.learn_requests(sandbox, found.memory_requests)
+            self._end_startups(sandbox, found)
+
+    def _end_startups(self, sandbox: Sandbox, found: ApiPod) -> None:
+        """By id, since the status may still be that of the run before a restart."""
+        for slot in sandbox.slots.values():
+            if slot.run.starting_up and slot.run.id in found.ready:
+                self._ledger.end_startup(slot)
+
+    def _mark(self, key: str) -> None:
+        if key in self._watch.objects and self._config().cluster.conditions:
+            self.workers.mark(key)
+
+    async def _publish(self, key: str) -> bool:
+        async with self._turns:
+            sandbox, found = self._sandboxes.get(key), self._watch.objects.get(key)
+            if not (sandbox and found and self._watch.current and self._ledger.grants.is_open) or found.ended:
+                return True
+            if sandbox in self._ledger.outdated or (condition := applied(self._ledger, sandbox, found)) is None:
+                return True
+            wanted = None if condition == NOTHING_ASKED and not found.gated else condition
+            if wanted == found.condition:
+                return True
+            try:
+                await self._api.set_pod_condition(found, wanted)
+            except ApiFailure as error:
+                if not self.workers.failing(key):
+                    log.warning("cannot set a pod's condition; retrying", {"pod": str(sandbox.pod), "error": error})
+                return False
+        self._watch.assume(key, found, replace(found, condition=wanted))
+        return True

@@ -1,0 +1,83 @@
+"""Memory requests from the Kubernetes API: one fetch for a sandbox that needs them, and one at each resize."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from runtimehook.clients.kubernetes import Api, ApiFailure
+from runtimehook.engine.workqueue import Workers, after, within
+from runtimehook.model.settings import Cause
+from runtimehook.model.workload import Pod, State
+from runtimehook.plan._ledger.changes import RecordChanged
+from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.slots import Sandbox
+
+log = logging.getLogger(__name__)
+LONGEST_WAIT = 0.5
+_AT_ONCE = 4
+# kubelet clears a pod's pending resize a moment after it has begun to carry it out.
+_AFTER_PENDING = 5.0
+
+
+class RequestFetcher:
+    def __init__(self, ledger: Ledger, api: Api | None, needed: Callable[[Pod], bool]) -> None:
+        self._ledger, self._api, self._needed = ledger, api, needed
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._look_again: set[Sandbox] = set()
+        self.failing = False
+        self.workers: Workers[Sandbox] = Workers("requests", self._fetch, first_retry=0.5)
+        if api:
+            ledger.subscribe(RecordChanged, self._pod_changed)
+
+    def _pod_changed(self, change: RecordChanged) -> None:
+        if sandbox := self._ledger.sandboxes.get(change.pod_id):
+            self.consider(sandbox)
+
+    def consider(self, sandbox: Sandbox) -> None:
+        if self._api and sandbox.requests_due is None and self._needed(sandbox.pod):
+            self._ledger.ask_requests(sandbox, after(LONGEST_WAIT))
+            self.workers.mark(sandbox)
+
+    def refresh(self, sandbox: Sandbox) -> None:
+        self._ledger.ask_requests(sandbox, None)
+        self.consider(sandbox)
+        if sandbox.requests_due:
+            self._look_again.add(sandbox)
+
+    async def wait(self, sandbox: Sandbox, deadline: float) -> None:
+        self.consider(sandbox)
+        due = sandbox.requests_due
+        if due and not self.failing and self.workers.busy(sandbox) and due > after(0):
+            # A server that hangs must cost no more than one that refuses.
+            self.failing = not await within(min(due, deadline), self.workers.settled([sandbox])) or self.failing
+
+    async def _fetch(self, sandbox: Sandbox) -> bool:
+        ledger = self._ledger
+        again = sandbox in self._look_again
+        self._look_again.discard(sandbox)
+        if self._api is None or ledger.sandboxes.get(sandbox.pod.id) is not sandbox:
+            return True
+        try:
+            async with self._turns:
+                requests = await self._api.requests(sandbox.pod)
+        except ApiFailure as error:
+            if not self.workers.failing(sandbox):
+                log.warning("cannot fetch memory requests; retrying", {"pod": str(sandbox.pod), "error": error})
+            self.failing = True
+            return False
+        self.failing = False
+        if requests is None:
+            return False
+        started = (slot for slot in sandbox.slots.values() if slot.run.state in (State.STARTING, State.RUNNING))
+        lacking = {
+            slot: ledger.wanted(slot)
+            for slot in started
+            if any(outcome.cause == Cause.REQUEST_UNKNOWN for outcome in ledger.plan(slot).outcomes.values())
+        }
+        ledger.learn_requests(sandbox, requests.memory)
+        for slot, before in lacking.items():
+            if ledger.wanted(slot) != before:
+                ledger.note_late(slot)
+        if requests.pending and again:
+            self.workers.mark_later(sandbox, _AFTER_PENDING)
+        return True

@@ -1,0 +1,122 @@
+"""Follows the config file, keeping the last good config."""
+
+import asyncio
+import logging
+
+from runtimehook.engine.guard import guard
+from runtimehook.engine.workqueue import Workers
+from runtimehook.model.errors import INTERNAL_ERROR, InvalidValue, OperatorError
+from runtimehook.model.settings import Ask, Cause, Setting, Settings
+from runtimehook.model.workload import Container, Pod
+from runtimehook.plan.ledger import Policy
+from runtimehook.policy import document, resolve
+from runtimehook.policy.config import Config
+from runtimehook.store._last_good import LastGood
+from runtimehook.store.config_file import ConfigFile, digest
+
+log = logging.getLogger(__name__)
+# A file caught half written can be a valid config with fewer rules, so it must read the same twice, this far apart.
+_STEADY_FOR = 0.1
+
+
+class Configuration:
+    def __init__(self, file: ConfigFile, last_good: LastGood | None = None) -> None:
+        self._file, self._last_good = file, last_good
+        self._data: bytes | None = None
+        self.config: Config | None = None  # the whole file, with its node groups
+        self.digest = ""
+        self.error = ""
+        # The file has not been usable since the daemon started, and `config` is the copy that was kept on disk.
+        self.from_copy = False
+        self.workers: Workers[None] = Workers("last good config", self._keep)
+
+    async def refresh(self) -> bool:
+        """Returns whether there is a new config."""
+        before = self.config
+        try:
+            data = await self._read_steadily()
+            if data != self._data:
+                config = await asyncio.to_thread(self._file.parse, data)
+                if config == Config() and not document.load(data):
+                    await self._check_blank()
+                self._use(data, config)
+                self.workers.mark(None)
+            self.error, self.from_copy = "", False
+        except OperatorError as error:
+            if self.config is None and (copy := await self._load_copy()):
+                self._use(*copy)
+                self.from_copy = True
+            if str(error) != self.error:
+                kept = "keeping the last good one" if self.config else "changing nothing until it is mended"
+                log.error(f"the config is not usable; {kept}", {"error": error, "in_force": self.digest or "-"})
+            self.error = str(error)
+        return self.config is not before
+
+    async def _read_steadily(self) -> bytes:
+        data = await asyncio.to_thread(self._file.read)
+        while data != self._data and self._data is not None:
+            await asyncio.sleep(_STEADY_FOR)
+            data, earlier = await asyncio.to_thread(self._file.read), data
+            if data == earlier:
+                break
+        return data
+
+    async def _check_blank(self) -> None:
+        """A full disk or a tool that rewrites the file leaves it blank. That must not take every setting away."""
+        previous = self.config
+        if previous is None and (copy := await self._load_copy()):
+            previous = copy[1]
+        if previous not in (None, Config()):
+            raise OperatorError(f"{self._file.path} is missing or has no keys; to ask for nothing, write {{}} in it")
+
+    def _use(self, data: bytes, config: Config) -> None:
+        self._data, self.config, self.digest = data, config, digest(data)
+        log.info("config loaded", {"digest": self.digest, "mode": config.mode, "rules": len(config.rules)})
+
+    async def _load_copy(self) -> tuple[bytes, Config] | None:
+        if self._last_good is None:
+            return None
+        try:
+            data = await asyncio.to_thread(self._last_good.load)
+            return None if data is None else (data, await asyncio.to_thread(self._file.parse, data))
+        except (OSError, InvalidValue, OperatorError) as error:
+            if not self.error:
+                log.warning("cannot read the last good config", {"file": self._last_good.path, "error": error})
+            return None
+
+    async def _keep(self, _: None) -> bool:
+        if self._last_good and self._data is not None:
+            try:
+                await asyncio.to_thread(self._last_good.save, self._data)
+            except OSError as error:
+                if not self.workers.failing(None):
+                    log.warning("cannot keep the config for the next start; run runtimehook install", {"error": error})
+                return False
+        return True
+
+
+def policy_of(config: Config) -> Policy:
+    """Remembers its last answer: a create asks which facts it needs, and the ledger then asks the same again."""
+    question: tuple[Pod, Container] | None = None
+    answer = Settings()
+
+    def policy(pod: Pod, container: Container) -> Settings:
+        nonlocal question, answer
+        if question is None or question[0] is not pod or question[1] != container:
+            question, answer = (pod, container), _settings_for(config, pod, container)
+        return answer
+
+    return policy
+
+
+def _settings_for(config: Config, pod: Pod, container: Container) -> Settings:
+    """Total: if the policy fails, a container gets nothing, and is refused only if it required something."""
+    about = {"pod": str(pod), "container": container.name}
+    with guard(about):
+        return resolve.settings_for(config, pod, container)
+    required: frozenset[Setting] = frozenset()
+    with guard(about):
+        required = resolve.required_for(config, pod, container.name)
+    return Settings(
+        dict.fromkeys(required, Ask("", "require", None, refusal=INTERNAL_ERROR, cause=Cause.INTERNAL)), required
+    )

@@ -1,0 +1,1 @@
+"""What writes: containers, ancestors, isolation, elastic pools, start-up quotas, records and Events."""

@@ -1,0 +1,101 @@
+"""The controller that writes the cgroups above containers."""
+
+import logging
+from contextlib import suppress
+
+from runtimehook.engine.controllers.records import Journal
+from runtimehook.engine.workqueue import Workers, within
+from runtimehook.host.cgroups import at
+from runtimehook.host.machine import Host
+from runtimehook.model.records import AncestorRecord
+from runtimehook.model.settings import NOTHING, Setting, Values, show_all
+from runtimehook.model.workload import DEFAULT_PERIOD
+from runtimehook.plan._ledger.changes import AncestorChanged, Resized
+from runtimehook.plan.ancestors import chain, pod_cgroup
+from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.slots import Sandbox
+
+log = logging.getLogger(__name__)
+# When a pod shrinks, kubelet writes the pod's own cgroup just after its containers, and tells nobody.
+_AFTER_RESIZE = 2.0
+
+
+class AncestorWriter:
+    def __init__(self, ledger: Ledger, host: Host, journal: Journal) -> None:
+        self._ledger, self._host, self._journal = ledger, host, journal
+        # Values that are in the files but not in systemd's unit, which would put its old ones back one day.
+        self._untold: dict[str, frozenset[Setting]] = {}
+        self.workers: Workers[str] = Workers("ancestors", self._settle, longest_retry=60, lazy=True)
+        ledger.subscribe(AncestorChanged, lambda change: self.workers.mark(change.path))
+        ledger.subscribe(Resized, self._recheck_pod)
+
+    def above(self, sandbox: Sandbox, values: Values) -> list[str]:
+        """The ancestors on which these values of a container depend."""
+        paths = chain(sandbox) if values.memory_min or values.memory_low else []
+        pod = pod_cgroup(sandbox) if values.cpu_quota or values.cpu_burst else None
+        return [*paths, pod] if pod and pod not in paths else paths
+
+    def needs(self, sandbox: Sandbox, values: Values) -> dict[tuple[str, Setting], tuple[int, int]]:
+        """What each of those ancestors holds, and what it must."""
+        found = {}
+        for path in self.above(sandbox, values):
+            kernel = self._host.read_ancestor(path) or NOTHING
+            for setting, need in self._ledger.ancestors.needs(path, kernel.cpu_period or DEFAULT_PERIOD).items():
+                if values.get(setting):
+                    found[path, setting] = kernel.amount(setting), need
+        return found
+
+    async def raise_pod_quota(self, sandbox: Sandbox, deadline: float) -> None:
+        """Waits only if the pod's quota is too low for its containers. If systemd is too slow, writes the file."""
+        path = pod_cgroup(sandbox)
+        if path is None or self.workers.at_rest(path):
+            return
+        held, need = self.needs(sandbox, Values(cpu_quota=1))[path, Setting.CPU_QUOTA]
+        if held < need and not await within(deadline, self.workers.settled([path])):
+            kernel, writes = self.look(path)
+            if (quota := writes.amount(Setting.CPU_QUOTA)) > kernel.amount(Setting.CPU_QUOTA):
+                self._untold[path] = self._untold.get(path, frozenset()) | {Setting.CPU_QUOTA}
+                self.workers.mark(path)
+                with suppress(OSError):
+                    self._host.cgroups.write(at(path), Setting.CPU_QUOTA, quota)
+
+    async def lower_pod_burst(self, sandbox: Sandbox, deadline: float) -> None:
+        """The kernel would refuse kubelet a pod quota below the pod's burst."""
+        if (path := pod_cgroup(sandbox)) and self._host.cgroups.read(at(path), [Setting.CPU_BURST]).cpu_burst:
+            await within(deadline, self.workers.settled([path]))
+
+    def look(self, path: str) -> tuple[Values, Values]:
+        """What the kernel holds, and what is still to be written."""
+        ancestors, before = self._ledger.ancestors, self._ledger.ancestors.record(path)
+        kernel = self._host.read_ancestor(path, ancestors.needs_bandwidth(path) or path in self._untold)
+        if kernel is None:
+            ancestors.forget(path)  # a slice that has gone is already released
+        writes = NOTHING if kernel is None else ancestors.step(path, kernel, self._ledger.node.kubelet.memory_qos)
+        if ancestors.record(path) != before:
+            self._journal.mark(AncestorRecord, path, ancestors.record)
+        return kernel or NOTHING, writes
+
+    def _recheck_pod(self, change: Resized) -> None:
+        if path := pod_cgroup(change.sandbox):
+            self.workers.mark_later(path, _AFTER_RESIZE)
+
+    async def _settle(self, path: str) -> bool:
+        kernel, writes = self.look(path)
+        writes = kernel.only(self._untold.pop(path, ())) | writes
+        if not writes:
+            return True
+        await self._journal.flush()
+        try:
+            await self._host.write_ancestor(path, writes, kernel)
+        except OSError as error:
+            if self._host.read_ancestor(path) is not None:
+                log.warning("cannot set an ancestor", {"cgroup": path, "error": error})
+                self._untold[path] = writes.settings()
+                return False
+        kernel, _ = self.look(path)
+        if kernel and kernel.only(writes.settings()) != writes:
+            held = show_all(kernel.only(writes.settings()))
+            log.warning("an ancestor did not take its values", {"cgroup": path, **held})
+            return False
+        log.info("ancestor set", {"cgroup": path, **show_all(writes)})
+        return True

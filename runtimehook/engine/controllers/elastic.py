@@ -1,0 +1,148 @@
+"""The controller that sizes elastic pools.
+
+A member's spec has the most that its pool may have, and changes only with the grants. This controller narrows that in
+the cgroup's own file, which costs no runtime call. So whoever writes the spec's value again can never reach a grant.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
+
+from runtimehook.engine.workqueue import Workers, in_slices
+from runtimehook.host._load import LoadMeter
+from runtimehook.host.machine import Host
+from runtimehook.model.cpuset import EMPTY, CpuSet
+from runtimehook.model.figures import Counts
+from runtimehook.model.settings import Setting
+from runtimehook.plan._elastic import Sizing, largest, resize, usage_terms
+from runtimehook.plan._ledger.changes import LedgerOpened, RecordChanged
+from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.slots import Slot
+
+log = logging.getLogger(__name__)
+_SAMPLE_EVERY = 0.24  # seconds; with the sample's own time, four a second
+# Members whose cpuset is read back at each sample, in turn. A reload of systemd widens them all, so any one shows it.
+_CHECKED = 4
+
+
+class ElasticPools:
+    def __init__(self, ledger: Ledger, host: Host, counts: Counts, on_least: Callable[[str, list[Slot]], None]) -> None:
+        """`on_least` is called when load has taken a pool down to its least."""
+        self._ledger, self._host, self._counts, self._on_least = ledger, host, counts, on_least
+        self._meter: LoadMeter | None = None  # None while no pool has members
+        self._members: deque[Slot] = deque()
+        self._terms: dict[str, int] = {}
+        self._outdated = False  # the two above
+        self._sizings: dict[str, Sizing] = {}
+        self.sampling: Workers[None] = Workers("elastic pools", self._sample, longest_retry=_SAMPLE_EVERY)
+        self.workers: Workers[str] = Workers("elastic members", self._narrow_pod)
+        ledger.subscribe(RecordChanged, self._pod_changed)
+        ledger.subscribe(LedgerOpened, self._opened)
+
+    def cpus(self, pool: str) -> CpuSet:
+        """Where the pool is now."""
+        steps = self._ledger.grants.supply.elastic[pool]
+        most = self._sizings[pool].cpus if pool in self._sizings else len(steps[-1])
+        return next((cpus for cpus in reversed(steps) if len(cpus) <= most), steps[0])
+
+    def close(self) -> None:
+        if self._meter:
+            self._meter.keep_open(())
+        self._meter = None
+
+    def _opened(self, _: object) -> None:
+        for pod_id in self._ledger.sandboxes if self._ledger.limits.elastic else ():
+            self.workers.mark(pod_id)
+
+    def _pod_changed(self, change: RecordChanged) -> None:
+        """Each update through the runtime changes the pod's record, and has written the spec's cpuset again."""
+        if self._ledger.limits.elastic or self._meter:
+            self._outdated = True
+            self.workers.mark(change.pod_id)
+
+    def _is_member(self, slot: Slot) -> bool:
+        ledger, run = self._ledger, slot.run
+        return bool(run.cgroup and run.state.live and ledger.limits.enforce and ledger.plan(slot).elastic)
+
+    async def _narrow_pod(self, pod_id: str) -> bool:
+        sandbox = self._ledger.sandboxes.get(pod_id)
+        for slot in filter(self._is_member, sandbox.slots.values() if sandbox and self._ledger.grants.is_open else ()):
+            pool = self._ledger.plan(slot).pool
+            if pool not in self._sizings:
+                # It begins where its members are, so that a restart of the daemon moves nothing.
+                members = (one for one in self._ledger.slots() if self._is_member(one))
+                found = (self._found(one) for one in members if self._ledger.plan(one).pool == pool)
+                self._sizings[pool] = Sizing(min(map(len, filter(None, found)), default=0))
+            self._narrow(slot)
+            if self._meter is None:
+                self._meter, self._outdated = LoadMeter(self._host.root, self._host.cgroups), True
+                self.sampling.mark(None)
+        return True
+
+    async def _sample(self, _: None) -> bool:
+        ledger = self._ledger
+        if self._outdated:
+            self._survey()
+        if not self._members or self._meter is None:
+            self.close()
+            return True
+        self.sampling.mark_later(None, _SAMPLE_EVERY)
+        shared = ledger.node.topology.balanced - ledger.grants.supply.closed
+        others = self._meter.others(shared, self._terms, CpuSet.union(map(self.cpus, self._sizings)))
+        moved = [pool for pool in list(self._sizings) if others is not None and self._resize(pool, len(shared), others)]
+        self._members.rotate(_CHECKED)
+        at_rest = (
+            one for one in islice(self._members, _CHECKED) if one.run.progress.free and not one.run.progress.writing
+        )
+        if not moved and any(map(self._narrow, at_rest)):
+            self._counts.drift["pool"] += 1
+            log.info("an elastic pool's cpuset has been overwritten; repairing")
+            moved = list(self._sizings)
+        async for slots in in_slices(self._members if moved else ()):
+            for slot in slots:
+                self._narrow(slot)
+        return True
+
+    def _survey(self) -> None:
+        members: list[Slot] = []
+        paths: tuple[list[str], list[str]] = ([], [])
+        for slot in self._ledger.slots():
+            if slot.run.state.live and slot.run.cgroup:
+                if is_member := self._is_member(slot):
+                    members.append(slot)
+                paths[not is_member].append(slot.run.cgroup.of("cpuacct") or slot.run.cgroup.of("cpu") or "")
+        if set(members) != set(self._members):
+            self._members = deque(members)
+        self._terms, self._outdated = usage_terms(*paths), False
+        if self._meter:
+            self._meter.keep_open(self._terms)
+        pools = {self._ledger.plan(slot).pool for slot in members}
+        self._sizings = {pool: sizing for pool, sizing in self._sizings.items() if pool in pools}
+
+    def _resize(self, pool: str, shared: int, others: float) -> bool:
+        sizes = [len(cpus) for cpus in self._ledger.grants.supply.elastic[pool]]
+        before = largest(sizes, self._sizings[pool].cpus)
+        buffer = self._ledger.limits.elastic[pool].idle_buffer
+        self._sizings[pool] = after = resize(self._sizings[pool], sizes, shared, others, buffer)
+        if after.cpus != before:
+            self._counts.pool_resizes[pool, "grow" if after.cpus > before else "shrink"] += 1
+            if after.cpus == sizes[0]:
+                self._on_least(pool, [slot for slot in self._members if self._ledger.plan(slot).pool == pool])
+        return after.cpus != before
+
+    def _found(self, slot: Slot) -> CpuSet:
+        cgroup = slot.run.cgroup
+        return (self._host.cgroups.read(cgroup, [Setting.CPUSET]).cpuset if cgroup else None) or EMPTY
+
+    def _narrow(self, slot: Slot) -> bool:
+        """Returns whether it had to write."""
+        if not (self._is_member(slot) and slot.run.cgroup and (most := self._ledger.target(slot).cpuset)):
+            return False
+        cpus = self.cpus(self._ledger.plan(slot).pool) & most or most
+        if (found := self._found(slot)) in (cpus, EMPTY):
+            return False
+        with suppress(OSError):  # it has just exited, or the next check tries again
+            self._host.cgroups.write(slot.run.cgroup, Setting.CPUSET, cpus)
+        return self._found(slot) != found

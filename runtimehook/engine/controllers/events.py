@@ -1,0 +1,189 @@
+"""Says what has become of a container's settings: to the log, and to the pod's owner through Kubernetes Events."""
+
+import logging
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+
+from runtimehook.clients.kubernetes import Api, ApiFailure
+from runtimehook.engine.workqueue import Workers, after
+from runtimehook.model.errors import Refused
+from runtimehook.model.figures import Counts
+from runtimehook.model.settings import Setting, Settings, annotation_name, show
+from runtimehook.model.workload import Notice, Pod, State
+from runtimehook.plan._cluster import without_live_counts
+from runtimehook.plan._ledger.changes import CameLate, ResizeRefused, StartupEnded, TargetChanged
+from runtimehook.plan.draft import Plan
+from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.slots import Slot
+
+log = logging.getLogger(__name__)
+_QUEUE = 100
+_REMEMBERED = 2000
+_REPEAT_AFTER = 1800
+# A node full of batch jobs has many of these, and they must not use up the allowance for warnings.
+_ROUTINE = ("RunsInPool", "PoolAtMinimum", "StartupQuota", "StartupQuotaEnded")
+_PODS_TOLD = 10  # of a pool's
+
+
+@dataclass(frozen=True, slots=True)
+class _Rate:
+    """A token bucket, kept as the time at which it will be full again."""
+
+    burst: int
+    seconds_each: float
+
+    def take(self, full_at: float, now: float) -> float | None:
+        then = max(full_at, now) + self.seconds_each
+        return then if then - now <= self.burst * self.seconds_each else None
+
+
+_PER_POD, _PER_NODE = _Rate(10, 60), _Rate(100, 2)
+
+
+def _fields(slot: Slot, plan: Plan) -> dict[str, object]:
+    fields = slot.log_fields()
+    for setting, outcome in plan.outcomes.items():
+        given = show(setting, plan.values.get(setting)) if outcome.state == "given" else outcome.state
+        fields[setting] = f"{given} ({'; '.join(filter(None, (outcome.source, outcome.reason)))})"
+    return fields
+
+
+def _only_startup_ended(slot: Slot, plan: Plan) -> bool:
+    """That has an Event of its own."""
+    return not plan.has_startup_quota and bool(slot.told_values and Setting.STARTUP_CPU_QUOTA in slot.told_values[1])
+
+
+class Notices:
+    def __init__(self, ledger: Ledger, counts: Counts, api: Api | None) -> None:
+        self._ledger, self._counts, self._api = ledger, counts, api
+        self._decisions: deque[tuple[Slot, Settings, Plan]] = deque()
+        self._queue: deque[Notice] = deque(maxlen=_QUEUE)
+        # For a pod's UID, its bucket; for a message, when it may be said again.
+        self._times: OrderedDict[object, float] = OrderedDict()
+        self._node_buckets = {False: 0.0, True: 0.0}  # by whether the reason is routine
+        self.workers: Workers[None] = Workers("events", self._send)
+        self.reporting: Workers[None] = Workers("decisions", self._report, lazy=True)
+        ledger.subscribe(TargetChanged, self._review)
+        ledger.subscribe(CameLate, self._came_late)
+        ledger.subscribe(ResizeRefused, self._resize_refused)
+        ledger.subscribe(StartupEnded, self._startup_ended)
+
+    def decided(self, slot: Slot) -> None:
+        self._decisions.append((slot, slot.settings, self._ledger.plan(slot)))
+        self.reporting.mark(None)
+
+    def refused(self, pod: Pod, container: str, refusal: Refused) -> None:
+        self._counts.settings.update((key, "refused", cause) for key, cause in refusal.causes.items())
+        log.warning("create refused", {"pod": str(pod), "container": container, "reason": refusal})
+        self.post(pod, container, "SettingRefused", str(refusal))
+
+    def pool_at_least(self, pool: str, members: list[Slot]) -> None:
+        for slot in members[:_PODS_TOLD]:
+            self.post(
+                slot.sandbox.pod,
+                slot.name,
+                "PoolAtMinimum",
+                f"other load has taken the pool {pool} down to its min",
+                False,
+            )
+
+    def _startup_ended(self, change: StartupEnded) -> None:
+        slot = change.slot
+        log.info("start-up quota ended", slot.log_fields())
+        self.post(slot.sandbox.pod, slot.name, "StartupQuotaEnded", "is back at its usual CPU quota", False)
+
+    def _came_late(self, change: CameLate) -> None:
+        slot = change.slot
+        self._counts.late += 1
+        log.warning("container started without its settings; applying them late", slot.log_fields())
+        self.post(slot.sandbox.pod, slot.name, "SettingLate", "got its settings after it had started")
+
+    def _resize_refused(self, change: ResizeRefused) -> None:
+        if change.first:
+            slot = change.slot
+            log.warning(
+                "resize refused; kubelet will keep trying", {**slot.log_fields(), "reason": slot.waiting_resize}
+            )
+            self.post(slot.sandbox.pod, slot.name, "ResizeRefused", slot.waiting_resize)
+
+    def _review(self, change: TargetChanged) -> None:
+        """Announces what has changed for a container since its pod's owner was last told."""
+        slot = change.slot
+        provisional = slot.recalled or slot.run.progress.before_update or slot.sandbox in self._ledger.outdated
+        provisional = provisional or not self._ledger.grants.is_open
+        if provisional or not slot.run.state.live or not (slot.settings.asks or slot.told_values):
+            return
+        ledger, plan = self._ledger, self._ledger.plan(slot)
+        pod, grant, refusals, enforce = slot.sandbox.pod, ledger.grant(slot), plan.refusals(), ledger.limits.enforce
+        # A container that is not running yet has had its line at its create.
+        news = slot.run.state is State.RUNNING and (enforce, plan.summary()) != slot.told_values
+        if not enforce:
+            if news and plan.outcomes:
+                log.info("would apply to a running container", _fields(slot, plan))
+        elif grant != (before := slot.told_grant):
+            log.info("exclusive CPUs changed", {**slot.log_fields(), "from": before or "-", "to": grant or "-"})
+            if grant and Setting.CPUSET not in refusals:
+                self.post(pod, slot.name, "ExclusiveCPUsGranted", f"runs alone on CPU {grant}", False)
+            elif before - grant:
+                self.post(pod, slot.name, "ExclusiveCPUsTaken", f"has lost CPU {before - grant}, and runs shared")
+        elif news and not slot.run.late and plan.summary() and not _only_startup_ended(slot, plan):
+            self.post(pod, slot.name, "SettingsChanged", f"now gets {plan.summary()}", False)
+        for setting in sorted(refusals.keys() - slot.told_refusals):
+            self.post(pod, slot.name, "SettingRefused", f"{annotation_name(setting)}: {refusals[setting]}")
+        ledger.note_told(slot)
+
+    def post(self, pod: Pod, container: str, reason: str, text: str, warning: bool = True) -> None:
+        if self._api is None or not self._ledger.limits.enforce:
+            return
+        now, message = after(0), f"Container {container}: {text}"
+        said = pod.uid, without_live_counts(message)
+        # CPUs that come and go are news each time.
+        if self._times.get(said, 0) > now and not reason.startswith("Exclusive"):
+            return
+        own, node = (
+            _PER_POD.take(self._times.get(pod.uid, 0), now),
+            _PER_NODE.take(self._node_buckets[reason in _ROUTINE], now),
+        )
+        if own is None or node is None:
+            return
+        self._node_buckets[reason in _ROUTINE] = node
+        for key, time in ((pod.uid, own), (said, now + _REPEAT_AFTER)):
+            self._times[key] = time
+            self._times.move_to_end(key)
+        while len(self._times) > _REMEMBERED:
+            self._times.popitem(last=False)
+        self._queue.append(Notice(pod, reason, message, warning))
+        self.workers.mark(None)
+
+    async def _report(self, _: None) -> bool:
+        while self._decisions:
+            slot, settings, plan = self._decisions.popleft()
+            for warning in settings.warnings:
+                log.warning("annotation not used", {**slot.log_fields(), "reason": warning})
+                self.post(slot.sandbox.pod, slot.name, "AnnotationNotUsed", warning)
+            if plan.elastic or plan.pool in self._ledger.limits.fenced:
+                text = f"runs in {plan.pool}, {plan.outcomes[Setting.CPUSET].reason}"
+                self.post(slot.sandbox.pod, slot.name, "RunsInPool", text, False)
+            if plan.has_startup_quota:
+                asked = plan.outcomes[Setting.STARTUP_CPU_QUOTA]
+                text = f"has a CPU quota of {asked.asked} {asked.reason}"
+                self.post(slot.sandbox.pod, slot.name, "StartupQuota", text, False)
+            for setting, outcome in plan.outcomes.items():
+                self._counts.settings[setting, outcome.state, outcome.cause] += 1
+            if plan.outcomes:
+                level = logging.WARNING if plan.refusals() else logging.INFO
+                log.log(level, "decided" if self._ledger.limits.enforce else "would decide", _fields(slot, plan))
+        return True
+
+    async def _send(self, _: None) -> bool:
+        while self._api and self._queue:
+            notice = self._queue.popleft()
+            try:
+                await self._api.post(notice)
+            except ApiFailure as error:
+                if error.retry_after:  # the client holds the next attempt back for that long
+                    self._queue.appendleft(notice)
+                    return False
+                # Otherwise an Event is not worth a retry: the log and `status` have the same facts.
+                log.info("an Event was not delivered", {"pod": str(notice.pod), "error": error})
+        return True

@@ -1,0 +1,208 @@
+"""The controller that closes isolated grants to the host: it writes the ancestors' exclusive lists and the masks.
+
+It works from all grants each time, and records what it found before it writes. The container's own partition type goes
+through the runtime, like any other setting.
+"""
+
+import asyncio
+import logging
+import posixpath
+from contextlib import suppress
+from enum import Enum, auto
+
+from runtimehook.engine.controllers.cgroups import ContainerCgroups
+from runtimehook.engine.controllers.masks import MaskWriter
+from runtimehook.engine.controllers.records import Journal
+from runtimehook.engine.workqueue import Workers, after, within
+from runtimehook.host.machine import Host
+from runtimehook.model._wishes import Isolation
+from runtimehook.model.cpuset import EMPTY, CpuSet
+from runtimehook.model.figures import Counts
+from runtimehook.model.node import V2
+from runtimehook.model.records import IsolationRecord
+from runtimehook.model.settings import Setting
+from runtimehook.model.workload import State
+from runtimehook.plan._isolation import above_partition, list_writes, pod_path
+from runtimehook.plan._ledger.changes import IsolationChanged, LedgerOpened
+from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.slots import Slot
+from runtimehook.store.records import Saved
+
+log = logging.getLogger(__name__)
+# A restarted irqbalance first moves interrupts after 10 s, and must have its ban by then.
+_WATCH_EVERY = 4.0
+# The kernel frees a partition's CPUs within a second of its cgroup's removal.
+_FOR_KERNEL, _POLL = 2.0, 0.02
+
+
+class Job(Enum):
+    LISTS = auto()
+    MASKS = auto()
+
+
+class Isolator:
+    def __init__(
+        self, ledger: Ledger, host: Host, cgroups: ContainerCgroups, journal: Journal, saved: Saved, counts: Counts
+    ) -> None:
+        self._ledger, self._cgroups, self._journal, self._counts = ledger, cgroups, journal, counts
+        self._partitions, self._host = host.cgroups.partitions, host
+        self._masks = MaskWriter(ledger, host, saved.isolation, self._save)
+        self._lists = dict(saved.isolation.lists) if saved.isolation else {}
+        self._list_error = ""
+        self._record_lost, self._saved = saved.isolation is None, saved.isolation
+        self.workers: Workers[Job] = Workers("isolation", self._settle, longest_retry=_WATCH_EVERY)
+        ledger.subscribe(IsolationChanged, self._changed)
+        ledger.subscribe(LedgerOpened, self._changed)
+
+    @property
+    def left(self) -> list[str]:
+        """What has not been given back."""
+        return [*self._lists, *(self._masks.failures or (["the host's CPU masks"] if self._masks.in_use else []))]
+
+    async def prepare(self, slot: Slot, deadline: float, masks: bool = False) -> None:
+        """Call this before the runtime gives a container its cpuset. Afterwards `obstacle` says what is missing."""
+        if not self._ledger.wanted(slot).cpu_isolation:
+            if self._lists and self._ledger.grant(slot):
+                await within(deadline, self.workers.settled([Job.LISTS]))  # its CPUs may be a victim's partition
+            return
+        deadline_for_kernel = min(deadline, after(_FOR_KERNEL))
+        await within(deadline, self.workers.settled(Job if masks or not self._partitions.supported else [Job.LISTS]))
+        while self._partitions.supported and slot in self._ledger.isolated.owners:
+            self._end_if_unsafe(slot)
+            await self._move_siblings(slot, deadline)
+            if not self._blocked(slot) or after(_POLL) > deadline_for_kernel:
+                break
+            await asyncio.sleep(_POLL)
+            await within(deadline, self.workers.run_once(Job.LISTS))
+
+    def obstacle(self, slot: Slot) -> str:
+        """Why a container that is about to start would not be isolated; empty if it would."""
+        if not self._ledger.wanted(slot).cpu_isolation:
+            return ""
+        if self._partitions.supported and (
+            why := self._cgroups.fault(slot, Setting.CPU_ISOLATION) or self._blocked(slot)
+        ):
+            return why
+        for key, error in self._masks.failures.items():
+            return f"not in effect: cannot write the CPU mask of {key}: {error}"
+        written = self._ledger.grant(slot) <= self._masks.written_for
+        return "" if written else "not in effect: the host's CPU masks have not been written yet"
+
+    def _changed(self, _: object) -> None:
+        if not self._ledger.grants.is_open:
+            return  # a container that has not been read yet may be isolated
+        isolated = self._ledger.isolated
+        if self._record_lost:
+            running = (slot for slot in isolated.owners if slot.run.state is State.RUNNING and slot.run.sent.cpuset)
+            found = (slot for slot in running if not self._cgroups.fault(slot, Setting.CPU_ISOLATION))
+            self._masks.unrecorded, self._record_lost = CpuSet.union(map(self._ledger.grant, found)), False
+        if isolated.cpus or self._saved:
+            for job in Job:
+                self.workers.mark(job)
+
+    async def _settle(self, job: Job) -> bool:
+        if self._ledger.isolated.cpus:
+            self.workers.mark_later(job, _WATCH_EVERY)
+        if job is Job.MASKS:
+            if changed := await self._masks.write():
+                log.info("host CPU masks set", {"isolated": self._ledger.isolated.cpus or "-", "changed": changed})
+            return not self._masks.failures
+        await self._write_lists()
+        self._watch_owners()
+        return not self._list_error
+
+    async def _write_lists(self) -> None:
+        wanted, error = self._ledger.isolated.lists, ""
+        kernel = {path: now for path in {*wanted, *self._lists} if (now := self._partitions.listed(path)) is not None}
+        writes = list_writes(kernel, self._lists, wanted)
+        self._lists = {path: self._lists.get(path, EMPTY) | wanted.get(path, EMPTY) for path in kernel}
+        await self._save()
+        for path, cpus in writes:
+            try:
+                # In a thread: the kernel rebuilds its scheduling domains when a partition ends.
+                await asyncio.to_thread(self._partitions.write_list, path, cpus)
+            except OSError as failure:
+                if self._partitions.listed(path) is not None:
+                    error = f"cannot write cpuset.cpus.exclusive of {path}: {failure}"
+        if error and error != self._list_error:
+            log.warning("cannot isolate CPUs", {"error": error})
+        self._list_error = error
+        if not error:
+            self._lists = {path: wanted[path] for path in kernel.keys() & wanted.keys()}
+            await self._save()
+
+    def _watch_owners(self) -> None:
+        for slot in self._ledger.isolated.owners:
+            run = slot.run
+            settled = run.state is State.RUNNING and run.progress.free and not self._cgroups.unsent(slot)
+            if (
+                settled
+                and run.verified
+                and not run.problems
+                and (why := self._cgroups.fault(slot, Setting.CPU_ISOLATION))
+            ):
+                self._counts.drift["partition"] += 1
+                log.warning("a partition is broken; repairing", {**slot.log_fields(), "reason": why})
+                self._end_if_unsafe(slot)
+                self._ledger.found_changed(slot, {Setting.CPU_ISOLATION: why})
+
+    async def _move_siblings(self, owner: Slot, deadline: float) -> None:
+        """A container of the same pod that names the CPUs makes the partition invalid, so it cannot wait its turn."""
+        claimed, scopes = self._ledger.claimed(owner), {}
+        for slot in list(owner.sandbox.slots.values()):
+            path = slot.run.cgroup.of(V2) if slot.run.cgroup and slot.run.state.live else None
+            if (
+                slot is not owner
+                and path
+                and (self._partitions.named(path) | (slot.run.sent.cpuset or EMPTY)) & claimed
+            ):
+                target = self._ledger.target(slot).only({Setting.CPUSET})
+                self._cgroups.write(slot, target, resend=True)
+                scopes[posixpath.basename(path)] = target.cpuset
+        # systemd may write a scope's old CPUs again at any change in its slice.
+        for unit, cpus in scopes.items():
+            if cpus and unit.endswith(".scope"):
+                with suppress(OSError):
+                    await within(deadline, self._host.systemd.allow_cpus(unit, cpus))
+
+    def _end_if_unsafe(self, slot: Slot) -> None:
+        """Ends a partition that is broken or about to grow. The runtime's next update begins it again.
+
+        In Linux 6.12 a remote partition that meets a sibling's CPUs turns invalid and yet keeps its own. If the runtime
+        then writes its type, the node loses those CPUs until a reboot. Only `member` gives them back.
+        """
+        if slot.run.state is State.RUNNING and (path := slot.run.cgroup and slot.run.cgroup.leaf.of(V2)):
+            level, named = self._partitions.level(path), self._partitions.named(path)
+            too_small = self._partitions.effective(path) != named & self._online
+            if level == Isolation.BROKEN or (level and (too_small or self._ledger.grant(slot) - named)):
+                with suppress(OSError):
+                    self._partitions.end(path)
+                self._ledger.note_changed(slot, [Setting.CPU_ISOLATION], resend=True)
+
+    @property
+    def _online(self) -> CpuSet:
+        return self._ledger.node.topology.online
+
+    def _blocked(self, slot: Slot) -> str:
+        """Why the kernel would make the container's partition invalid."""
+        partitions, grant, pod = self._partitions, self._ledger.grant(slot), pod_path(slot)
+        for path in above_partition(slot):
+            if missing := grant - (partitions.listed(path) or EMPTY):
+                return f"not in effect: {self._list_error or f'{path} does not list CPU {missing} as exclusive'}"
+        own = EMPTY
+        for path in partitions.children(pod):
+            if slot.run.id and slot.run.id in path:
+                leaf = (slot.run.cgroup and slot.run.cgroup.leaf.of(V2)) or path
+                own = partitions.effective(leaf) if partitions.level(leaf) else EMPTY
+            elif named := partitions.named(path) & grant:
+                return f"not in effect: {posixpath.basename(path)}, in the same pod, names CPU {named}"
+        taken = grant - own - partitions.effective("")
+        return f"not in effect: CPU {taken} is still in another partition" if taken else ""
+
+    async def _save(self) -> None:
+        masks, unmovable = self._masks.held, frozenset(self._masks.unmovable)
+        record = IsolationRecord(1, dict(self._lists), dict(masks), unmovable) if self._lists or masks else None
+        changed, self._saved = record != self._saved, record
+        self._journal.mark(IsolationRecord, "node", lambda _: self._saved)
+        if changed:
+            await self._journal.flush()

@@ -1,0 +1,169 @@
+"""A container's create: gather the facts, then decide once, with no waiting."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
+from runtimehook.engine.calls import Decision
+from runtimehook.engine.cluster.pods import Pods
+from runtimehook.engine.cluster.requests import RequestFetcher
+from runtimehook.engine.controllers.ancestors import AncestorWriter
+from runtimehook.engine.controllers.cgroups import ContainerCgroups
+from runtimehook.engine.controllers.events import Notices
+from runtimehook.engine.controllers.isolation import Isolator
+from runtimehook.engine.handlers.frontends import BeforeRuntime
+from runtimehook.engine.handlers.neighbours import Neighbours
+from runtimehook.engine.handlers.repair import Repairer
+from runtimehook.engine.sync.node import NodeReader
+from runtimehook.engine.sync.placement import Placements
+from runtimehook.engine.sync.relist import Reconciler
+from runtimehook.engine.workqueue import within
+from runtimehook.model.errors import Refused
+from runtimehook.model.records import Stamp, encode
+from runtimehook.model.workload import Container, Pod, State
+from runtimehook.plan.cpuset import asks_for_grant, depends_on_reserved
+from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.slots import Run, Sandbox, Slot
+
+# A partition in crun's child cgroup could begin only after the start, once its new parent lists the CPUs too.
+_NO_CHILD_CGROUP = {"run.oci.systemd.subgroup": ""}
+
+
+@dataclass(frozen=True, slots=True)
+class Ticket:
+    """Names one create, which has no container id yet in proxy mode."""
+
+    slot: Slot
+    run: Run
+
+    @property
+    def open(self) -> bool:
+        return self.slot.run is self.run and self.run.state is State.CREATING
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    """The pod's other containers that have exited, where that matters to a create."""
+
+    succeeded: list[Slot] = field(default_factory=list)  # init containers
+    unread: list[Slot] = field(default_factory=list)  # the runtime has not said how
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """Brings the ledger up to date with all that a create's decision depends on."""
+
+    ledger: Ledger
+    runtime: Runtime
+    style: BeforeRuntime
+    node: NodeReader
+    reconciler: Reconciler
+    placements: Placements
+    requests: RequestFetcher
+    repairer: Repairer
+    pods: Pods | None
+
+    async def pod(self, pod: Pod, pid: int, deadline: float) -> Pod | None:
+        """The pod, with its sandbox id. None: the runtime has no such sandbox."""
+        # The runtime's copy of the pod comes first: a later create may carry annotations edited since.
+        if pod.id not in self.ledger.sandboxes and not pid:
+            await within(deadline, self.reconciler.run_once())
+        elif not self.reconciler.synced:
+            await within(deadline, self.reconciler.workers.settled([None]))
+        if pod.id:
+            return pod
+        return next((one.pod for one in reversed(self.ledger.sandboxes.values()) if one.pod.uid == pod.uid), None)
+
+    async def gather(self, sandbox: Sandbox, container: Container, deadline: float) -> Ended:
+        ledger = self.ledger
+        repaired = sandbox.repaired
+        if not repaired and self.style.repairs_at_create(sandbox):
+            repaired = await self.repairer.decide(sandbox.pod, deadline)
+        if self.pods:
+            await self.pods.wait(sandbox, deadline)
+        await self.requests.wait(sandbox, deadline)
+        settings = ledger.settings_for(sandbox, container)
+        if sandbox.placement is None and (repaired or settings.asks or ledger.grants.supply.closed):
+            await within(deadline, self.placements.workers.settled([sandbox]))
+        if repaired:
+            ledger.repair(sandbox)
+        if depends_on_reserved(settings):
+            await within(deadline, self.node.catch_kubelet())
+        ended = Ended()
+        if holders := ledger.may_have_finished(sandbox, container):
+            ended.unread.extend(holders)
+            await within(deadline, self._find_finished(holders, ended))
+        # A holder may have gone without an event: containerd 1.7 reports no end of a sandbox that predates its restart.
+        idle = asks_for_grant(settings) and ledger.has_idle_grant(sandbox)
+        # Where the runtime has not described a container, its list still says whether that has exited.
+        if ended.unread or (not ended.succeeded and (idle or ledger.runs_short(sandbox, container, settings))):
+            await within(deadline, self.reconciler.run_once())
+        return ended
+
+    async def _find_finished(self, holders: list[Slot], ended: Ended) -> None:
+        for slot in holders:
+            run = slot.run
+            try:
+                seen = await self.runtime.container(run.id) if run.id else None
+                succeeded = seen is not None and seen.state is State.EXITED and seen.exit_code == 0
+            except NotFound:
+                succeeded = run.state is not State.CREATING
+            except RuntimeFailure:
+                continue
+            ended.unread.remove(slot)
+            if succeeded and slot.run is run:
+                self.ledger.advance(slot, State.EXITED)
+                ended.succeeded.append(slot)
+
+
+@dataclass(frozen=True, slots=True)
+class Creates:
+    ledger: Ledger
+    facts: Facts
+    style: BeforeRuntime
+    cgroups: ContainerCgroups
+    ancestors: AncestorWriter
+    neighbours: Neighbours
+    notices: Notices
+    isolator: Isolator
+
+    async def create(self, asked: Pod, container: Container, pid: int, deadline: float) -> Decision:
+        """Raises Refused."""
+        if (pod := await self.facts.pod(asked, pid, deadline)) is None:
+            return Decision()
+        sandbox = self.ledger.sandboxes.get(pod.id)
+        if sandbox is None or sandbox.placement is None:
+            sandbox = self.ledger.add_sandbox(pod, pid)
+        ended = await self.facts.gather(sandbox, container, deadline)
+        sandbox = self.ledger.sandboxes.get(pod.id) or self.ledger.add_sandbox(pod, pid)
+        # The controllers hear of it two turns of the loop later, when the front end has sent its message.
+        loop = asyncio.get_running_loop()
+        loop.call_soon(loop.call_soon, self.ledger.deliver)
+        with self.ledger.undelivered():
+            decision = self._decide(sandbox, container, ended)
+        if decision.patch and not self.style.starts_before_runc and not self.ledger.node.cgroup_v2:
+            self.ledger.deliver()
+            await self.ancestors.raise_pod_quota(sandbox, deadline)  # cgroup v1 refuses a quota above the pod's
+        if isinstance(ticket := decision.ticket, Ticket) and ticket.run.sent.cpu_isolation:
+            self.ledger.deliver()
+            await self.isolator.prepare(ticket.slot, deadline)  # under NRI, runc has run by the time of the start
+        return decision
+
+    def _decide(self, sandbox: Sandbox, container: Container, ended: Ended) -> Decision:
+        finished = [slot for slot in ended.succeeded if not slot.run.state.live]
+        try:
+            slot = self.ledger.admit(sandbox, container, finished, self.style.sees_unified, ended.unread)
+        except Refused as refusal:
+            self.notices.refused(sandbox.pod, container.name, refusal)
+            raise
+        self.notices.decided(slot)
+        ticket, values = Ticket(slot, slot.run), slot.run.sent
+        parent = sandbox.pod.own_cgroup if sandbox.repaired else ""
+        if not values:
+            return Decision(ticket=ticket, parent=parent)
+        first = slot.first if slot.first != container.resources else None
+        request = slot.run.container.memory_request
+        stamp = Stamp(1, container.resources, values, self.ledger.grant(slot), request, container.id, first)
+        moves = self.neighbours.move_in_reply(slot)
+        annotations = _NO_CHILD_CGROUP if values.cpu_isolation and sandbox.on_crun else {}
+        return Decision(self.cgroups.patch(slot, values), encode(stamp).decode(), ticket, parent, moves, annotations)

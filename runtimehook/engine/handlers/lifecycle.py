@@ -1,0 +1,120 @@
+"""Tells the ledger what the front ends' events mean, and finds the container that a call names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from runtimehook.engine.calls import (
+    Changed,
+    Created,
+    CreateFailed,
+    Event,
+    Exited,
+    SandboxDown,
+    SandboxUp,
+    Started,
+    Unsure,
+    Updated,
+)
+from runtimehook.engine.handlers.create import Ticket
+from runtimehook.engine.handlers.frontends import BeforeRuntime
+from runtimehook.engine.sync.relist import Reconciler
+from runtimehook.engine.workqueue import within
+from runtimehook.model.errors import Refused
+from runtimehook.model.workload import Pod, State
+from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.slots import Slot
+
+_FULL_ID = 64
+_AFTER_EXIT = 3.0
+
+
+@dataclass(frozen=True, slots=True)
+class Lifecycle:
+    ledger: Ledger
+    style: BeforeRuntime
+    reconciler: Reconciler
+
+    async def find(self, container_id: str, deadline: float) -> Slot | None:
+        """The live container with this id. One that we have not heard of is looked for in the runtime."""
+        if self._live(container_id) is None:
+            await within(deadline, self._look_for(container_id))
+        return self._live(container_id)
+
+    def check_unknown(self, container_id: str, pod: Pod | None, name: str) -> None:
+        """Raises Refused for the start of a container that we cannot read, if it requires anything."""
+        if (listed := self.reconciler.unread.get(container_id)) and listed.pod_id in self.ledger.sandboxes:
+            pod, name = self.ledger.sandboxes[listed.pod_id].pod, listed.name
+        if pod and (required := self.ledger.required_of(pod, name)):
+            raise Refused(dict.fromkeys(sorted(required), "the runtime has not described this container in time"))
+
+    def observe(self, event: Event) -> None:
+        match event:
+            case Changed():
+                self.reconciler.request()
+            case SandboxUp(pod, pid):
+                self.ledger.add_sandbox(pod, pid)
+            case SandboxDown(pod_id):
+                if sandbox := self.ledger.sandboxes.get(_expand(pod_id, self.ledger.sandboxes)):
+                    self.ledger.drop_sandbox(sandbox)
+                self.reconciler.hear(pod_id)
+            case CreateFailed(ticket, maybe):
+                if isinstance(ticket, Ticket) and ticket.open:
+                    self._create_failed(ticket.slot, maybe)
+                self.reconciler.request()  # its sandbox may be gone, or its name taken by a container unknown to us
+            case Created(container_id, Ticket() as ticket) if ticket.open:
+                self.ledger.created(ticket.slot, container_id)
+            case Unsure(""):
+                self.style.link_broke()
+                self.reconciler.events_lost()
+            case _:
+                self._container_event(event)
+
+    def _container_event(self, event: Created | Started | Updated | Exited | Unsure) -> None:
+        ledger = self.ledger
+        slot = ledger.by_id.get(_expand(event.id, ledger.by_id))
+        if slot is None:
+            self.reconciler.hear(event.id)
+            if not isinstance(event, Exited):
+                self.reconciler.request()
+            return
+        match event:
+            case Created():
+                ledger.advance(slot, State.CREATED)
+            case Started():
+                ledger.advance(slot, State.RUNNING)
+            case Updated(_, accepted):
+                ledger.end_resize(slot, accepted)
+            case Exited() if slot.run.state is State.CREATING:
+                ledger.abandon(slot)
+                self.reconciler.request()
+            case Exited():
+                ledger.advance(slot, State.EXITED)
+                if ledger.grant(slot):
+                    # Its pod may be ending, and containerd 1.7 reports no end of a sandbox that predates its restart.
+                    self.reconciler.workers.mark_later(None, _AFTER_EXIT)
+            case Unsure():
+                ledger.lose_outcome([slot])
+                self.reconciler.request()
+
+    def _create_failed(self, slot: Slot, maybe: bool) -> None:
+        if maybe:
+            self.ledger.lose_outcome([slot])
+        else:
+            self.ledger.abandon(slot)
+
+    def _live(self, container_id: str) -> Slot | None:
+        slot = self.ledger.by_id.get(_expand(container_id, self.ledger.by_id))
+        return slot if slot and slot.run.state.live else None
+
+    async def _look_for(self, container_id: str) -> None:
+        await self.reconciler.run_once()
+        if self._live(container_id) is None and self.reconciler.synced:
+            await self.reconciler.catch_up()
+
+
+def _expand(prefix: str, known: Mapping[str, object]) -> str:
+    """containerd takes any unique prefix of an id, and crictl passes on what was typed."""
+    if prefix in known or len(prefix) >= _FULL_ID:
+        return prefix
+    matches = [one for one in known if one.startswith(prefix)]
+    return matches[0] if len(matches) == 1 and prefix else prefix

@@ -1,0 +1,48 @@
+"""Puts a pod's containers inside its own cgroup on a node where kubelet and containerd disagree on the driver.
+
+runc's cgroupfs driver takes "<slice>:cri-containerd:<id>" for a directory name. Given a plain path it does right.
+"""
+
+import logging
+import posixpath
+from dataclasses import dataclass
+
+from runtimehook.clients.cri import Runtime, RuntimeFailure
+from runtimehook.engine.workqueue import within
+from runtimehook.host.machine import Host
+from runtimehook.host.systemd import SystemdError, slice_name
+from runtimehook.model.workload import Driver, Pod
+from runtimehook.plan.ledger import Ledger
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Repairer:
+    ledger: Ledger
+    host: Host
+    runtime: Runtime
+
+    async def decide(self, pod: Pod, deadline: float) -> bool:
+        """Whether this sandbox is repaired. If so, all that the repair needs is in place."""
+        limits, parent = self.ledger.limits, pod.cgroup_parent
+        if not (limits.repair_cgroup_parent and limits.enforce and pod.qos and slice_name(parent)):
+            return False
+        outcome = []
+
+        async def prepare() -> None:
+            driver = (await self.runtime.info()).driver(pod.handler)
+            if driver is Driver.CGROUPFS and self.ledger.node.cgroup_v2:
+                await self.host.hold_controllers(posixpath.basename(parent))
+            outcome.append(driver)
+
+        try:
+            problem = "" if await within(deadline, prepare()) else "the runtime or systemd did not answer in time"
+        except (RuntimeFailure, SystemdError) as error:
+            problem = str(error)
+        if problem or outcome == [None]:
+            log.warning("cgroup parent not repaired", {"pod": str(pod), "reason": problem or "its driver is unknown"})
+        elif outcome == [Driver.CGROUPFS]:
+            log.info("cgroup parent repaired", {"pod": str(pod), "cgroup": parent})
+            return True
+        return False

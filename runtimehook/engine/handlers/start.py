@@ -1,0 +1,103 @@
+"""A container's start, and what must be in place before its first instruction."""
+
+import logging
+from contextlib import suppress
+
+from runtimehook.engine.controllers.ancestors import AncestorWriter
+from runtimehook.engine.controllers.cgroups import ContainerCgroups
+from runtimehook.engine.controllers.isolation import Isolator
+from runtimehook.engine.handlers.frontends import BeforeRuntime
+from runtimehook.engine.handlers.neighbours import Neighbours
+from runtimehook.engine.workqueue import within
+from runtimehook.host.locate import ProcessGone
+from runtimehook.model.errors import Refused
+from runtimehook.model.node import NOT_ON_HOST
+from runtimehook.model.settings import PROTECTIONS, Setting, show
+from runtimehook.model.workload import State
+from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.slots import Slot
+
+log = logging.getLogger(__name__)
+_CPUSETS = frozenset({Setting.CPUSET, Setting.CPUSET_MEMS})
+
+
+class Barrier:
+    def __init__(
+        self,
+        ledger: Ledger,
+        cgroups: ContainerCgroups,
+        ancestors: AncestorWriter,
+        neighbours: Neighbours,
+        style: BeforeRuntime,
+        isolator: Isolator,
+    ) -> None:
+        self._ledger, self._cgroups, self._ancestors = ledger, cgroups, ancestors
+        self._neighbours, self._style, self._isolator = neighbours, style, isolator
+
+    async def start(self, slot: Slot, pid: int, deadline: float) -> None:
+        """Waits, until the deadline at most. Raises Refused if a required setting does not hold then."""
+        ledger, container_id = self._ledger, slot.run.id
+        if slot.run.state not in (State.CREATING, State.CREATED):
+            return
+        ledger.review_outdated([slot.sandbox])
+        ledger.advance(slot, State.CREATED)  # a start implies it, should that event have been lost
+        if pid and slot.sandbox.placement != NOT_ON_HOST:
+            with suppress(ProcessGone):
+                self._cgroups.locate(slot, pid)
+        unmet = await self._prepare(slot, deadline)
+        if slot.run.id != container_id or not slot.run.state.live:
+            return
+        self._cgroups.report(slot, unmet)
+        unmet = unmet | ledger.plan(slot).refusals()
+        if ledger.limits.enforce and (required := {k: v for k, v in unmet.items() if k in slot.settings.require}):
+            refusal = Refused(required)
+            log.warning("start refused", {**slot.log_fields(), "reason": refusal})
+            ledger.hold_back(slot, refusal)
+            raise refusal
+        if unmet.keys() & ledger.wanted(slot).settings() and self._cgroups.unsent(slot):
+            ledger.note_late(slot)
+        ledger.advance(slot, State.STARTING)
+
+    async def _prepare(self, slot: Slot, deadline: float) -> dict[Setting, str]:
+        """Returns what does not hold when the waiting is over."""
+        ancestors, sandbox, wanted = self._ancestors, slot.sandbox, self._ledger.wanted(slot)
+        # Other pods keep adding to shared ancestors; this start answers only for what was needed when it began.
+        needed = ancestors.needs(sandbox, wanted)
+        await self._isolator.prepare(slot, deadline, masks=True)
+        unmet = {}
+        if why := self._isolator.obstacle(slot):
+            unmet[Setting.CPU_ISOLATION] = why
+        if wanted.cpu_isolation:
+            self._cgroups.report(slot, unmet.copy())  # with no partition to rely on, the neighbours must leave first
+        # Background workers do all three at once. A wait that begins after the deadline ends at once.
+        left = await within(deadline, self._neighbours.leave(slot))
+        updated = await within(deadline, self._style.updated([slot]))
+        if sandbox.on_crun:
+            await within(deadline, self._cgroups.align_scope(slot))
+        written = await within(deadline, ancestors.workers.settled(ancestors.above(sandbox, wanted)))
+
+        if sandbox.placement is None:
+            unmet |= {setting: "the pod's cgroup has not been found" for setting in PROTECTIONS if wanted.get(setting)}
+        for (path, setting), (held, need) in ancestors.needs(sandbox, wanted).items():
+            if held < min(need, needed.get((path, setting), (0, need))[1]):
+                why = f"not in effect: {path} holds {show(setting, held)}, not {show(setting, need)}"
+                unmet[setting] = _reason(why, written, "systemd to set it")
+        if obstacle := self._neighbours.obstacle(slot):
+            unmet[Setting.CPUSET] = _reason(obstacle, left, "the runtime")
+        own = self._check_own(slot)
+        return unmet | {key: _reason(why, updated, "the runtime to update it") for key, why in own.items()}
+
+    def _check_own(self, slot: Slot) -> dict[Setting, str]:
+        cgroups, run, target = self._cgroups, slot.run, self._ledger.target(slot)
+        if run.cgroup is None:
+            unsent = (key for key, value in cgroups.in_request(target).items() if run.sent.get(key) != value)
+            return {setting: run.problems.get(setting, "the runtime has not taken it yet") for setting in unsent}
+        # Between runc's create and RUNNING, an update changes only the spec. The file is the only way in.
+        if wrong := cgroups.faults(slot).keys() & _CPUSETS:
+            cgroups.write(slot, target.only(wrong), resend=True)
+        cgroups.write_v1_burst(slot)
+        return cgroups.faults(slot)
+
+
+def _reason(why: str, in_time: bool, awaited: str) -> str:
+    return why if in_time else f"{why}; timed out waiting for {awaited}"

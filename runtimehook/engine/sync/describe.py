@@ -1,0 +1,78 @@
+"""The controller that asks the runtime about each container of which the ledger is unsure."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
+from runtimehook.engine.controllers.cgroups import ContainerCgroups
+from runtimehook.engine.guard import guard
+from runtimehook.engine.workqueue import Workers
+from runtimehook.host.locate import ProcessGone
+from runtimehook.model.node import NOT_ON_HOST
+from runtimehook.model.workload import State
+from runtimehook.plan._ledger.changes import PhaseChanged
+from runtimehook.plan._updates import Phase
+from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.records import container_record
+from runtimehook.plan.slots import Slot
+
+# The calls that may be under way at once. All lanes take from one queue, so a call that hangs blocks only its own.
+_LANES = range(10)
+
+
+class Describer:
+    def __init__(self, ledger: Ledger, cgroups: ContainerCgroups, runtime: Runtime, relist: Callable[[], None]) -> None:
+        self._ledger, self._cgroups, self._runtime, self._relist = ledger, cgroups, runtime, relist
+        self._queue: dict[Slot, None] = {}  # the last comes first: somebody may be waiting for it
+        self._failed: list[Slot] = []
+        self.workers: Workers[int] = Workers("descriptions", self._drain, longest_retry=2)
+        ledger.subscribe(PhaseChanged, lambda change: self._consider(change.slot))
+
+    def retry(self) -> None:
+        """Asks again now about those that the runtime has failed to describe."""
+        if self._failed:
+            self.workers.mark(_LANES[0])
+
+    def _due(self, slot: Slot) -> bool:
+        # While a call is under way the spec is about to change. The end of the call brings the slot here again.
+        return slot.run.progress.unsure and slot.run.progress.phase is Phase.IDLE
+
+    def _consider(self, slot: Slot) -> None:
+        if not self._due(slot):
+            return
+        if slot.run.state is State.CREATING:
+            self._relist()  # only a list shows whether it was made, and under which id
+        self._queue[slot] = None
+        if len(self._queue) <= len(_LANES):
+            self.workers.mark(next((lane for lane in _LANES if not self.workers.busy(lane)), _LANES[0]))
+
+    async def _drain(self, _: int) -> bool:
+        self._queue, self._failed = dict.fromkeys(self._failed) | self._queue, []
+        while self._queue:
+            slot, _none = self._queue.popitem()
+            with guard(slot.log_fields()):
+                try:
+                    await self._describe(slot)
+                except NotFound:
+                    self._failed.append(slot)
+                    self._relist()
+                except RuntimeFailure:
+                    self._failed.append(slot)
+        return not self._failed
+
+    async def _describe(self, slot: Slot) -> None:
+        while self._due(slot) and slot.run.state is not State.CREATING and not slot.run.progress.writing:
+            ledger, run, progress, state = self._ledger, slot.run, slot.run.progress, slot.run.state
+            seen = await self._runtime.container(run.id)
+            if (slot.run, run.state) != (run, state) or run.progress is not progress:
+                continue  # something happened meanwhile, so the answer is out of date
+            if seen.id != run.id or seen.name != slot.name:
+                raise RuntimeFailure("ContainerStatus: the reply is about another container")
+            if ledger.confirm(slot, seen):
+                return
+            memory = ledger.described(slot, seen, container_record(ledger, slot))
+            if seen.state is State.RUNNING and slot.sandbox.placement != NOT_ON_HOST:
+                with suppress(ProcessGone):
+                    self._cgroups.locate(slot, seen.pid)
+                if not memory.known and self._cgroups.unsent(slot):
+                    ledger.note_late(slot)

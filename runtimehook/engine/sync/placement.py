@@ -1,0 +1,34 @@
+"""The controller that finds where the runtime puts each new pod's containers."""
+
+from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
+from runtimehook.engine.workqueue import Workers
+from runtimehook.host.locate import ProcessGone
+from runtimehook.host.machine import Host
+from runtimehook.model.workload import SeenPod
+from runtimehook.plan._ledger.changes import SandboxSeen
+from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.slots import Sandbox
+
+
+class Placements:
+    def __init__(self, ledger: Ledger, host: Host, runtime: Runtime) -> None:
+        self._ledger, self._host, self._runtime = ledger, host, runtime
+        self.workers: Workers[Sandbox] = Workers("placements", self._place)
+        ledger.subscribe(SandboxSeen, self._consider)
+
+    def _consider(self, change: SandboxSeen) -> None:
+        if change.sandbox.placement is None and not self.workers.busy(change.sandbox):
+            self.workers.mark(change.sandbox)
+
+    async def _place(self, sandbox: Sandbox) -> bool:
+        pod = sandbox.pod
+        if sandbox.placement or self._ledger.sandboxes.get(pod.id) is not sandbox:
+            return True
+        try:
+            placement = self._host.place(SeenPod(pod, sandbox.pid) if sandbox.pid else await self._runtime.pod(pod.id))
+        except (NotFound, ProcessGone):
+            return True  # if a container starts all the same, its own process will tell
+        except RuntimeFailure:
+            return False
+        self._ledger.place(sandbox, sandbox.placement or placement)
+        return True

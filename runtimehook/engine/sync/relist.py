@@ -1,0 +1,341 @@
+"""The controller that lists the runtime, which is the truth about which pods and containers exist.
+
+A list is out of date when it arrives. So a pass changes nothing that the ledger has heard of since the list was
+requested, and is simply run again if that held anything back.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
+from runtimehook.engine.cluster.watch import Watch
+from runtimehook.engine.controllers.cgroups import ContainerCgroups
+from runtimehook.engine.controllers.records import Journal
+from runtimehook.engine.guard import guard
+from runtimehook.engine.sync.node import NodeReader
+from runtimehook.engine.workqueue import Workers, after, in_slices, within
+from runtimehook.host.locate import ProcessGone
+from runtimehook.host.machine import Host
+from runtimehook.model._cluster import ApiPod
+from runtimehook.model.cpuset import CpuSet
+from runtimehook.model.node import NOT_ON_HOST
+from runtimehook.model.records import ContainerRecord, PodRecord
+from runtimehook.model.settings import Cause, Setting
+from runtimehook.model.workload import ListedContainer, Listing, SeenContainer, SeenPod, State
+from runtimehook.plan._ledger.changes import Heard
+from runtimehook.plan._updates import Phase
+from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.recall import Recollection, believed_stamp
+from runtimehook.plan.records import container_record
+from runtimehook.plan.slots import Sandbox, Slot
+from runtimehook.store.records import Saved
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+_AT_ONCE = 10
+# So that one container which the runtime cannot describe does not keep the node unready.
+_PARTIAL_PASSES = 3
+_AFTER_FAILURE = 0.05
+_FOR_WATCH = 10.0
+
+
+class Reconciler:
+    def __init__(
+        self,
+        ledger: Ledger,
+        host: Host,
+        runtime: Runtime,
+        cgroups: ContainerCgroups,
+        node: NodeReader,
+        journal: Journal,
+        saved: Saved,
+        watch: Watch[ApiPod] | None,
+    ) -> None:
+        self._ledger, self._host, self._runtime, self._cgroups = ledger, host, runtime, cgroups
+        self._node, self._journal, self._saved, self._watch = node, journal, saved, watch
+        self._news: set[object] | None = None  # None between passes
+        self._heard: set[object] = set()  # the news, while a pass acts on its list
+        self._complete = True
+        self._partial_passes = 0
+        self._breaks = 0
+        # The runtime has been listed since the daemon started; and since the last break in its events.
+        self.synced = self.in_step = False
+        # Containers that are listed, and that neither the runtime nor a record describes.
+        self.unread: dict[str, ListedContainer] = {}
+        self.error = ""
+        self.workers: Workers[None] = Workers("reconciliation", self._pass, longest_retry=2)
+        ledger.subscribe(Heard, lambda change: self.hear(*change.keys))
+        granted = CpuSet.union(one.grant for pod in saved.pods.values() for one in pod.containers)
+        ledger.recall(saved.ancestors, granted, saved.daemon.pools if saved.daemon else None)
+
+    def request(self) -> None:
+        self.workers.mark(None)
+
+    def hear(self, *keys: object) -> None:
+        """Takes sandbox ids, container ids and (sandbox id, container name) pairs."""
+        if self._news is not None:
+            self._news.update(keys)
+
+    def events_lost(self) -> None:
+        """The connection to the runtime was broken, so any container may have come, gone or changed."""
+        self._breaks += 1
+        self.in_step, self._partial_passes = False, 0
+        self._ledger.doubt(self._ledger.slots())
+        self.request()
+
+    async def run_once(self) -> None:
+        await self.workers.run_once(None)
+
+    async def catch_up(self) -> None:
+        """Waits until the ledger knows of every container. Give it a deadline: the runtime may be down."""
+        while not self.in_step:
+            await self.workers.settled([None])
+            if not self.in_step:
+                await asyncio.sleep(_AFTER_FAILURE)
+
+    async def _pass(self, _: None) -> bool:
+        self._news, self._complete, breaks = set(), True, self._breaks
+        ledger = self._ledger
+        try:
+            listing = await self._runtime.list()
+            # A sandbox whose pause process has died still has running containers to look after.
+            live = {pod.id for pod in listing.pods.values() if pod.ready}
+            live |= {listed.pod_id for listed in listing.containers if listed.state is State.RUNNING}
+            unknown = [one for one in _current(listing) if one.pod_id in live and self._unknown(one)]
+            if not ledger.grants.is_open:
+                unknown += [one for one in _between_runs(listing) if one.pod_id in live and self._may_keep_cpus(one)]
+            if unknown:
+                await self._node.catch_kubelet()
+            if not self.synced:
+                await self._recall(live, unknown)
+                unknown = [one for one in unknown if one.id not in ledger.by_id or one.state is State.EXITED]
+            pods, unread_pods = await self._describe(self._runtime.pod, live - ledger.sandboxes.keys())
+            containers, unread = await self._describe(self._runtime.container, [one.id for one in unknown])
+            with self._own_changes():
+                self._release(live, listing)
+            await self._add_pods(pods, unread_pods)
+            await self._adopt(containers, [one for one in unknown if one.id in unread])
+            missed = [one for one in unknown if one.id in unread or one.pod_id not in ledger.sandboxes]
+            self.unread = {one.id: one for one in missed if one.id not in ledger.by_id}
+            self._complete &= not self.unread
+            await self._release_finished(listing)
+            self._partial_passes += not self._complete
+            if self._complete or self._partial_passes >= _PARTIAL_PASSES:
+                self.synced, self.in_step = True, breaks == self._breaks
+                if not ledger.grants.is_open and not any(map(self._may_hold_cpus, self.unread.values())):
+                    self._open()
+            self.error = ""
+            return self._complete
+        except RuntimeFailure as error:
+            if not self.error:
+                log.warning("the runtime does not answer; retrying", {"error": error})
+            self.error = str(error)
+            return False
+        finally:
+            self._news = None
+
+    @contextmanager
+    def _own_changes(self) -> Iterator[None]:
+        """What the pass itself does to the ledger is no news."""
+        self._heard, self._news = self._news or set(), None
+        try:
+            yield
+        finally:
+            self._news = self._heard
+
+    def _unknown(self, listed: ListedContainer) -> bool:
+        slot = self._ledger.by_id.get(listed.id)
+        return slot is None or not slot.run.state.live
+
+    def _may_keep_cpus(self, exited: ListedContainer) -> bool:
+        if exited.id in self._ledger.by_id:
+            return False
+        saved = self._saved.pods.get(exited.pod_id)
+        return saved is None or any(one.container.name == exited.name and one.grant for one in saved.containers)
+
+    def _may_hold_cpus(self, unread: ListedContainer) -> bool:
+        sandbox = self._ledger.sandboxes.get(unread.pod_id)
+        return sandbox is None or self._ledger.asks_for_grant(sandbox, unread.name)
+
+    async def _describe(self, ask: Callable[[str], Awaitable[T]], ids: Iterable[str]) -> tuple[list[T], set[str]]:
+        """The answers, and the ids for which the runtime failed. One that has gone is in neither."""
+        found, failed, queue = [], set(), list(ids)
+
+        async def work() -> None:
+            while queue:
+                one = queue.pop()
+                try:
+                    found.append(await ask(one))
+                except NotFound:
+                    continue
+                except RuntimeFailure:
+                    failed.add(one)
+
+        if queue:
+            await asyncio.gather(*(work() for _ in range(_AT_ONCE)))
+        return found, failed
+
+    def _in_use(self, pod_id: str, name: str, container_id: str) -> bool:
+        """Whether a call has overtaken the list for this container. If so, another pass follows."""
+        sandbox = self._ledger.sandboxes.get(pod_id)
+        slot = sandbox.slots.get(name) if sandbox else None
+        in_use = not self._heard.isdisjoint(((pod_id, name), container_id)) or (slot is not None and _in_call(slot))
+        self._complete &= not in_use
+        return in_use
+
+    def _release(self, live: set[str], listing: Listing) -> None:
+        ledger = self._ledger
+        states = {listed.id: listed.state for listed in listing.containers}
+        for pod_id in ledger.sandboxes.keys() - live:
+            if pod_id in self._heard:
+                self._complete = False
+            else:
+                ledger.drop_sandbox(ledger.sandboxes[pod_id])
+        for slot in list(ledger.slots()):
+            run = slot.run
+            state = states.get(run.id, State.EXITED)
+            if state is run.state or not run.state.live or run.progress.phase is not Phase.IDLE:
+                continue  # a call under way will report its own outcome
+            if self._in_use(slot.sandbox.pod.id, slot.name, run.id):
+                continue
+            if run.state is State.CREATING and run.id not in states:
+                ledger.abandon(slot)
+                self._complete = False  # the run that it fell back to may have ended too
+            else:
+                ledger.advance(slot, state)
+
+    async def _release_finished(self, listing: Listing) -> None:
+        """Finds the init containers that no create has: those that succeeded before a new name came."""
+        ledger = self._ledger
+        ended = [one.run.id for one in ledger.grants.held if isinstance(one, Slot) and one.run.state is State.EXITED]
+        for seen in (await self._describe(self._runtime.container, filter(None, ended)))[0]:
+            if (slot := ledger.by_id.get(seen.id)) is None:
+                continue
+            if seen.exit_code:
+                ledger.failed(slot)
+                continue
+            later = [
+                one
+                for one in listing.containers
+                if one.pod_id == seen.pod_id and 0 < seen.finished_at < one.created_at
+                if not ledger.is_ephemeral(slot.sandbox, one.name)
+            ]
+            # When kubelet runs all of a pod's containers again, their attempts may go on counting.
+            if any(one.attempt == 0 for one in later) or (later and ledger.is_overdrawn_with(slot)):
+                ledger.finish(slot)
+
+    async def _recall(self, live: set[str], unknown: list[ListedContainer]) -> None:
+        """At the start, takes from the records all that has nothing to do with grants. The describer checks it."""
+        ledger, saved, watch = self._ledger, self._saved.pods, self._watch
+        if watch and any(one.pod_id not in saved for one in unknown):
+            # With no record, only the API server knows of a pod's resource and edits, and so which grants are whose.
+            self._watch = None
+            await within(after(_FOR_WATCH), watch.wait_for())
+        await self._add_pods(
+            [], {one for one in live - ledger.sandboxes.keys() if one in saved and saved[one].placement}
+        )
+        records = ((one, self._record(one.pod_id, one.id)) for one in unknown)
+        await self._adopt([], [one for one, record in records if record and not _concerns_grants(record)])
+
+    async def _add_pods(self, pods: list[SeenPod], unread: set[str]) -> None:
+        ledger, records = self._ledger, self._saved.pods
+        recorded = [SeenPod(records[pod_id].pod, 0) for pod_id in unread & records.keys()]
+        self._complete &= len(recorded) == len(unread)
+        async for part in in_slices([*pods, *recorded]):
+            with self._own_changes():
+                for seen in part:
+                    if seen.pod.id in self._heard and seen.pod.id not in ledger.sandboxes:
+                        self._complete = False
+                        continue
+                    with guard({"pod": str(seen.pod)}):
+                        saved = records.get(seen.pod.id)
+                        placement = saved.placement if saved else None
+                        with suppress(ProcessGone):
+                            placement = self._host.place(seen)
+                        ledger.found_sandbox(seen.pod, placement, saved)
+
+    async def _adopt(self, containers: list[SeenContainer], unread: list[ListedContainer]) -> None:
+        """Takes in containers as the runtime has described them, and unread ones as their records do."""
+        ledger, found = self._ledger, list[tuple[Sandbox, Recollection]]()
+        described = [(seen, sandbox) for seen in containers if (sandbox := ledger.sandboxes.get(seen.pod_id))]
+        lost = self._saved.lost
+        if not self.synced and not self._saved.used_before:
+            lost = any(believed_stamp(sandbox.pod, seen) for seen, sandbox in described)
+        async for part in in_slices(described):
+            for seen, sandbox in part:
+                with guard({"pod": str(sandbox.pod), "container": seen.name}):
+                    memory = Recollection(sandbox.pod, seen, self._record(seen.pod_id, seen.id), lost)
+                    if seen.state.live or seen.id in ledger.by_id or memory.keeps_grant:
+                        found.append((sandbox, memory))
+        async for listed in in_slices(unread):
+            for one in listed:
+                if (sandbox := ledger.sandboxes.get(one.pod_id)) and (record := self._record(one.pod_id, one.id)):
+                    found.append((sandbox, Recollection.of_record(sandbox.pod, record, one.state)))
+        # All possible holders come at once, for the ledger to judge between them; then those with memory.min.
+        pids, reserved = {seen.id: seen.pid for seen in containers}, ledger.grants.reserved
+        holders = {sandbox for sandbox, memory in found if memory.grant(reserved)[0]}
+        self._take([one for one in found if one[0] in holders], pids)
+        others = sorted((one for one in found if one[0] not in holders), key=lambda one: not one[1].spec.memory_min)
+        async for some in in_slices(others):
+            self._take(some, pids)
+
+    def _take(self, found: list[tuple[Sandbox, Recollection]], pids: dict[str, int]) -> None:
+        ledger = self._ledger
+        with self._own_changes():
+            found = [
+                (sandbox, memory)
+                for sandbox, memory in found
+                if ledger.sandboxes.get(sandbox.pod.id) is sandbox
+                and not self._in_use(sandbox.pod.id, memory.run.container.name, memory.run.id)
+            ]
+            for slot, (_, memory) in zip(ledger.adopt(found) if found else (), found, strict=True):
+                if slot.run.state is State.RUNNING and slot.run.id in pids and slot.sandbox.placement != NOT_ON_HOST:
+                    with guard(slot.log_fields()), suppress(ProcessGone):
+                        self._cgroups.locate(slot, pids[slot.run.id])
+                    if not memory.known and self._cgroups.unsent(slot):
+                        ledger.note_late(slot)
+
+    def _record(self, pod_id: str, container_id: str) -> ContainerRecord | None:
+        if slot := self._ledger.by_id.get(container_id):
+            return container_record(self._ledger, slot)
+        saved = self._saved.pods.get(pod_id)
+        return next((one for one in saved.containers if one.container.id == container_id), None) if saved else None
+
+    def _open(self) -> None:
+        ledger, saved = self._ledger, self._saved
+        for pod_id in saved.pods.keys() - ledger.sandboxes.keys():
+            self._journal.forget(PodRecord, pod_id)
+        for path in saved.damaged:
+            log.warning("a record is damaged; rebuilt from the runtime", {"file": path})
+            self._journal.discard(path)
+        # With the state folder gone altogether, values of ours in running containers are the only sign of the past.
+        lost = saved.lost or (not saved.used_before and any(slot.run.sent for slot in ledger.slots()))
+        ledger.open(self._host.kubepods() if lost else ())
+        saved.pods.clear()
+        log.info("in step with the runtime", {"pods": len(ledger.sandboxes), "containers": len(ledger.by_id)})
+
+
+def _concerns_grants(record: ContainerRecord) -> bool:
+    """The record of a holder or a waiter may lag behind a preemption or a promotion."""
+    outcome = record.outcomes.get(Setting.CPUSET)
+    return bool(record.grant or (outcome and outcome.cause == Cause.SHORTAGE))
+
+
+def _in_call(slot: Slot) -> bool:
+    return slot.run.progress.phase is not Phase.IDLE or slot.run.progress.writing
+
+
+def _current(listing: Listing) -> Iterable[ListedContainer]:
+    """For each slot, the run that matters: a running one, or else the newest that has not exited."""
+    live = (listed for listed in listing.containers if listed.state.live)
+    by_age = sorted(live, key=lambda listed: (listed.state is State.RUNNING, listed.created_at))
+    return {(listed.pod_id, listed.name): listed for listed in by_age}.values()
+
+
+def _between_runs(listing: Listing) -> Iterable[ListedContainer]:
+    """The latest run of each slot that has no live one."""
+    by_age = sorted(listing.containers, key=lambda listed: (listed.state.live, listed.created_at))
+    return [one for one in {(one.pod_id, one.name): one for one in by_age}.values() if not one.state.live]

@@ -1,0 +1,1 @@
+"""Where each Kubernetes distribution keeps its settings, and how it starts kubelet."""

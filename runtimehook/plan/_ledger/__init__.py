@@ -1,0 +1,1 @@
+"""The parts of the class `Ledger`, and the changes that it tells its subscribers."""

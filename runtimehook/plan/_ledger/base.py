@@ -1,0 +1,388 @@
+"""The ledger's core: its entries, their claims on CPUs and on the memory budget, and the delivery of its changes."""
+
+import functools
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from msgspec.structs import replace
+
+from runtimehook.model.cpuset import EMPTY, CpuSet
+from runtimehook.model.node import Node
+from runtimehook.model.quantity import UNLIMITED, amount_of
+from runtimehook.model.settings import NOTHING, Limits, Setting, Settings, Values
+from runtimehook.model.workload import Container, Pod, Qos, State
+from runtimehook.plan import _account as account
+from runtimehook.plan import _planning as planning
+from runtimehook.plan._isolation import Isolated, survey
+from runtimehook.plan._ledger.changes import (
+    AncestorChanged,
+    Change,
+    GrantsChanged,
+    Heard,
+    IsolationChanged,
+    PhaseChanged,
+    RecordChanged,
+    TargetChanged,
+)
+from runtimehook.plan._overdraft import first_resources, is_ephemeral, overdraft
+from runtimehook.plan.ancestors import Ancestors
+from runtimehook.plan.budget import Budget
+from runtimehook.plan.cpuset import claim_of, confinement, is_pod_wide
+from runtimehook.plan.draft import Draft, Plan
+from runtimehook.plan.grants import Claim, Grants, Supply
+from runtimehook.plan.slots import Run, Sandbox, Slot
+
+Policy = Callable[[Pod, Container], Settings]
+Guard = Callable[[Mapping[str, object]], AbstractContextManager[object]]
+B = TypeVar("B", bound="Book")
+C = TypeVar("C", bound=Change)
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def publishing(method: Callable[Concatenate[B, P], R]) -> Callable[Concatenate[B, P], R]:
+    """Marks a method that changes the ledger. Subscribers hear of it when the outermost such call ends."""
+
+    @functools.wraps(method)
+    def publish_after(book: B, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if book._changing:
+            return method(book, *args, **kwargs)
+        book._changing = True
+        try:
+            return method(book, *args, **kwargs)
+        finally:
+            try:
+                book._deliver()
+            finally:
+                book._changing = False
+
+    return publish_after
+
+
+class Book:
+    def __init__(
+        self, node: Node, limits: Limits, policy: Policy, guard: Guard = nullcontext, clock: Callable[[], float] = float
+    ) -> None:
+        """`clock` gives seconds since 1970."""
+        self._guard, self._clock = guard, clock
+        self.sandboxes: dict[str, Sandbox] = {}
+        self.by_id: dict[str, Slot] = {}
+        self.ancestors = Ancestors(complete=False)
+        self.grants: Grants[Slot | Sandbox] = Grants()
+        self._budget: Budget[Slot] = Budget()
+        self._supply = Supply()
+        self.isolated = Isolated()
+        self._asking_isolation: set[Slot] = set()
+        # What has not been delivered yet.
+        self.dirty_slots: set[Slot] = set()
+        self.dirty_records: set[str] = set()
+        self._heard: set[object] = set()
+        self._others: deque[Change] = deque()
+        self._subscribers: defaultdict[type, list[Callable[[Any], None]]] = defaultdict(list)
+        self._changing = False
+        self._unsummed: set[Sandbox] = set()
+        # The sandboxes to which a new config has not been applied yet.
+        self.outdated: dict[Sandbox, None] = {}
+        self.configure(node, limits, policy)
+
+    def subscribe(self, kind: type[C], subscriber: Callable[[C], None]) -> None:
+        """A subscriber must not wait. It may change the ledger, and then hears of that too."""
+        self._subscribers[kind].append(subscriber)
+
+    @publishing
+    def configure(self, node: Node, limits: Limits, policy: Policy, gradually: bool = False) -> None:
+        """With `gradually`, only the holders of grants are reviewed now, and the rest by `review_outdated`."""
+        self.node, self.limits, self._policy = node, limits, policy
+        self._budget.resize(amount_of(limits.memory_min_budget, node.memory or UNLIMITED))
+        self.grants.configure(node, limits)
+        self.outdated = dict.fromkeys(self.sandboxes.values())
+        holders = dict.fromkeys(slot.sandbox for slot in members(self.grants.held))
+        self.review_outdated(holders if gradually else self.outdated)
+
+    @publishing
+    def review_outdated(self, sandboxes: Iterable[Sandbox]) -> None:
+        due = [sandbox for sandbox in sandboxes if sandbox in self.outdated]
+        for sandbox in due:
+            del self.outdated[sandbox]
+        self._review(slot for sandbox in due for slot in sandbox.slots.values())
+
+    @contextmanager
+    def undelivered(self) -> Iterator[None]:
+        """Changes in the block wait for `deliver`, or for the next change, so that a call can be answered first."""
+        self._changing = True
+        try:
+            yield
+        finally:
+            self._changing = False
+
+    @publishing
+    def deliver(self) -> None:
+        pass
+
+    def slots(self) -> Iterator[Slot]:
+        return (slot for sandbox in self.sandboxes.values() for slot in sandbox.slots.values())
+
+    def holds(self, slot: Slot) -> bool:
+        sandbox = slot.sandbox
+        return self.sandboxes.get(sandbox.pod.id) is sandbox and sandbox.slots.get(slot.name) is slot
+
+    def settings_for(self, sandbox: Sandbox, container: Container) -> Settings:
+        return self._policy(sandbox.pod, self._with_request(sandbox, container))
+
+    def plan(self, slot: Slot) -> Plan:
+        """What the slot is given, or in observe mode would be."""
+        if slot.plan is None:
+            draft = self._draft(slot, slot.settings, slot.run.container)
+            draft.grant = self.grant(slot)
+            if not slot.finished and (claim := claim_of(draft)) and not self.grants.meets(draft.grant, claim):
+                draft.shortage = self.grants.shortage(holder_of(slot, slot.settings), claim)
+            if self._supply.granted and not draft.grant:
+                draft.pod_cpus = self._pod_cpus(slot)
+            slot.plan = self._plan(slot, draft)
+        return slot.plan
+
+    def grant(self, slot: Slot) -> CpuSet:
+        return self.grants.held.get(holder_of(slot, slot.settings), EMPTY)
+
+    def claimed(self, slot: Slot) -> CpuSet:
+        """Its grant, and during a resize the CPUs that it would go back to."""
+        return self.grants.claimed(holder_of(slot, slot.settings))
+
+    def wanted(self, slot: Slot) -> Values:
+        return self.plan(slot).values if self.limits.enforce else NOTHING
+
+    def target(self, slot: Slot) -> Values:
+        """What the kernel should show: our values, and kubelet's wherever ours are no longer wanted."""
+        run, target = slot.run, self.wanted(slot)
+        if given_back := run.changed - target.settings():
+            target = self.kubelet_values(slot).only(given_back) | target
+        if not self.grants.is_open and target.cpuset and run.sent.cpuset:
+            # Any other CPU may belong to a container that has not been read yet.
+            return replace(target, cpuset=target.cpuset & run.sent.cpuset or run.sent.cpuset)
+        return target
+
+    def kubelet_values(self, slot: Slot) -> Values:
+        return planning.kubelet_values(self.node, slot)
+
+    def kernel_will_move(self, slot: Slot) -> bool:
+        """Whether the container needs only to leave another pod's partition that is about to begin."""
+        run, starting = slot.run, self.isolated.starting
+        if not starting or run.state is not State.RUNNING or run.progress.stale:
+            return False
+        taken = CpuSet.union(cpus for sandbox, cpus in starting.items() if sandbox is not slot.sandbox)
+        now, target = run.sent.cpuset or self.node.topology.balanced, self.target(slot)
+        return bool(now & taken) and run.sent | target == replace(run.sent, cpuset=now - taken)
+
+    def _survey(self) -> None:
+        if self._asking_isolation or self.isolated.cpus:
+            grants = {slot: self.claimed(slot) for slot in self._asking_isolation if self.wanted(slot).cpu_isolation}
+            if (isolated := survey(self.node, grants)) != self.isolated:
+                self.isolated = isolated
+                self._others.appendleft(IsolationChanged())
+
+    def _deliver(self) -> None:
+        """The one place from which subscribers are called."""
+        self._sum_up_all()
+        self._survey()
+        while self._subscribers and (change := self._next_change()):
+            for subscriber in self._subscribers[type(change)]:
+                with self._guard({"in": "subscriber"}):
+                    subscriber(change)
+        self._heard.clear()
+        self._others.clear()
+
+    def _next_change(self) -> Change | None:
+        self._sum_up_all()
+        if self._heard:
+            heard, self._heard = self._heard, set()
+            return Heard(heard)
+        if self.ancestors.dirty:
+            return AncestorChanged(self.ancestors.dirty.pop())
+        if self.dirty_slots:
+            return TargetChanged(self.dirty_slots.pop())
+        if self._others:
+            return self._others.popleft()
+        return RecordChanged(self.dirty_records.pop()) if self.dirty_records else None
+
+    def _hear_of(self, slot: Slot) -> None:
+        self._heard.update((slot.run.id, (slot.sandbox.pod.id, slot.name)))
+
+    def _with_request(self, sandbox: Sandbox, container: Container) -> Container:
+        if sandbox.requests is not None:
+            return replace(container, memory_request=sandbox.requests.get(container.name, 0))
+        if sandbox.pod.qos is Qos.BURSTABLE and is_ephemeral(sandbox, container):
+            return replace(container, memory_request=0)
+        earlier = sandbox.slots.get(container.name)
+        return replace(container, memory_request=earlier.run.container.memory_request) if earlier else container
+
+    def _begin(self, slot: Slot, run: Run) -> None:
+        self.by_id.pop(slot.run.id, None)
+        slot.run = run
+        slot.finished &= not run.state.live
+        slot.sandbox.slots[slot.name] = slot
+        if run.id:
+            self.by_id[run.id] = slot
+        self._others.append(PhaseChanged(slot))
+
+    def _draft(self, slot: Slot, settings: Settings, container: Container) -> Draft:
+        sandbox, supply = slot.sandbox, self.grants.supply
+        draft = Draft(settings, sandbox.pod, container, self.node, sandbox.placement, supply, repaired=sandbox.repaired)
+        draft.starting_up = slot.run.starting_up
+        return draft
+
+    def _try(self, slot: Slot, settings: Settings, container: Container, inherited: CpuSet = EMPTY) -> Plan:
+        """The plan that a container would get. Changes nothing."""
+        draft = self._draft(slot, settings, container)
+        if claim := claim_of(draft):
+            draft.grant = self.grants.offer(holder_of(slot, settings), claim, inherited).cpus
+            draft.shortage = "" if draft.grant else self.grants.shortage(holder_of(slot, settings), claim)
+        return self._plan(slot, draft)
+
+    def _plan(self, slot: Slot, draft: Draft) -> Plan:
+        if draft.settings.ignored_by:
+            return Plan()
+        with self._guard(slot.log_fields()):
+            return planning.plan_of(draft, functools.partial(self._budget.refusal, slot))
+        return planning.failed_plan(draft)
+
+    def _claim(self, slot: Slot, settings: Settings | None = None) -> set[Slot]:
+        """Renews a slot's claims on the memory budget and on CPUs. Returns those whose share has changed."""
+        if slot.run.state is State.REFUSED:
+            return set()
+        slot.settings = settings or self._settings(slot.sandbox, slot.run.container, slot.sandbox.account)
+        slot.run.starting_up &= Setting.STARTUP_CPU_QUOTA in slot.settings.asks
+        draft, live = self._draft(slot, slot.settings, slot.run.container), slot.run.state.live
+        present, pod_wide = self.holds(slot), is_pod_wide(slot.settings)
+        if present and Setting.CPU_ISOLATION in slot.settings.asks:
+            self._asking_isolation.add(slot)
+        else:
+            self._asking_isolation.discard(slot)
+        if present and pod_wide:
+            self.grants.claim(slot.sandbox, self._claim_of_cores(slot.sandbox) or claim_of(draft))
+            self.grants.hand_over(slot, slot.sandbox)
+        elif present and not slot.finished:
+            self.grants.claim(slot, claim_of(draft, live), confinement(draft))
+        else:
+            self.grants.release(slot)
+        if self.grants.claims(slot.sandbox) and not any(
+            is_pod_wide(one.settings) for one in slot.sandbox.slots.values()
+        ):
+            self.grants.release(slot.sandbox)
+        share = None
+        with self._guard(slot.log_fields()):
+            share = planning.memory_share(draft) if live else None
+        if live and slot.run.progress.before_update is not None:
+            share = self._budget.covering(slot, share)
+        return {slot} | self._budget.claim(slot, share)
+
+    def _claim_of_cores(self, sandbox: Sandbox) -> Claim | None:
+        """A grant that a pod's containers share is whole cores if any of them asks for that."""
+        for slot in sandbox.slots.values():
+            if Setting.WHOLE_CORES in slot.settings.asks and is_pod_wide(slot.settings) and slot.run.state.live:
+                claim = claim_of(self._draft(slot, slot.settings, slot.run.container))
+                if claim and claim.whole_cores:
+                    return claim
+        return None
+
+    def _settings(self, sandbox: Sandbox, container: Container, paid: account.Account) -> Settings:
+        asked = self._policy(sandbox.pod, container)
+        if not sandbox.overdrawn:
+            return asked
+        return account.held_to(paid, sandbox.overdrawn, sandbox.pod, container.resources, asked)
+
+    def _settings_if(self, sandbox: Sandbox, container: Container) -> Settings:
+        """The settings that a new or resized container would have."""
+        return self._settings(sandbox, container, self._account(sandbox, container))
+
+    def _account(self, sandbox: Sandbox, container: Container | None = None) -> account.Account:
+        """With `container` in place of the one of that name, if it is given."""
+        if not sandbox.overdrawn:
+            return sandbox.account
+        pod, slots = sandbox.pod, sandbox.slots
+        present = {
+            name: (slot.run.container, slot.run.state.live)
+            for name, slot in slots.items()
+            if not slot.finished and slot.run.state is not State.REFUSED
+        }
+        if container:
+            present[container.name] = container, True
+        found = [
+            account.Member(first_resources(slots.get(name), one), one.resources, self._policy(pod, one), live)
+            for name, (one, live) in present.items()
+        ]
+        return account.account_of(pod, sandbox.reported, sandbox.overdrawn, found)
+
+    def _overdraw(self, sandbox: Sandbox, container: Container | None = None, exited: Iterable[Slot] = ()) -> None:
+        if figures := overdraft(sandbox, self.grants.held, container, exited):
+            sandbox.overdrawn |= figures
+            sandbox.account = self._account(sandbox)
+            self._review(sandbox.slots.values())
+
+    def _pod_cpus(self, slot: Slot) -> CpuSet:
+        """The pod's exclusive CPUs, for a container that has no CPU time of its own to spend elsewhere."""
+        sandbox, ask = slot.sandbox, slot.settings.asks.get(Setting.CPUSET)
+        if ask and (ask.wish or ask.refusal):
+            return EMPTY
+        if sandbox.account.all_exclusive:
+            return self.grants.held[sandbox] if self.grants.met(sandbox) else EMPTY
+        if sandbox.pod.qos is Qos.GUARANTEED and account.is_ephemeral(sandbox.pod, slot.run.container.resources, ()):
+            # A second container that names a partition's CPUs would end the partition.
+            owners = (one for one in sandbox.slots.values() if self.grants.met(one))
+            return CpuSet.union(self.grants.held[one] for one in owners if not self.plan(one).values.cpu_isolation)
+        return EMPTY
+
+    def _claim_all(self, slots: Iterable[Slot]) -> set[Slot]:
+        """In an overdrawn pod, a change to one container can change every other's part."""
+        due = dict.fromkeys(slots)
+        for sandbox in {slot.sandbox for slot in due if slot.sandbox.overdrawn}:
+            if (new := self._account(sandbox)) != sandbox.account:
+                sandbox.account = new
+                due |= dict.fromkeys(sandbox.slots.values())
+        return set().union(*map(self._claim, due))
+
+    def _review(self, slots: Iterable[Slot], already: Iterable[Slot] = ()) -> None:
+        """Renews these slots' claims, and marks everybody whom that affects."""
+        affected = self._claim_all(slots).union(already, members(self.grants.settle()))
+        self._unsummed.update(slot.sandbox for slot in affected)
+        # An ephemeral container runs on its pod's CPUs only while they are not isolated.
+        if self._supply.granted:
+            affected.update(members({slot.sandbox for slot in affected if slot in self.grants.held}))
+        before, self._supply = self._supply, self.grants.supply
+        if self._supply is not before and self._supply != before:
+            # Only cpusets follow the shared pool, and no ancestor depends on those.
+            affected.update(slot for slot in self.slots() if slot.run.state.live and not self.grants.met(slot))
+            self._others.append(GrantsChanged())
+        for slot in affected:
+            slot.plan = None
+            self.dirty_records.add(slot.sandbox.pod.id)
+        self.dirty_slots |= affected
+
+    def _sum_up_all(self) -> None:
+        while self._unsummed:
+            sandbox = self._unsummed.pop()
+            live = {slot: self.wanted(slot) for slot in sandbox.slots.values() if slot.run.state.live}
+            granted = CpuSet.union(map(self.grant, live)) if self._supply.granted else EMPTY
+            may_lift = not granted or not any(_only_pod_bounds(slot, live[slot], granted) for slot in live)
+            self.ancestors.update(sandbox, [(slot.run, wanted) for slot, wanted in live.items()], may_lift)
+
+
+def _only_pod_bounds(slot: Slot, wanted: Values, granted: CpuSet) -> bool:
+    """Whether nothing but its pod's quota holds a container to what the pod pays for."""
+    if wanted.cpuset and wanted.cpuset <= granted:
+        return False
+    # A container with no limit may ask any quota for itself, so only a rule's counts as a bound.
+    ask = slot.settings.asks.get(Setting.CPU_QUOTA)
+    by_rule = ask is not None and not ask.capped and wanted.cpu_quota is not None
+    unlimited = slot.run.container.resources.quota == UNLIMITED and not by_rule
+    return unlimited or slot.sandbox.account.cpu_limit > 0
+
+
+def holder_of(slot: Slot, settings: Settings) -> Slot | Sandbox:
+    """Whose grant the container runs on: its own, or its pod's."""
+    return slot.sandbox if is_pod_wide(settings) else slot
+
+
+def members(holders: Iterable[Slot | Sandbox]) -> list[Slot]:
+    return [slot for holder in holders for slot in ([holder] if isinstance(holder, Slot) else holder.slots.values())]

@@ -1,0 +1,131 @@
+"""The part of the ledger that rebuilds entries after a restart or a lost event."""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from runtimehook.model.cpuset import EMPTY, CpuSet
+from runtimehook.model.records import AncestorRecord, ContainerRecord
+from runtimehook.model.workload import SeenContainer, State
+from runtimehook.plan._ledger.base import holder_of, members, publishing
+from runtimehook.plan._ledger.changes import LedgerOpened
+from runtimehook.plan._ledger.tracking import Tracking
+from runtimehook.plan._overdraft import allow_for_unseen_resize, overdraft
+from runtimehook.plan._updates import Step
+from runtimehook.plan.recall import Recollection
+from runtimehook.plan.slots import Sandbox, Slot
+
+
+class Recovery(Tracking):
+    @publishing
+    def recall(
+        self, ancestors: Iterable[AncestorRecord], granted: CpuSet, pools: Mapping[str, CpuSet] | None = None
+    ) -> None:
+        """Takes what an earlier daemon recorded of the node as a whole."""
+        self.ancestors.restore(ancestors)
+        self.grants.withhold(granted)
+        if pools and self.limits.fenced:
+            self.grants.keep_fences(pools)
+
+    @publishing
+    def open(self, suspects: Iterable[str] | None = None) -> None:
+        """Every container that may hold CPUs is known, so the CPUs that none of them holds are free.
+
+        After a restart, `suspects` are the ancestors that may hold values of ours of which there is no record.
+        """
+        self.grants.open()
+        self.ancestors.completed()
+        self._others.append(LedgerOpened())
+        self._review(members(self.grants.waiting()))
+        for slot in self.slots():
+            if slot.settings.asks and slot.recalled and self.limits.enforce:
+                self.note_told(slot)
+            elif slot.settings.asks:
+                self.dirty_slots.add(slot)  # so that it is announced
+            if slot.run.sent.cpuset and slot.run.sent.cpuset != self.wanted(slot).cpuset:
+                self.dirty_slots.add(slot)
+            slot.recalled = False
+        if suspects is not None:
+            self._sum_up_all()
+            self.ancestors.inherit(suspects)
+
+    @publishing
+    def adopt(self, found: list[tuple[Sandbox, Recollection]]) -> list[Slot]:
+        """Takes in containers whose making or latest update we did not see."""
+        memories: dict[Slot, Recollection] = {}
+        siblings: list[Slot] = []
+        for sandbox, memory in found:
+            slot = sandbox.slots.get(memory.run.container.name) or Slot(sandbox, memory.run)
+            self._end_moves(slot.run, applied=False)
+            slot.previous, slot.first = None, slot.first or memory.first
+            slot.recalled = memory.known and not self.grants.is_open
+            memory.run.container = self._with_request(sandbox, memory.run.container)
+            self._begin(slot, memory.run)
+            memories[slot] = memory
+        for sandbox in {slot.sandbox for slot in memories}:
+            served = all(memories[slot].known for slot in sandbox.slots.values() if slot in memories)
+            allow_for_unseen_resize(sandbox, self.grants.held, served)
+            sandbox.overdrawn |= overdraft(sandbox, self.grants.held)
+            if (paid := self._account(sandbox)) != sandbox.account:
+                sandbox.account = paid
+                siblings += (slot for slot in sandbox.slots.values() if slot not in memories)
+        # The ledger knows better than the spec what a container holds that has claimed before.
+        claimed = {holder for slot in memories for holder in (slot, slot.sandbox) if self.grants.claims(holder)}
+        affected: set[Slot] = set()
+        # Those who hold a share of the budget claim first, so that a restart moves nothing.
+        for slot in sorted(memories, key=lambda slot: not memories[slot].spec.memory_min):
+            affected |= self._claim(slot)
+            slot.run.starting_up &= memories[slot].guessed or self.startup_left(slot) > 0
+            # If a resize was pending, the spec shows whether the old CPUs or the new ones are in use.
+            self.grants.abort(holder_of(slot, slot.settings), memories[slot].spec.cpuset or EMPTY)
+        grants = {
+            holder_of(slot, slot.settings): memory.grant(self.grants.reserved) for slot, memory in memories.items()
+        }
+        certain_first = sorted(grants.items(), key=lambda item: not item[1][1])
+        self.grants.restore({holder: cpus for holder, (cpus, _) in certain_first if holder not in claimed})
+        for slot in memories:
+            if slot.run.progress.before_update is not None:
+                self.grants.begin(holder_of(slot, slot.settings))
+        self._review(siblings, affected)
+        for slot, memory in memories.items():
+            memory.attribute(self.kubelet_values(slot), self.wanted(slot))
+            if slot.run.starting_up and self.startup_left(slot) <= 0:
+                slot.run.starting_up, memory.moved_on = False, True
+        self._review([slot for slot, memory in memories.items() if memory.moved_on])
+        return list(memories)
+
+    @publishing
+    def confirm(self, slot: Slot, seen: SeenContainer) -> bool:
+        """Takes a description that says what the ledger knew. Returns False if it says anything else."""
+        run = slot.run
+        same_state = seen.state is run.state or (seen.state, run.state) == (State.CREATED, State.STARTING)
+        if not same_state or run.progress.before_update is not None:
+            return False
+        if seen.spec.values() != run.container.resources.values() | run.sent:
+            return False
+        hidden = seen.requested.unified.keys() - run.container.resources.unified.keys()
+        if hidden and seen.stamp_in_spec_only:
+            return False  # kubelet sent values that NRI did not show us
+        run.described, run.started_at = True, seen.started_at or run.started_at
+        if slot.first is None:
+            slot.first = Recollection(slot.sandbox.pod, seen, None, records_lost=False).first
+            allow_for_unseen_resize(slot.sandbox, self.grants.held, served=True)  # it came from a record
+            self._overdraw(slot.sandbox)
+        return self._step(slot, Step.DESCRIBED)
+
+    @publishing
+    def described(self, slot: Slot, seen: SeenContainer, record: ContainerRecord) -> Recollection:
+        """The runtime has described a container of which the ledger was unsure. `record` is the ledger's own view."""
+        run, before = slot.run, slot.run.progress.before_update
+        if before and seen.spec.cpu_shares == before.cpu_shares != run.container.resources.cpu_shares:
+            record = replace(record, container=replace(run.container, resources=before))  # the resize did not land
+        record = replace(record, wanted=record.wanted | run.progress.offered)
+        memory = Recollection(slot.sandbox.pod, seen, record, records_lost=False)
+        if run.state is State.STARTING and seen.state is State.CREATED:
+            memory.run.state = run.state  # the runtime has no word for a start that is under way
+        self._step(slot, Step.DESCRIBED)
+        # An update of ours that timed out may still be shown to us, and must not pass for kubelet's.
+        memory.run.progress = replace(memory.run.progress, own_update=run.progress.own_update)
+        memory.run.cgroup = run.cgroup
+        self.adopt([(slot.sandbox, memory)])
+        return memory

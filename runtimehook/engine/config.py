@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from runtimehook.engine.guard import guard
-from runtimehook.engine.workqueue import Workers
+from runtimehook.engine.workqueue import WorkQueue
 from runtimehook.model.errors import INTERNAL_ERROR, InvalidValue, OperatorError
 from runtimehook.model.settings import Ask, Cause, Setting, Settings
 from runtimehook.model.workload import Container, Pod
@@ -28,7 +28,7 @@ class Configuration:
         self.error = ""
         # The file has not been usable since the daemon started, and `config` is the copy that was kept on disk.
         self.from_copy = False
-        self.workers: Workers[None] = Workers("last good config", self._keep)
+        self.queue: WorkQueue[None] = WorkQueue("last good config", self._keep)
 
     async def refresh(self) -> bool:
         """Returns whether there is a new config."""
@@ -40,7 +40,7 @@ class Configuration:
                 if config == Config() and not document.load(data):
                     await self._check_blank()
                 self._use(data, config)
-                self.workers.mark(None)
+                self.queue.add(None)
             self.error, self.from_copy = "", False
         except OperatorError as error:
             if self.config is None and (copy := await self._load_copy()):
@@ -89,7 +89,7 @@ class Configuration:
             try:
                 await asyncio.to_thread(self._last_good.save, self._data)
             except OSError as error:
-                if not self.workers.failing(None):
+                if not self.queue.failing(None):
                     log.warning("cannot keep the config for the next start; run runtimehook install", {"error": error})
                 return False
         return True

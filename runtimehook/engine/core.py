@@ -9,16 +9,16 @@ from copy import copy, deepcopy
 from runtimehook.clients.cri import Runtime
 from runtimehook.clients.kubernetes import Api, ApiFailure
 from runtimehook.engine.calls import Decision, Event, Frontend
-from runtimehook.engine.cluster.groups import Grouping
-from runtimehook.engine.cluster.node import Membership, Standing
+from runtimehook.engine.cluster.groups import NodeGroupSelector
+from runtimehook.engine.cluster.node import DaemonStatus, NodeController
 from runtimehook.engine.config import Configuration, policy_of
-from runtimehook.engine.controllers.records import Journal
+from runtimehook.engine.controllers.records import RecordWriter
 from runtimehook.engine.guard import guard
 from runtimehook.engine.handlers.frontends import no_grants
-from runtimehook.engine.handlers.scrape import census
+from runtimehook.engine.handlers.scrape import collect_metrics
 from runtimehook.engine.sync.node import NodeReader
 from runtimehook.engine.wiring import Wiring
-from runtimehook.engine.workqueue import Workers, after, in_slices, within
+from runtimehook.engine.workqueue import WorkQueue, after, in_slices, within
 from runtimehook.host.machine import Host
 from runtimehook.model.cpuset import EMPTY
 from runtimehook.model.errors import Refused
@@ -56,13 +56,13 @@ class Engine:
         self.context: Wiring | None = None  # None until there is a config
         self._node = NodeReader(host, no_grants(frontend), self._node_read)
         self._counts, self._api = Counts(), api
-        self._membership = (
-            Membership(api, NodeFile(host.root), startup_taint, self._standing, self.reload) if api else None
+        self._node_controller = (
+            NodeController(api, NodeFile(host.root), startup_taint, self._status, self.reload) if api else None
         )
-        self._grouping = Grouping(host, node_name, self._membership)
+        self._groups = NodeGroupSelector(host, node_name, self._node_controller)
         self._loaded = asyncio.Event()
-        self._journal = Journal(store)
-        self._ticks: Workers[None] = Workers("tick", self._tick, longest_retry=10)
+        self._records = RecordWriter(store)
+        self._ticks: WorkQueue[None] = WorkQueue("tick", self._tick, longest_retry=10)
         if api:
             api.health.listeners.append(self._api_changed)
 
@@ -106,7 +106,7 @@ class Engine:
         async def decide(parts: Wiring) -> None:
             deadline = after(self.frontend.deadlines.start)
             if slot := await parts.lifecycle.find(container_id, self._lookup_deadline()):
-                await parts.barrier.start(slot, pid, deadline)
+                await parts.starts.start(slot, pid, deadline)
             else:
                 parts.lifecycle.check_unknown(container_id, *(describe() if describe else (None, "")))
 
@@ -140,7 +140,7 @@ class Engine:
 
     def reload(self) -> None:
         """Reads the config and the node again, and reconciles."""
-        self._ticks.mark(None)
+        self._ticks.add(None)
 
     async def loaded(self) -> None:
         """Waits until the config and the records have been read."""
@@ -150,7 +150,7 @@ class Engine:
         """Waits for the config, and for a first attempt to list the runtime."""
         await self._loaded.wait()
         if self.context:
-            await self.context.reconciler.workers.settled([None])
+            await self.context.relister.queue.settled([None])
 
     @property
     def unready(self) -> str:
@@ -159,21 +159,21 @@ class Engine:
             return self.configuration.error or "the node has not been read yet"
         if (state := self.configuration).from_copy:
             return f"{state.error}; the last good config, {state.digest}, is in force"
-        if self._grouping.error:
-            return self._grouping.error
-        reconciler = self.context.reconciler
-        return reconciler.error or (self.link_error if reconciler.synced else "the runtime has not been listed yet")
+        if self._groups.error:
+            return self._groups.error
+        relister = self.context.relister
+        return relister.error or (self.link_error if relister.synced else "the runtime has not been listed yet")
 
     def figures(self) -> Figures:
         """A copy, which a thread may read."""
-        state, config, node = self.configuration, self._grouping.config, None
+        state, config, node = self.configuration, self._groups.config, None
         if self.context and config:
             parts, rules = self.context, (rule.name for rule in config.rules)
-            node = census(parts.ledger, rules, parts.drift.contested, parts.elastic.cpus)
+            node = collect_metrics(parts.ledger, rules, parts.drift.contested, parts.elastic.cpus)
             self._counts.preemptions = self.context.ledger.grants.preemptions
         mode = config.mode if config else ""
         ready, tasks, counts = not self.unready, len(asyncio.all_tasks()), deepcopy(self._counts)
-        digest, api_cause = self._grouping.digest, self._api_failure()[0]
+        digest, api_cause = self._groups.digest, self._api_failure()[0]
         return Figures(self.frontend.name, mode, digest, not state.error, ready, tasks, counts, node, api_cause)
 
     async def run(self, interval: float) -> None:
@@ -195,23 +195,23 @@ class Engine:
         """Waits until nothing is under way and the records are written."""
         await self._loaded.wait()
         await self._ticks.settled([None])
-        await self.configuration.workers.settled([None])
+        await self.configuration.queue.settled([None])
         if self.context:
             await self.context.idle()
-        if self._membership:
-            await self._membership.workers.settled([None])
-        await self._journal.flush()
+        if self._node_controller:
+            await self._node_controller.queue.settled([None])
+        await self._records.flush()
 
     async def close(self) -> None:
         await self._ticks.close()
-        if self._membership:
-            await self._membership.leave()
-        await self._node.workers.close()
-        await self.configuration.workers.close()
+        if self._node_controller:
+            await self._node_controller.leave()
+        await self._node.queue.close()
+        await self.configuration.queue.close()
         if self.context:
             await self.context.close()
-        await self._journal.flush()
-        await self._journal.workers.close()
+        await self._records.flush()
+        await self._records.queue.close()
         self._host.systemd.close()
         if self._api:
             await self._api.close()
@@ -241,7 +241,7 @@ class Engine:
     async def _follow_runtime(self) -> None:
         async for _ in self._runtime.reconnections():
             if self.context:
-                self.context.reconciler.events_lost()
+                self.context.relister.events_lost()
 
     async def _prepare_api(self) -> None:
         try:
@@ -269,15 +269,15 @@ class Engine:
     async def _refresh(self) -> None:
         await self._node.read()
         await self.configuration.refresh()
-        before, node = self._grouping.config, self._node.node
+        before, node = self._groups.config, self._node.node
         if self.configuration.config and node:
-            await self._grouping.choose(self.configuration.config, self.configuration.digest, node)
-        config, changed = self._grouping.config, self._grouping.config is not before
+            await self._groups.choose(self.configuration.config, self.configuration.digest, node)
+        config, changed = self._groups.config, self._groups.config is not before
         if changed and config and config.limits.repair_cgroup_parent and no_grants(self.frontend):
             log.warning(f"repairCgroupParent is unsupported in {self.frontend.name} mode")
         if config and node and self.context is None:
             self.context = await self._wire(config, node)
-            self.context.reconciler.request()
+            self.context.relister.request()
         elif config and self.context and changed:
             ledger = self.context.ledger
             ledger.configure(ledger.node, config.limits, policy_of(config), gradually=True)
@@ -287,15 +287,15 @@ class Engine:
                 self.context.pods.review()
         self._mark_record()
 
-    def _standing(self) -> Standing | None:
-        if not (self._grouping.config and self.context):
+    def _status(self) -> DaemonStatus | None:
+        if not (self._groups.config and self.context):
             return None
         state = self.configuration
-        return Standing(self._grouping.config, self.context.ledger, self._grouping.digest, state.error, self.unready)
+        return DaemonStatus(self._groups.config, self.context.ledger, self._groups.digest, state.error, self.unready)
 
     def _review_node(self) -> None:
-        if self._membership:
-            self._membership.review()
+        if self._node_controller:
+            self._node_controller.review()
 
     async def _wire(self, config: Config, node: Node) -> Wiring:
         saved = await asyncio.to_thread(self._store.load)
@@ -310,11 +310,11 @@ class Engine:
             self._runtime,
             self._api,
             self._node,
-            self._journal,
+            self._records,
             saved,
             self._counts,
-            lambda: self._grouping.config or config,
-            self._membership.pods if self._membership else None,
+            lambda: self._groups.config or config,
+            self._node_controller.pods if self._node_controller else None,
         )
 
     async def _tick(self, _: None) -> bool:
@@ -322,30 +322,30 @@ class Engine:
         await self._refresh()
         if self.context:
             self.context.describer.retry()
-            await self.context.reconciler.run_once()
+            await self.context.relister.run_once()
             await self.context.drift.check()
         self._review_node()
-        await self._journal.audit()
+        await self._records.audit()
         return True
 
     def _mark_record(self) -> None:
-        self._journal.mark(DaemonRecord, DAEMON, self._record)
+        self._records.mark(DaemonRecord, DAEMON, self._record)
 
     def _record(self, _: str) -> DaemonRecord:
-        state, config, grants = self.configuration, self._grouping.config, self.context and self.context.ledger.grants
+        state, config, grants = self.configuration, self._groups.config, self.context and self.context.ledger.grants
         api_cause, api_error = self._api_failure()
         return DaemonRecord(
             version=1,
             frontend=self.frontend.name,
             mode=config.mode if config else "",
-            config_digest=self._grouping.digest,
+            config_digest=self._groups.digest,
             config_error=state.error,
             endpoint=self.frontend.endpoint,
             reserved=grants.reserved if grants else EMPTY,
             pools=dict(grants.supply.pools) if grants else {},
             rules=config.rule_records if config else (),
             node_group=config.group if config else "",
-            group_error=self._grouping.error,
+            group_error=self._groups.error,
             fenced=frozenset(grants.supply.fenced if grants else ()),
             elastic=frozenset(grants.supply.elastic if grants else ()),
             api_cause=api_cause,

@@ -32,7 +32,7 @@ class _Later:
     last: float
 
 
-class Workers(Generic[K]):
+class WorkQueue(Generic[K]):
     """`settle` returns False to be run again, after a delay that doubles up to `longest_retry` seconds.
 
     A `lazy` run begins a moment after its mark, or when somebody waits for it: the call that made it is answered first.
@@ -42,21 +42,21 @@ class Workers(Generic[K]):
     def __init__(
         self,
         name: str,
-        settle: Callable[[K], Awaitable[bool]],
+        reconcile: Callable[[K], Awaitable[bool]],
         longest_retry: float = 300,
         first_retry: float = 0.1,
         lazy: bool = False,
         ready: Callable[[K], bool] = lambda _: True,
     ) -> None:
         self._name, self._lazy = name, lazy
-        self._settle, self._ready = settle, ready
+        self._reconcile, self._ready = reconcile, ready
         self._first_retry, self._longest_retry = first_retry, longest_retry
         self._jobs: dict[K, _Job] = {}
         self._later: dict[K, _Later] = {}
         self._starts = asyncio.Semaphore(SLICE)
         self._closed = False
 
-    def mark(self, key: K) -> None:
+    def add(self, key: K) -> None:
         job = self._jobs.get(key) or self._jobs.setdefault(key, _Job())
         job.marked += 1
         if not self._lazy or job.task:
@@ -66,7 +66,7 @@ class Workers(Generic[K]):
                 job.timer.cancel()
             job.timer = asyncio.get_running_loop().call_later(_MOMENT, self._advance, key, job)
 
-    def mark_later(self, key: K, delay: float) -> None:
+    def add_after(self, key: K, delay: float) -> None:
         """Marks after a delay, whatever runs meanwhile. Of overlapping delays, the earliest and the latest count."""
         loop, later = asyncio.get_running_loop(), self._later.get(key)
         due = loop.time() + delay
@@ -104,7 +104,7 @@ class Workers(Generic[K]):
 
     async def run_once(self, key: K) -> None:
         """Waits for a run that begins after this call."""
-        self.mark(key)
+        self.add(key)
         await self.settled([key])
 
     async def settled(self, keys: Iterable[K]) -> None:
@@ -112,7 +112,7 @@ class Workers(Generic[K]):
         goals = []
         for key in keys:
             if self.failing(key) and not self.busy(key):
-                self.mark(key)
+                self.add(key)
             if self.busy(key):
                 job = self._jobs[key]
                 goals.append((job, job.marked))
@@ -140,8 +140,8 @@ class Workers(Generic[K]):
     def _due(self, key: K) -> None:
         later = self._later.pop(key)
         if later.last > later.first:
-            self.mark_later(key, later.last - later.first)
-        self.mark(key)
+            self.add_after(key, later.last - later.first)
+        self.add(key)
 
     def _advance(self, key: K, job: _Job) -> None:
         if job.task or self._closed:
@@ -154,7 +154,7 @@ class Workers(Generic[K]):
             del self._jobs[key]
         elif not job.timer:
             delay = min(self._first_retry * 2 ** min(job.failures - 1, 20), self._longest_retry)
-            job.timer = asyncio.get_running_loop().call_later(delay, self.mark, key)
+            job.timer = asyncio.get_running_loop().call_later(delay, self.add, key)
 
     async def _run(self, key: K, job: _Job) -> None:
         if len(self._jobs) > SLICE:
@@ -163,7 +163,7 @@ class Workers(Generic[K]):
         if self._ready(key):
             goal, succeeded = job.marked, False
             with guard({"in": self._name}):
-                succeeded = await self._settle(key)
+                succeeded = await self._reconcile(key)
             job.done, job.failures = goal, 0 if succeeded else job.failures + 1
             job.progress.set()
             job.progress = asyncio.Event()

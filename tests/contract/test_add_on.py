@@ -6,8 +6,7 @@ import shutil
 
 import pytest
 
-from runtimehook.engine.cluster import pods as _pods
-from runtimehook.engine.cluster import watch as _watch
+from runtimehook.engine.cluster import pods, watch
 from runtimehook.report import metrics, status
 from tests.support.tree import MI
 from tests.support.world import eventually, refusal
@@ -24,9 +23,9 @@ def frontend(request):
 
 @pytest.fixture
 async def world(make_world, monkeypatch):
-    monkeypatch.setattr(_pods, "LONGEST_WAIT", 20)  # so that a busy machine fails no test
-    monkeypatch.setattr(_watch, "_FIRST_RETRY", 0.01)
-    monkeypatch.setattr(_watch, "_LONGEST_RETRY", 0.05)
+    monkeypatch.setattr(pods, "LONGEST_WAIT", 20)  # so that a busy machine fails no test
+    monkeypatch.setattr(watch, "_FIRST_RETRY", 0.01)
+    monkeypatch.setattr(watch, "_LONGEST_RETRY", 0.05)
     world = await make_world(api=True)
     await world.configure(cluster=ALL)
     await advertises(world, "6")

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from runtimehook.engine.handlers import frontends as _styles
+from runtimehook.engine.handlers import frontends
 from tests.support.containerd import Failure
 from tests.support.kubelet import resources
 from tests.support.tree import write_tree
@@ -75,7 +75,7 @@ async def test_a_container_in_mid_start_leaves_too(world):
 
 
 async def test_more_neighbours_than_a_reply_carries_all_leave_in_time_with_one_update_each(world, monkeypatch):
-    monkeypatch.setattr(_styles, "_MOST_IN_REPLY", 2)
+    monkeypatch.setattr(frontends, "_MOST_IN_REPLY", 2)
     shared = [(await run(world, f"shared{n}"))[1] for n in range(5)]
     await world.settle()
     _, owner = await run(world, "owner", 2, REQUIRED)

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from runtimehook.engine.controllers import isolation as _isolation
+from runtimehook.engine.controllers import isolation
 from runtimehook.host import _masks, _partitions
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.report import metrics, status
@@ -151,7 +151,7 @@ async def test_a_config_change_and_hotplug_reach_a_running_container(world):
 
 
 async def test_a_broken_partition_shows_in_the_metric_and_is_healed(world, monkeypatch):
-    monkeypatch.setattr(_isolation, "_WATCH_EVERY", 0.05)
+    monkeypatch.setattr(isolation, "_WATCH_EVERY", 0.05)
     _, owner, _ = await database(world)
     await world.settle()
 
@@ -168,7 +168,7 @@ async def test_a_broken_partition_shows_in_the_metric_and_is_healed(world, monke
 
 
 async def test_a_later_interrupt_and_the_administrators_edit_are_kept_off_and_put_back(world, monkeypatch):
-    monkeypatch.setattr(_isolation, "_WATCH_EVERY", 0.05)
+    monkeypatch.setattr(isolation, "_WATCH_EVERY", 0.05)
     pod, _, _ = await database(world)
     await world.settle()
     later = {"9": "1-3", "30": "0-1,4-7", "31": "3"}  # 30 was born with our default mask
@@ -222,7 +222,7 @@ async def irqbalance(world, pid, banned):
 
 
 async def test_irqbalance_gets_its_ban_again_after_a_restart_and_its_own_back_at_the_end(world, monkeypatch):
-    monkeypatch.setattr(_isolation, "_WATCH_EVERY", 0.05)
+    monkeypatch.setattr(isolation, "_WATCH_EVERY", 0.05)
     async with irqbalance(world, 1, "") as commands:
         pod, _, _ = await database(world)
         await world.kubelet.remove_pod(pod)

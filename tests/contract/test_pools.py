@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from runtimehook.engine.controllers import elastic as _elastic
+from runtimehook.engine.controllers import elastic
 from runtimehook.host import _load
 from runtimehook.host.machine import Host
 from runtimehook.model.cpuset import CpuSet
@@ -87,7 +87,7 @@ class Load:
 
     def __init__(self, world, monkeypatch):
         self.world, self.now, self.idle, self.used = world, 0, 0, {}
-        monkeypatch.setattr(_elastic, "_SAMPLE_EVERY", 3600)
+        monkeypatch.setattr(elastic, "_SAMPLE_EVERY", 3600)
         monkeypatch.setattr(_load, "_clock", lambda: self.now)
 
     async def samples(self, count, others, *members):
@@ -182,7 +182,7 @@ async def test_status_metrics_and_events_show_the_pool(make_world, monkeypatch):
 @needs_outcomes
 async def test_it_samples_only_while_the_pool_has_members(world, monkeypatch):
     readings = []
-    monkeypatch.setattr(_elastic, "_SAMPLE_EVERY", 0.001)
+    monkeypatch.setattr(elastic, "_SAMPLE_EVERY", 0.001)
     monkeypatch.setattr(_load.LoadMeter, "others", lambda *_: readings.append(1))
     await world.configure(BATCH, pools=ELASTIC)
     await other(world, "web")

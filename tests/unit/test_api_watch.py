@@ -9,7 +9,7 @@ import pytest
 from runtimehook.clients import _failures, _session, kubernetes
 from runtimehook.clients._objects import pod_of
 from runtimehook.clients.kubernetes import Api, ApiFailure
-from runtimehook.engine.cluster import watch as _watch
+from runtimehook.engine.cluster.watch import Watch
 from tests.support.api import FakeApi
 from tests.support.world import Gate, eventually
 
@@ -19,7 +19,7 @@ async def rig(tmp_path, monkeypatch):
     """Pauses are recorded and not waited for. A pause of the session moves its clock on instead."""
     server = await FakeApi(tmp_path / "kubeconfig").start()
     api = Api(server.kubeconfig)
-    watch = _watch.Watch(api, "Pod", lambda found: found["metadata"]["name"], pod_of)
+    watch = Watch(api, "Pod", lambda found: found["metadata"]["name"], pod_of)
     rig = SimpleNamespace(server=server, api=api, watch=watch, back_offs=[], held=[])
     rig.start = lambda: watch.start({"spec.nodeName": "node"})
 
@@ -30,7 +30,7 @@ async def rig(tmp_path, monkeypatch):
 
         return SimpleNamespace(**vars(asyncio) | {"sleep": sleep})
 
-    monkeypatch.setattr(_watch, "asyncio", recording(rig.back_offs))
+    monkeypatch.setattr("runtimehook.engine.cluster.watch.asyncio", recording(rig.back_offs))
     monkeypatch.setattr(_session, "asyncio", recording(rig.held))
     monkeypatch.setattr(_session, "time", SimpleNamespace(monotonic=lambda: sum(rig.held) * 1.000001))
     yield rig
@@ -109,7 +109,7 @@ async def test_requests_beyond_the_burst_wait_their_turn(rig):
 
 
 async def test_a_quiet_watch_is_renewed_from_its_bookmark_with_no_list(rig, monkeypatch):
-    monkeypatch.setattr(_watch, "SHORT_WATCH", 0)
+    monkeypatch.setattr("runtimehook.engine.cluster.watch.SHORT_WATCH", 0)
     rig.start()
     await watching(rig)
     newest = rig.server.compact()

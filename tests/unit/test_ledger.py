@@ -11,7 +11,7 @@ from runtimehook.model.errors import Refused
 from runtimehook.model.node import V2, Cgroup, Placement
 from runtimehook.model.settings import Limits
 from runtimehook.model.workload import Container, Pod, Resources, State
-from runtimehook.plan._ledger.changes import AncestorChanged, GrantsChanged, RecordChanged, TargetChanged
+from runtimehook.plan._ledger.changes import AncestorChanged, GrantsChanged, PodChanged, RecordChanged, TargetChanged
 from runtimehook.plan.budget import Budget, Share
 from runtimehook.plan.grants import Claim, Grants
 from runtimehook.plan.ledger import Ledger
@@ -45,10 +45,11 @@ def run(ledger, name, count, namespace="default"):
 def test_subscribers_hear_of_each_kind_of_change_once_the_ledger_is_consistent(ledger):
     owner, waiter, heard = run(ledger, "owner", 6), run(ledger, "waiter", 2), []
     ledger.subscribe(TargetChanged, lambda change: heard.append((change.slot, str(ledger.grant(change.slot)))))
-    for kind in (AncestorChanged, GrantsChanged, RecordChanged):
+    for kind in (AncestorChanged, GrantsChanged, PodChanged, RecordChanged):
         ledger.subscribe(kind, heard.append)
     ledger.drop_sandbox(owner.sandbox)
-    for expected in ((waiter, "2-3"), AncestorChanged("/kubepods"), GrantsChanged(), RecordChanged("owner")):
+    of_pod = (PodChanged("owner"), RecordChanged("owner"))
+    for expected in ((waiter, "2-3"), AncestorChanged("/kubepods"), GrantsChanged(), *of_pod):
         assert heard.count(expected) == 1
 
 

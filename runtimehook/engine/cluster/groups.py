@@ -5,7 +5,7 @@ import logging
 
 from msgspec.structs import replace
 
-from runtimehook.engine.cluster.node import Membership
+from runtimehook.engine.cluster.node import NodeController
 from runtimehook.host.machine import Host
 from runtimehook.model._cluster import NodeIdentity
 from runtimehook.model.node import Node
@@ -16,9 +16,9 @@ log = logging.getLogger(__name__)
 _NO_LABELS = "the node's group depends on its labels, and the API server has not told them"
 
 
-class Grouping:
-    def __init__(self, host: Host, node_name: str, membership: Membership | None) -> None:
-        self._host, self._given_name, self._membership = host, node_name, membership
+class NodeGroupSelector:
+    def __init__(self, host: Host, node_name: str, node_controller: NodeController | None) -> None:
+        self._host, self._given_name, self._node_controller = host, node_name, node_controller
         self._name = ""
         self.config: Config | None = None
         self.digest = ""  # of the file that `config` came from
@@ -27,13 +27,13 @@ class Grouping:
 
     async def choose(self, whole: Config, digest: str, node: Node) -> None:
         """While the labels that decide are unknown, a config that was chosen with all it needed stays in force."""
-        if whole.groups or self._membership:
+        if whole.groups or self._node_controller:
             self._name = self._given_name or await asyncio.to_thread(self._find_name)
-        identity, membership = NodeIdentity(self._name, len(node.topology.present)), self._membership
+        identity, node_controller = NodeIdentity(self._name, len(node.topology.present)), self._node_controller
         by_labels = whole.depends_on_labels(identity)
-        if membership:
-            await membership.named(self._name)
-            identity = replace(identity, labels=await membership.labels(by_labels))
+        if node_controller:
+            await node_controller.named(self._name)
+            identity = replace(identity, labels=await node_controller.labels(by_labels))
         self.error = _NO_LABELS if by_labels and identity.labels is None else ""
         before = self.config
         # mode: observe is how an operator stops the daemon, so it never waits for labels that could not change it.
@@ -44,8 +44,8 @@ class Grouping:
             chosen, self._guessed = whole.for_node(identity), bool(self.error)
         if chosen.group != (before.group if before else ""):
             log.info("node group chosen", {"group": chosen.group or "-"})
-        if membership:
-            await membership.follow(chosen, by_labels)
+        if node_controller:
+            await node_controller.follow(chosen, by_labels)
         elif chosen is not before and (chosen.watches_pods or by_labels):
             log.warning("the config needs the Kubernetes API; give the daemon --kubeconfig")
         self.config, self.digest = chosen, digest

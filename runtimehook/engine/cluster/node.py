@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from runtimehook.clients._objects import key_of, node_of, pod_of
 from runtimehook.clients.kubernetes import Api, ApiFailure
 from runtimehook.engine.cluster.watch import Watch
-from runtimehook.engine.workqueue import Workers, after, within
+from runtimehook.engine.workqueue import WorkQueue, after, within
 from runtimehook.model._cluster import ApiNode, Condition
 from runtimehook.model.errors import printable
 from runtimehook.model.records import NodeRecord
@@ -21,12 +21,12 @@ from runtimehook.store._node import NodeFile
 
 log = logging.getLogger(__name__)
 _FOR_LABELS = 5.0
-_FOR_FAREWELL = 2.0
+_FOR_LAST_STATUS = 2.0
 _STOPPED = Condition(False, "Stopped", "the daemon has stopped; running containers keep their values")
 
 
 @dataclass(frozen=True, slots=True)
-class Standing:
+class DaemonStatus:
     """How the daemon stands at one moment."""
 
     config: Config
@@ -36,22 +36,24 @@ class Standing:
     unready: str
 
 
-class Membership:
+class NodeController:
     def __init__(
         self,
         api: Api,
         file: NodeFile,
         taint: str,
-        standing: Callable[[], Standing | None],
+        status: Callable[[], DaemonStatus | None],
         relabelled: Callable[[], None],
     ) -> None:
         self._api, self._file, self._taint = api, file, taint
-        self._standing, self._relabelled = standing, relabelled
+        self._status, self._relabelled = status, relabelled
         self._record = self._saved = NodeRecord(1)
         self._stopping = False
         self.pods = Watch(api, "Pod", key_of, pod_of)
         self._node = Watch(api, "Node", lambda found: found["metadata"]["name"], node_of)
-        self.workers: Workers[None] = Workers("node status", self._publish, longest_retry=60, first_retry=1, lazy=True)
+        self.queue: WorkQueue[None] = WorkQueue(
+            "node status", self._publish, longest_retry=60, first_retry=1, lazy=True
+        )
         self.pods.listeners.append(lambda _: self.review())
         self._node.listeners.append(self._node_changed)
 
@@ -85,15 +87,15 @@ class Membership:
 
     def review(self) -> None:
         if self._node.running:
-            self.workers.mark(None)
+            self.queue.add(None)
 
     async def leave(self) -> None:
         """The daemon is stopping. The resource stays as it is, which no pod on the node exceeds."""
         if self._node.current:
             self._stopping = True
-            await within(after(_FOR_FAREWELL), self.workers.run_once(None))
+            await within(after(_FOR_LAST_STATUS), self.queue.run_once(None))
         await self.close()
-        await self.workers.close()
+        await self.queue.close()
 
     async def close(self) -> None:
         await self.pods.stop()
@@ -111,7 +113,7 @@ class Membership:
 
     async def _publish(self, _: None) -> bool:
         await self._save()
-        name, now = self._record.name, self._standing()
+        name, now = self._record.name, self._status()
         node = self._node.objects.get(name)
         if not (node and now and self._node.current):
             return True
@@ -129,12 +131,12 @@ class Membership:
                 await self._api.remove_taint(name, node, self._taint)
                 log.info("start-up taint removed", {"taint": self._taint})
         except ApiFailure as error:
-            if not self.workers.failing(None):
+            if not self.queue.failing(None):
                 log.warning("cannot update the Node; retrying", {"error": error})
             return False
         return True
 
-    def _advertised(self, now: Standing, node: ApiNode) -> str | None:
+    def _advertised(self, now: DaemonStatus, node: ApiNode) -> str | None:
         if not now.config.cluster.advertise:
             return None
         if now.config.limits.enforce and not (self.pods.current and now.ledger.grants.is_open):
@@ -142,7 +144,7 @@ class Membership:
         count = to_advertise(now.ledger, self.pods.objects.values())
         return None if count is None else str(count)
 
-    def _condition(self, now: Standing) -> Condition | None:
+    def _condition(self, now: DaemonStatus) -> Condition | None:
         """`kubectl runtimehook nodes` reads the message's KEY=VALUE words."""
         if not now.config.cluster.conditions:
             return None

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from runtimehook.clients.kubernetes import Api, ApiFailure
 from runtimehook.engine.cluster.requests import LONGEST_WAIT
 from runtimehook.engine.cluster.watch import Watch
-from runtimehook.engine.workqueue import Workers, after, within
+from runtimehook.engine.workqueue import WorkQueue, after, within
 from runtimehook.model._cluster import ApiPod, pod_key
 from runtimehook.model.workload import Pod
 from runtimehook.plan._cluster import NOTHING_ASKED, applied, merged
-from runtimehook.plan._ledger.changes import LedgerOpened, RecordChanged
+from runtimehook.plan._ledger.changes import LedgerOpened, PodChanged
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Sandbox
 from runtimehook.policy.config import Config
@@ -27,16 +27,16 @@ def _key(pod: Pod) -> str:
     return pod_key(pod.namespace, pod.name, pod.uid)
 
 
-class Pods:
+class PodController:
     def __init__(self, ledger: Ledger, api: Api, watch: Watch[ApiPod], config: Callable[[], Config]) -> None:
         self._ledger, self._api, self._watch, self._config = ledger, api, watch, config
         self._sandboxes: dict[str, Sandbox] = {}  # the newest of each pod, by `pod_key`
         self._keys: dict[str, str] = {}  # by sandbox id
         self._turns = asyncio.Semaphore(_AT_ONCE)
-        self.workers: Workers[str] = Workers(
+        self.queue: WorkQueue[str] = WorkQueue(
             "pod conditions", self._publish, longest_retry=60, first_retry=1, lazy=True
         )
-        ledger.subscribe(RecordChanged, self._sandbox_changed)
+        ledger.subscribe(PodChanged, self._sandbox_changed)
         ledger.subscribe(LedgerOpened, lambda _: self.review())
         watch.listeners.append(self.review)
 
@@ -56,7 +56,7 @@ class Pods:
         config = self._config()
         return config.cluster.advertise or config.matches_priority or needs_requests(config, pod)
 
-    def _sandbox_changed(self, change: RecordChanged) -> None:
+    def _sandbox_changed(self, change: PodChanged) -> None:
         sandbox = self._ledger.sandboxes.get(change.pod_id)
         if sandbox is None:
             key = self._keys.pop(change.pod_id, "")
@@ -87,7 +87,7 @@ class Pods:
 
     def _mark(self, key: str) -> None:
         if key in self._watch.objects and self._config().cluster.conditions:
-            self.workers.mark(key)
+            self.queue.add(key)
 
     async def _publish(self, key: str) -> bool:
         async with self._turns:
@@ -102,7 +102,7 @@ class Pods:
             try:
                 await self._api.set_pod_condition(found, wanted)
             except ApiFailure as error:
-                if not self.workers.failing(key):
+                if not self.queue.failing(key):
                     log.warning("cannot set a pod's condition; retrying", {"pod": str(sandbox.pod), "error": error})
                 return False
         self._watch.assume(key, found, replace(found, condition=wanted))

@@ -5,10 +5,10 @@ import logging
 from collections.abc import Callable
 
 from runtimehook.clients.kubernetes import Api, ApiFailure
-from runtimehook.engine.workqueue import Workers, after, within
+from runtimehook.engine.workqueue import WorkQueue, after, within
 from runtimehook.model.settings import Cause
 from runtimehook.model.workload import Pod, State
-from runtimehook.plan._ledger.changes import RecordChanged
+from runtimehook.plan._ledger.changes import PodChanged
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Sandbox
 
@@ -25,18 +25,18 @@ class RequestFetcher:
         self._turns = asyncio.Semaphore(_AT_ONCE)
         self._look_again: set[Sandbox] = set()
         self.failing = False
-        self.workers: Workers[Sandbox] = Workers("requests", self._fetch, first_retry=0.5)
+        self.queue: WorkQueue[Sandbox] = WorkQueue("requests", self._fetch, first_retry=0.5)
         if api:
-            ledger.subscribe(RecordChanged, self._pod_changed)
+            ledger.subscribe(PodChanged, self._pod_changed)
 
-    def _pod_changed(self, change: RecordChanged) -> None:
+    def _pod_changed(self, change: PodChanged) -> None:
         if sandbox := self._ledger.sandboxes.get(change.pod_id):
             self.consider(sandbox)
 
     def consider(self, sandbox: Sandbox) -> None:
         if self._api and sandbox.requests_due is None and self._needed(sandbox.pod):
             self._ledger.ask_requests(sandbox, after(LONGEST_WAIT))
-            self.workers.mark(sandbox)
+            self.queue.add(sandbox)
 
     def refresh(self, sandbox: Sandbox) -> None:
         self._ledger.ask_requests(sandbox, None)
@@ -47,9 +47,9 @@ class RequestFetcher:
     async def wait(self, sandbox: Sandbox, deadline: float) -> None:
         self.consider(sandbox)
         due = sandbox.requests_due
-        if due and not self.failing and self.workers.busy(sandbox) and due > after(0):
+        if due and not self.failing and self.queue.busy(sandbox) and due > after(0):
             # A server that hangs must cost no more than one that refuses.
-            self.failing = not await within(min(due, deadline), self.workers.settled([sandbox])) or self.failing
+            self.failing = not await within(min(due, deadline), self.queue.settled([sandbox])) or self.failing
 
     async def _fetch(self, sandbox: Sandbox) -> bool:
         ledger = self._ledger
@@ -61,7 +61,7 @@ class RequestFetcher:
             async with self._turns:
                 requests = await self._api.requests(sandbox.pod)
         except ApiFailure as error:
-            if not self.workers.failing(sandbox):
+            if not self.queue.failing(sandbox):
                 log.warning("cannot fetch memory requests; retrying", {"pod": str(sandbox.pod), "error": error})
             self.failing = True
             return False
@@ -79,5 +79,5 @@ class RequestFetcher:
             if ledger.wanted(slot) != before:
                 ledger.note_late(slot)
         if requests.pending and again:
-            self.workers.mark_later(sandbox, _AFTER_PENDING)
+            self.queue.add_after(sandbox, _AFTER_PENDING)
         return True

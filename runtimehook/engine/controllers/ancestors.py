@@ -3,8 +3,8 @@
 import logging
 from contextlib import suppress
 
-from runtimehook.engine.controllers.records import Journal
-from runtimehook.engine.workqueue import Workers, within
+from runtimehook.engine.controllers.records import RecordWriter
+from runtimehook.engine.workqueue import WorkQueue, within
 from runtimehook.host.cgroups import at
 from runtimehook.host.machine import Host
 from runtimehook.model.records import AncestorRecord
@@ -21,12 +21,12 @@ _AFTER_RESIZE = 2.0
 
 
 class AncestorWriter:
-    def __init__(self, ledger: Ledger, host: Host, journal: Journal) -> None:
-        self._ledger, self._host, self._journal = ledger, host, journal
+    def __init__(self, ledger: Ledger, host: Host, records: RecordWriter) -> None:
+        self._ledger, self._host, self._records = ledger, host, records
         # Values that are in the files but not in systemd's unit, which would put its old ones back one day.
         self._untold: dict[str, frozenset[Setting]] = {}
-        self.workers: Workers[str] = Workers("ancestors", self._settle, longest_retry=60, lazy=True)
-        ledger.subscribe(AncestorChanged, lambda change: self.workers.mark(change.path))
+        self.queue: WorkQueue[str] = WorkQueue("ancestors", self._reconcile, longest_retry=60, lazy=True)
+        ledger.subscribe(AncestorChanged, lambda change: self.queue.add(change.path))
         ledger.subscribe(Resized, self._recheck_pod)
 
     def above(self, sandbox: Sandbox, values: Values) -> list[str]:
@@ -48,21 +48,21 @@ class AncestorWriter:
     async def raise_pod_quota(self, sandbox: Sandbox, deadline: float) -> None:
         """Waits only if the pod's quota is too low for its containers. If systemd is too slow, writes the file."""
         path = pod_cgroup(sandbox)
-        if path is None or self.workers.at_rest(path):
+        if path is None or self.queue.at_rest(path):
             return
         held, need = self.needs(sandbox, Values(cpu_quota=1))[path, Setting.CPU_QUOTA]
-        if held < need and not await within(deadline, self.workers.settled([path])):
+        if held < need and not await within(deadline, self.queue.settled([path])):
             kernel, writes = self.look(path)
             if (quota := writes.amount(Setting.CPU_QUOTA)) > kernel.amount(Setting.CPU_QUOTA):
                 self._untold[path] = self._untold.get(path, frozenset()) | {Setting.CPU_QUOTA}
-                self.workers.mark(path)
+                self.queue.add(path)
                 with suppress(OSError):
                     self._host.cgroups.write(at(path), Setting.CPU_QUOTA, quota)
 
     async def lower_pod_burst(self, sandbox: Sandbox, deadline: float) -> None:
         """The kernel would refuse kubelet a pod quota below the pod's burst."""
         if (path := pod_cgroup(sandbox)) and self._host.cgroups.read(at(path), [Setting.CPU_BURST]).cpu_burst:
-            await within(deadline, self.workers.settled([path]))
+            await within(deadline, self.queue.settled([path]))
 
     def look(self, path: str) -> tuple[Values, Values]:
         """What the kernel holds, and what is still to be written."""
@@ -72,19 +72,19 @@ class AncestorWriter:
             ancestors.forget(path)  # a slice that has gone is already released
         writes = NOTHING if kernel is None else ancestors.step(path, kernel, self._ledger.node.kubelet.memory_qos)
         if ancestors.record(path) != before:
-            self._journal.mark(AncestorRecord, path, ancestors.record)
+            self._records.mark(AncestorRecord, path, ancestors.record)
         return kernel or NOTHING, writes
 
     def _recheck_pod(self, change: Resized) -> None:
         if path := pod_cgroup(change.sandbox):
-            self.workers.mark_later(path, _AFTER_RESIZE)
+            self.queue.add_after(path, _AFTER_RESIZE)
 
-    async def _settle(self, path: str) -> bool:
+    async def _reconcile(self, path: str) -> bool:
         kernel, writes = self.look(path)
         writes = kernel.only(self._untold.pop(path, ())) | writes
         if not writes:
             return True
-        await self._journal.flush()
+        await self._records.flush()
         try:
             await self._host.write_ancestor(path, writes, kernel)
         except OSError as error:

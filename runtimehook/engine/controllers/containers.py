@@ -7,9 +7,9 @@ from collections.abc import Callable
 from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
 from runtimehook.engine.controllers.ancestors import AncestorWriter
 from runtimehook.engine.controllers.cgroups import ContainerCgroups
-from runtimehook.engine.controllers.isolation import Isolator
-from runtimehook.engine.controllers.records import Journal
-from runtimehook.engine.workqueue import Workers, after
+from runtimehook.engine.controllers.isolation import IsolationController
+from runtimehook.engine.controllers.records import RecordWriter
+from runtimehook.engine.workqueue import WorkQueue, after
 from runtimehook.host.locate import ProcessGone
 from runtimehook.model.node import NOT_ON_HOST
 from runtimehook.model.settings import show_all
@@ -32,19 +32,19 @@ class ContainerWriter:
         ledger: Ledger,
         cgroups: ContainerCgroups,
         runtime: Runtime,
-        journal: Journal,
+        records: RecordWriter,
         ancestors: AncestorWriter,
-        isolator: Isolator,
+        isolator: IsolationController,
         on_gone: Callable[[], None],
     ) -> None:
         """`on_gone` is called when a container may have exited unseen."""
-        self._ledger, self._cgroups, self._runtime, self._journal = ledger, cgroups, runtime, journal
+        self._ledger, self._cgroups, self._runtime, self._records = ledger, cgroups, runtime, records
         self._ancestors, self._isolator, self._on_gone = ancestors, isolator, on_gone
         self._turns = asyncio.Semaphore(_AT_ONCE)
-        self.workers: Workers[Slot] = Workers("containers", self._settle, ready=self._ready)
+        self.queue: WorkQueue[Slot] = WorkQueue("containers", self._reconcile, ready=self._ready)
         ledger.subscribe(TargetChanged, self._target_changed)
-        ledger.subscribe(PhaseChanged, lambda change: self.workers.resume(change.slot))
-        ledger.subscribe(IsolationChanged, lambda _: self.workers.resume_all())
+        ledger.subscribe(PhaseChanged, lambda change: self.queue.resume(change.slot))
+        ledger.subscribe(IsolationChanged, lambda _: self.queue.resume_all())
 
     def _ready(self, slot: Slot) -> bool:
         ledger = self._ledger
@@ -53,13 +53,13 @@ class ContainerWriter:
     def _target_changed(self, change: TargetChanged) -> None:
         slot = change.slot
         if slot.run.state is State.RUNNING or (slot.run.state in _WRITABLE and self._cgroups.unsent(slot)):
-            self.workers.mark(slot)
+            self.queue.add(slot)
 
     def _writable(self, slot: Slot) -> bool:
         # When another's call ends, or the runtime has described the container, the ledger marks the slot again.
         return slot.run.state in _WRITABLE and self._ready(slot)
 
-    async def _settle(self, slot: Slot) -> bool:
+    async def _reconcile(self, slot: Slot) -> bool:
         run = slot.run
         if self._writable(slot) and not run.described and self._gives_back_unified(slot):
             self._ledger.doubt([slot])  # before NRI 0.10, only CRI shows kubelet's `unified` values, to give back
@@ -112,9 +112,9 @@ class ContainerWriter:
             # Before taking a turn, so that a slow systemd holds up no other container.
             await self._ancestors.raise_pod_quota(slot.sandbox, after(_FOR_SYSTEMD))
         async with self._turns:
-            await self._journal.flush()
+            await self._records.flush()
             if slot.run is not run or not self._writable(slot):
-                self.workers.mark(slot)  # one of kubelet's calls has come first
+                self.queue.add(slot)  # one of kubelet's calls has come first
             elif target := ledger.note_changing(slot):
                 self._cgroups.clear_burst(slot, target.cpu_quota)
                 update, applied = self._cgroups.patch(slot, target), None
@@ -130,7 +130,7 @@ class ContainerWriter:
         if not self._writable(slot):
             return True
         if self._cgroups.unsent(slot):
-            self.workers.mark(slot)  # the target has moved meanwhile
+            self.queue.add(slot)  # the target has moved meanwhile
             return True
         self._cgroups.write_v1_burst(slot)
         faults = self._cgroups.faults(slot)

@@ -8,7 +8,7 @@ from functools import partial
 from runtimehook.engine.controllers.ancestors import AncestorWriter
 from runtimehook.engine.controllers.cgroups import ContainerCgroups
 from runtimehook.engine.guard import guard
-from runtimehook.engine.workqueue import Workers, in_slices
+from runtimehook.engine.workqueue import WorkQueue, in_slices
 from runtimehook.model.figures import Counts
 from runtimehook.model.workload import State
 from runtimehook.plan.ledger import Ledger
@@ -20,43 +20,43 @@ _LONGEST_PAUSE = 32  # passes
 
 
 @dataclass(slots=True)
-class _Dispute:
+class _Conflict:
     repairs: int = 0
     pause: int = 0
 
 
-class Drift:
+class DriftDetector:
     def __init__(
         self,
         ledger: Ledger,
         cgroups: ContainerCgroups,
-        updates: Workers[Slot],
+        updates: WorkQueue[Slot],
         ancestors: AncestorWriter,
         counts: Counts,
     ) -> None:
         self._ledger, self._cgroups, self._updates = ledger, cgroups, updates
         self._ancestors, self._counts = ancestors, counts
         # Whatever differed at the last pass.
-        self._disputes: dict[Slot | str, _Dispute] = {}
+        self._conflicts: dict[Slot | str, _Conflict] = {}
 
     @property
     def contested(self) -> int:
-        return sum(dispute.repairs > _REPAIRS_IN_A_ROW for dispute in self._disputes.values())
+        return sum(conflict.repairs > _REPAIRS_IN_A_ROW for conflict in self._conflicts.values())
 
     async def check(self) -> None:
-        ledger, ancestors, earlier = self._ledger, self._ancestors, self._disputes
-        disputes: dict[Slot | str, _Dispute] = {}
+        ledger, ancestors, earlier = self._ledger, self._ancestors, self._conflicts
+        conflicts: dict[Slot | str, _Conflict] = {}
 
         def found(key: Slot | str, kind: str, about: dict[str, object], repair: Callable[[], None]) -> None:
-            dispute = disputes[key] = earlier.get(key) or _Dispute()
-            if dispute.pause:
-                dispute.pause -= 1
+            conflict = conflicts[key] = earlier.get(key) or _Conflict()
+            if conflict.pause:
+                conflict.pause -= 1
                 return
-            dispute.repairs += 1
+            conflict.repairs += 1
             self._counts.drift[kind] += 1
-            if dispute.repairs > _REPAIRS_IN_A_ROW:
-                dispute.pause = min(2 ** (dispute.repairs - _REPAIRS_IN_A_ROW), _LONGEST_PAUSE)
-                log.warning("another writer keeps undoing a value; backing off", {**about, "passes": dispute.pause})
+            if conflict.repairs > _REPAIRS_IN_A_ROW:
+                conflict.pause = min(2 ** (conflict.repairs - _REPAIRS_IN_A_ROW), _LONGEST_PAUSE)
+                log.warning("another writer keeps undoing a value; backing off", {**about, "passes": conflict.pause})
             else:
                 log.info("drift found; repairing", about)
             repair()
@@ -67,11 +67,11 @@ class Drift:
                     with guard(slot.log_fields()):
                         if faults := self._cgroups.faults(slot):
                             about = {**slot.log_fields(), "settings": ",".join(faults)}
-                            found(slot, "container", about, partial(self._updates.mark, slot))
+                            found(slot, "container", about, partial(self._updates.add, slot))
         async for paths in in_slices(ledger.ancestors.paths() if ledger.grants.is_open else ()):
             for path in paths:
                 with guard({"cgroup": path}):
-                    if ancestors.workers.at_rest(path) and (writes := ancestors.look(path)[1]):
+                    if ancestors.queue.at_rest(path) and (writes := ancestors.look(path)[1]):
                         about = {"cgroup": path, "settings": ",".join(sorted(writes.settings()))}
-                        found(path, "ancestor", about, partial(ancestors.workers.mark, path))
-        self._disputes = disputes
+                        found(path, "ancestor", about, partial(ancestors.queue.add, path))
+        self._conflicts = conflicts

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 
-from runtimehook.engine.workqueue import Workers, in_slices
+from runtimehook.engine.workqueue import WorkQueue, in_slices
 from runtimehook.host._load import LoadMeter
 from runtimehook.host.machine import Host
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.figures import Counts
 from runtimehook.model.settings import Setting
 from runtimehook.plan._elastic import Sizing, largest, resize, usage_terms
-from runtimehook.plan._ledger.changes import LedgerOpened, RecordChanged
+from runtimehook.plan._ledger.changes import LedgerOpened, PodChanged
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
 
@@ -27,7 +27,7 @@ _SAMPLE_EVERY = 0.24  # seconds; with the sample's own time, four a second
 _CHECKED = 4
 
 
-class ElasticPools:
+class ElasticPoolController:
     def __init__(self, ledger: Ledger, host: Host, counts: Counts, on_least: Callable[[str, list[Slot]], None]) -> None:
         """`on_least` is called when load has taken a pool down to its least."""
         self._ledger, self._host, self._counts, self._on_least = ledger, host, counts, on_least
@@ -36,9 +36,9 @@ class ElasticPools:
         self._terms: dict[str, int] = {}
         self._outdated = False  # the two above
         self._sizings: dict[str, Sizing] = {}
-        self.sampling: Workers[None] = Workers("elastic pools", self._sample, longest_retry=_SAMPLE_EVERY)
-        self.workers: Workers[str] = Workers("elastic members", self._narrow_pod)
-        ledger.subscribe(RecordChanged, self._pod_changed)
+        self.sampling: WorkQueue[None] = WorkQueue("elastic pools", self._sample, longest_retry=_SAMPLE_EVERY)
+        self.queue: WorkQueue[str] = WorkQueue("elastic members", self._narrow_pod)
+        ledger.subscribe(PodChanged, self._pod_changed)
         ledger.subscribe(LedgerOpened, self._opened)
 
     def cpus(self, pool: str) -> CpuSet:
@@ -54,13 +54,13 @@ class ElasticPools:
 
     def _opened(self, _: object) -> None:
         for pod_id in self._ledger.sandboxes if self._ledger.limits.elastic else ():
-            self.workers.mark(pod_id)
+            self.queue.add(pod_id)
 
-    def _pod_changed(self, change: RecordChanged) -> None:
+    def _pod_changed(self, change: PodChanged) -> None:
         """Each update through the runtime changes the pod's record, and has written the spec's cpuset again."""
         if self._ledger.limits.elastic or self._meter:
             self._outdated = True
-            self.workers.mark(change.pod_id)
+            self.queue.add(change.pod_id)
 
     def _is_member(self, slot: Slot) -> bool:
         ledger, run = self._ledger, slot.run
@@ -78,7 +78,7 @@ class ElasticPools:
             self._narrow(slot)
             if self._meter is None:
                 self._meter, self._outdated = LoadMeter(self._host.root, self._host.cgroups), True
-                self.sampling.mark(None)
+                self.sampling.add(None)
         return True
 
     async def _sample(self, _: None) -> bool:
@@ -88,7 +88,7 @@ class ElasticPools:
         if not self._members or self._meter is None:
             self.close()
             return True
-        self.sampling.mark_later(None, _SAMPLE_EVERY)
+        self.sampling.add_after(None, _SAMPLE_EVERY)
         shared = ledger.node.topology.balanced - ledger.grants.supply.closed
         others = self._meter.others(shared, self._terms, CpuSet.union(map(self.cpus, self._sizings)))
         moved = [pool for pool in list(self._sizings) if others is not None and self._resize(pool, len(shared), others)]

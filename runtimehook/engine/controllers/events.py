@@ -5,7 +5,7 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass
 
 from runtimehook.clients.kubernetes import Api, ApiFailure
-from runtimehook.engine.workqueue import Workers, after
+from runtimehook.engine.workqueue import WorkQueue, after
 from runtimehook.model.errors import Refused
 from runtimehook.model.figures import Counts
 from runtimehook.model.settings import Setting, Settings, annotation_name, show
@@ -17,7 +17,7 @@ from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
 
 log = logging.getLogger(__name__)
-_QUEUE = 100
+_MOST_PENDING = 100
 _REMEMBERED = 2000
 _REPEAT_AFTER = 1800
 # A node full of batch jobs has many of these, and they must not use up the allowance for warnings.
@@ -53,16 +53,16 @@ def _only_startup_ended(slot: Slot, plan: Plan) -> bool:
     return not plan.has_startup_quota and bool(slot.told_values and Setting.STARTUP_CPU_QUOTA in slot.told_values[1])
 
 
-class Notices:
+class EventRecorder:
     def __init__(self, ledger: Ledger, counts: Counts, api: Api | None) -> None:
         self._ledger, self._counts, self._api = ledger, counts, api
         self._decisions: deque[tuple[Slot, Settings, Plan]] = deque()
-        self._queue: deque[Notice] = deque(maxlen=_QUEUE)
+        self._pending: deque[Notice] = deque(maxlen=_MOST_PENDING)
         # For a pod's UID, its bucket; for a message, when it may be said again.
         self._times: OrderedDict[object, float] = OrderedDict()
         self._node_buckets = {False: 0.0, True: 0.0}  # by whether the reason is routine
-        self.workers: Workers[None] = Workers("events", self._send)
-        self.reporting: Workers[None] = Workers("decisions", self._report, lazy=True)
+        self.queue: WorkQueue[None] = WorkQueue("events", self._send)
+        self.reporting: WorkQueue[None] = WorkQueue("decisions", self._report, lazy=True)
         ledger.subscribe(TargetChanged, self._review)
         ledger.subscribe(CameLate, self._came_late)
         ledger.subscribe(ResizeRefused, self._resize_refused)
@@ -70,7 +70,7 @@ class Notices:
 
     def decided(self, slot: Slot) -> None:
         self._decisions.append((slot, slot.settings, self._ledger.plan(slot)))
-        self.reporting.mark(None)
+        self.reporting.add(None)
 
     def refused(self, pod: Pod, container: str, refusal: Refused) -> None:
         self._counts.settings.update((key, "refused", cause) for key, cause in refusal.causes.items())
@@ -152,8 +152,8 @@ class Notices:
             self._times.move_to_end(key)
         while len(self._times) > _REMEMBERED:
             self._times.popitem(last=False)
-        self._queue.append(Notice(pod, reason, message, warning))
-        self.workers.mark(None)
+        self._pending.append(Notice(pod, reason, message, warning))
+        self.queue.add(None)
 
     async def _report(self, _: None) -> bool:
         while self._decisions:
@@ -176,13 +176,13 @@ class Notices:
         return True
 
     async def _send(self, _: None) -> bool:
-        while self._api and self._queue:
-            notice = self._queue.popleft()
+        while self._api and self._pending:
+            notice = self._pending.popleft()
             try:
                 await self._api.post(notice)
             except ApiFailure as error:
                 if error.retry_after:  # the client holds the next attempt back for that long
-                    self._queue.appendleft(notice)
+                    self._pending.appendleft(notice)
                     return False
                 # Otherwise an Event is not worth a retry: the log and `status` have the same facts.
                 log.info("an Event was not delivered", {"pod": str(notice.pod), "error": error})

@@ -12,8 +12,8 @@ from enum import Enum, auto
 
 from runtimehook.engine.controllers.cgroups import ContainerCgroups
 from runtimehook.engine.controllers.masks import MaskWriter
-from runtimehook.engine.controllers.records import Journal
-from runtimehook.engine.workqueue import Workers, after, within
+from runtimehook.engine.controllers.records import RecordWriter
+from runtimehook.engine.workqueue import WorkQueue, after, within
 from runtimehook.host.machine import Host
 from runtimehook.model._wishes import Isolation
 from runtimehook.model.cpuset import EMPTY, CpuSet
@@ -40,17 +40,17 @@ class Job(Enum):
     MASKS = auto()
 
 
-class Isolator:
+class IsolationController:
     def __init__(
-        self, ledger: Ledger, host: Host, cgroups: ContainerCgroups, journal: Journal, saved: Saved, counts: Counts
+        self, ledger: Ledger, host: Host, cgroups: ContainerCgroups, records: RecordWriter, saved: Saved, counts: Counts
     ) -> None:
-        self._ledger, self._cgroups, self._journal, self._counts = ledger, cgroups, journal, counts
+        self._ledger, self._cgroups, self._records, self._counts = ledger, cgroups, records, counts
         self._partitions, self._host = host.cgroups.partitions, host
         self._masks = MaskWriter(ledger, host, saved.isolation, self._save)
         self._lists = dict(saved.isolation.lists) if saved.isolation else {}
         self._list_error = ""
         self._record_lost, self._saved = saved.isolation is None, saved.isolation
-        self.workers: Workers[Job] = Workers("isolation", self._settle, longest_retry=_WATCH_EVERY)
+        self.queue: WorkQueue[Job] = WorkQueue("isolation", self._reconcile, longest_retry=_WATCH_EVERY)
         ledger.subscribe(IsolationChanged, self._changed)
         ledger.subscribe(LedgerOpened, self._changed)
 
@@ -63,17 +63,17 @@ class Isolator:
         """Call this before the runtime gives a container its cpuset. Afterwards `obstacle` says what is missing."""
         if not self._ledger.wanted(slot).cpu_isolation:
             if self._lists and self._ledger.grant(slot):
-                await within(deadline, self.workers.settled([Job.LISTS]))  # its CPUs may be a victim's partition
+                await within(deadline, self.queue.settled([Job.LISTS]))  # its CPUs may be a victim's partition
             return
         deadline_for_kernel = min(deadline, after(_FOR_KERNEL))
-        await within(deadline, self.workers.settled(Job if masks or not self._partitions.supported else [Job.LISTS]))
+        await within(deadline, self.queue.settled(Job if masks or not self._partitions.supported else [Job.LISTS]))
         while self._partitions.supported and slot in self._ledger.isolated.owners:
             self._end_if_unsafe(slot)
             await self._move_siblings(slot, deadline)
             if not self._blocked(slot) or after(_POLL) > deadline_for_kernel:
                 break
             await asyncio.sleep(_POLL)
-            await within(deadline, self.workers.run_once(Job.LISTS))
+            await within(deadline, self.queue.run_once(Job.LISTS))
 
     def obstacle(self, slot: Slot) -> str:
         """Why a container that is about to start would not be isolated; empty if it would."""
@@ -98,11 +98,11 @@ class Isolator:
             self._masks.unrecorded, self._record_lost = CpuSet.union(map(self._ledger.grant, found)), False
         if isolated.cpus or self._saved:
             for job in Job:
-                self.workers.mark(job)
+                self.queue.add(job)
 
-    async def _settle(self, job: Job) -> bool:
+    async def _reconcile(self, job: Job) -> bool:
         if self._ledger.isolated.cpus:
-            self.workers.mark_later(job, _WATCH_EVERY)
+            self.queue.add_after(job, _WATCH_EVERY)
         if job is Job.MASKS:
             if changed := await self._masks.write():
                 log.info("host CPU masks set", {"isolated": self._ledger.isolated.cpus or "-", "changed": changed})
@@ -203,6 +203,6 @@ class Isolator:
         masks, unmovable = self._masks.held, frozenset(self._masks.unmovable)
         record = IsolationRecord(1, dict(self._lists), dict(masks), unmovable) if self._lists or masks else None
         changed, self._saved = record != self._saved, record
-        self._journal.mark(IsolationRecord, "node", lambda _: self._saved)
+        self._records.mark(IsolationRecord, "node", lambda _: self._saved)
         if changed:
-            await self._journal.flush()
+            await self._records.flush()

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from runtimehook.engine.workqueue import Workers, after, in_slices, within
+from runtimehook.engine.workqueue import WorkQueue, after, in_slices, within
 from runtimehook.model.records import Record, encode
 from runtimehook.store.records import RecordStore
 
@@ -14,18 +14,18 @@ _GATHER = 0.1  # a create, its start and its check then cost one write, after th
 _LONGEST_WAIT = 0.2
 
 
-class Journal:
+class RecordWriter:
     def __init__(self, store: RecordStore) -> None:
         self._store = store
         self._marked: dict[tuple[type[Record], str], Callable[[str], Record | None]] = {}
         self._contents: dict[Path, bytes] = {}
         self._unwritten: set[Path] = set()
-        self.workers: Workers[None] = Workers("records", self._write, longest_retry=10)
+        self.queue: WorkQueue[None] = WorkQueue("records", self._write, longest_retry=10)
 
     def mark(self, kind: type[Record], key: str, make: Callable[[str], Record | None]) -> None:
         """`make` is called with the key when the write is due. None removes the record."""
         self._marked[kind, key] = make
-        self.workers.mark_later(None, _GATHER)
+        self.queue.add_after(None, _GATHER)
 
     def forget(self, kind: type[Record], key: str) -> None:
         self.mark(kind, key, lambda _: None)
@@ -33,13 +33,13 @@ class Journal:
     def discard(self, path: Path) -> None:
         """Removes a file, unless a record of ours takes its place."""
         self._unwritten.add(path)
-        self.workers.mark_later(None, _GATHER)
+        self.queue.add_after(None, _GATHER)
 
     async def flush(self) -> None:
         """Called before a change, so that a crash cannot leave it unrecorded. A bad disk only delays it briefly."""
         if self._marked or self._unwritten:
-            self.workers.mark(None)
-        await within(after(_LONGEST_WAIT), self.workers.settled([None]))
+            self.queue.add(None)
+        await within(after(_LONGEST_WAIT), self.queue.settled([None]))
 
     async def audit(self) -> None:
         """Writes again whatever has been deleted or cut short."""
@@ -62,7 +62,7 @@ class Journal:
                 self._encode(self._store.path(kind, key), self._marked.pop((kind, key))(key))
         batch, self._unwritten = {path: self._contents.get(path) for path in self._unwritten}, set()
         failed = await asyncio.to_thread(self._store.write_all, batch) if batch else {}
-        if failed and not self.workers.failing(None):
+        if failed and not self.queue.failing(None):
             log.warning("cannot write records; containers are still served", {"error": next(iter(failed.values()))})
         self._unwritten |= failed.keys()
         return not failed

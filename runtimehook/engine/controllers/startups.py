@@ -8,7 +8,7 @@ from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
 
 
-class Startups:
+class StartupQuotaController:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._timers: dict[Slot, asyncio.TimerHandle] = {}

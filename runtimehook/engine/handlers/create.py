@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 
 from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
 from runtimehook.engine.calls import Decision
-from runtimehook.engine.cluster.pods import Pods
+from runtimehook.engine.cluster.pods import PodController
 from runtimehook.engine.cluster.requests import RequestFetcher
 from runtimehook.engine.controllers.ancestors import AncestorWriter
 from runtimehook.engine.controllers.cgroups import ContainerCgroups
-from runtimehook.engine.controllers.events import Notices
-from runtimehook.engine.controllers.isolation import Isolator
-from runtimehook.engine.handlers.frontends import BeforeRuntime
+from runtimehook.engine.controllers.events import EventRecorder
+from runtimehook.engine.controllers.isolation import IsolationController
+from runtimehook.engine.handlers.frontends import ProxyStrategy
 from runtimehook.engine.handlers.neighbours import Neighbours
 from runtimehook.engine.handlers.repair import Repairer
 from runtimehook.engine.sync.node import NodeReader
-from runtimehook.engine.sync.placement import Placements
-from runtimehook.engine.sync.relist import Reconciler
+from runtimehook.engine.sync.placement import PlacementFinder
+from runtimehook.engine.sync.relist import Relister
 from runtimehook.engine.workqueue import within
 from runtimehook.model.errors import Refused
 from runtimehook.model.records import Stamp, encode
@@ -50,26 +50,26 @@ class Ended:
 
 
 @dataclass(frozen=True, slots=True)
-class Facts:
+class CreatePreparer:
     """Brings the ledger up to date with all that a create's decision depends on."""
 
     ledger: Ledger
     runtime: Runtime
-    style: BeforeRuntime
+    strategy: ProxyStrategy
     node: NodeReader
-    reconciler: Reconciler
-    placements: Placements
+    relister: Relister
+    placements: PlacementFinder
     requests: RequestFetcher
     repairer: Repairer
-    pods: Pods | None
+    pods: PodController | None
 
     async def pod(self, pod: Pod, pid: int, deadline: float) -> Pod | None:
         """The pod, with its sandbox id. None: the runtime has no such sandbox."""
         # The runtime's copy of the pod comes first: a later create may carry annotations edited since.
         if pod.id not in self.ledger.sandboxes and not pid:
-            await within(deadline, self.reconciler.run_once())
-        elif not self.reconciler.synced:
-            await within(deadline, self.reconciler.workers.settled([None]))
+            await within(deadline, self.relister.run_once())
+        elif not self.relister.synced:
+            await within(deadline, self.relister.queue.settled([None]))
         if pod.id:
             return pod
         return next((one.pod for one in reversed(self.ledger.sandboxes.values()) if one.pod.uid == pod.uid), None)
@@ -77,18 +77,18 @@ class Facts:
     async def gather(self, sandbox: Sandbox, container: Container, deadline: float) -> Ended:
         ledger = self.ledger
         repaired = sandbox.repaired
-        if not repaired and self.style.repairs_at_create(sandbox):
+        if not repaired and self.strategy.repairs_at_create(sandbox):
             repaired = await self.repairer.decide(sandbox.pod, deadline)
         if self.pods:
             await self.pods.wait(sandbox, deadline)
         await self.requests.wait(sandbox, deadline)
         settings = ledger.settings_for(sandbox, container)
         if sandbox.placement is None and (repaired or settings.asks or ledger.grants.supply.closed):
-            await within(deadline, self.placements.workers.settled([sandbox]))
+            await within(deadline, self.placements.queue.settled([sandbox]))
         if repaired:
             ledger.repair(sandbox)
         if depends_on_reserved(settings):
-            await within(deadline, self.node.catch_kubelet())
+            await within(deadline, self.node.refresh_kubelet())
         ended = Ended()
         if holders := ledger.may_have_finished(sandbox, container):
             ended.unread.extend(holders)
@@ -97,7 +97,7 @@ class Facts:
         idle = asks_for_grant(settings) and ledger.has_idle_grant(sandbox)
         # Where the runtime has not described a container, its list still says whether that has exited.
         if ended.unread or (not ended.succeeded and (idle or ledger.runs_short(sandbox, container, settings))):
-            await within(deadline, self.reconciler.run_once())
+            await within(deadline, self.relister.run_once())
         return ended
 
     async def _find_finished(self, holders: list[Slot], ended: Ended) -> None:
@@ -117,31 +117,31 @@ class Facts:
 
 
 @dataclass(frozen=True, slots=True)
-class Creates:
+class CreateHandler:
     ledger: Ledger
-    facts: Facts
-    style: BeforeRuntime
+    preparer: CreatePreparer
+    strategy: ProxyStrategy
     cgroups: ContainerCgroups
     ancestors: AncestorWriter
     neighbours: Neighbours
-    notices: Notices
-    isolator: Isolator
+    recorder: EventRecorder
+    isolator: IsolationController
 
     async def create(self, asked: Pod, container: Container, pid: int, deadline: float) -> Decision:
         """Raises Refused."""
-        if (pod := await self.facts.pod(asked, pid, deadline)) is None:
+        if (pod := await self.preparer.pod(asked, pid, deadline)) is None:
             return Decision()
         sandbox = self.ledger.sandboxes.get(pod.id)
         if sandbox is None or sandbox.placement is None:
             sandbox = self.ledger.add_sandbox(pod, pid)
-        ended = await self.facts.gather(sandbox, container, deadline)
+        ended = await self.preparer.gather(sandbox, container, deadline)
         sandbox = self.ledger.sandboxes.get(pod.id) or self.ledger.add_sandbox(pod, pid)
         # The controllers hear of it two turns of the loop later, when the front end has sent its message.
         loop = asyncio.get_running_loop()
         loop.call_soon(loop.call_soon, self.ledger.deliver)
         with self.ledger.undelivered():
             decision = self._decide(sandbox, container, ended)
-        if decision.patch and not self.style.starts_before_runc and not self.ledger.node.cgroup_v2:
+        if decision.patch and not self.strategy.starts_before_runc and not self.ledger.node.cgroup_v2:
             self.ledger.deliver()
             await self.ancestors.raise_pod_quota(sandbox, deadline)  # cgroup v1 refuses a quota above the pod's
         if isinstance(ticket := decision.ticket, Ticket) and ticket.run.sent.cpu_isolation:
@@ -152,11 +152,11 @@ class Creates:
     def _decide(self, sandbox: Sandbox, container: Container, ended: Ended) -> Decision:
         finished = [slot for slot in ended.succeeded if not slot.run.state.live]
         try:
-            slot = self.ledger.admit(sandbox, container, finished, self.style.sees_unified, ended.unread)
+            slot = self.ledger.admit(sandbox, container, finished, self.strategy.sees_unified, ended.unread)
         except Refused as refusal:
-            self.notices.refused(sandbox.pod, container.name, refusal)
+            self.recorder.refused(sandbox.pod, container.name, refusal)
             raise
-        self.notices.decided(slot)
+        self.recorder.decided(slot)
         ticket, values = Ticket(slot, slot.run), slot.run.sent
         parent = sandbox.pod.own_cgroup if sandbox.repaired else ""
         if not values:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from runtimehook.engine.calls import Frontend
 from runtimehook.engine.controllers.cgroups import ContainerCgroups
-from runtimehook.engine.workqueue import Workers
+from runtimehook.engine.workqueue import WorkQueue
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.settings import Setting, Values
 from runtimehook.model.workload import UNIFIED, Resources, State
@@ -18,7 +18,7 @@ from runtimehook.plan.slots import Sandbox, Slot
 _MOST_IN_REPLY = 32
 
 
-class BeforeRuntime:
+class ProxyStrategy:
     """The proxy and the hook server. The runtime goes on serving our own updates while kubelet's call waits."""
 
     # A create shows kubelet's `unified` keys.
@@ -26,7 +26,7 @@ class BeforeRuntime:
     # The start barrier comes before runc writes the container's quota.
     starts_before_runc = True
 
-    def __init__(self, ledger: Ledger, cgroups: ContainerCgroups, updates: Workers[Slot]) -> None:
+    def __init__(self, ledger: Ledger, cgroups: ContainerCgroups, updates: WorkQueue[Slot]) -> None:
         self._ledger, self._cgroups, self._updates = ledger, cgroups, updates
 
     def repairs_at_create(self, sandbox: Sandbox) -> bool:
@@ -40,7 +40,7 @@ class BeforeRuntime:
     async def evict(self, intruders: list[Slot]) -> None:
         """Moves these containers to their targets, at the start of a grant's owner."""
         for slot in intruders:
-            self._updates.mark(slot)
+            self._updates.add(slot)
         await self.updated(intruders)
 
     async def updated(self, slots: list[Slot]) -> None:
@@ -66,7 +66,7 @@ class BeforeRuntime:
         """Events may have been missed. Calls under way still report to us themselves."""
 
 
-class InsideRuntime(BeforeRuntime):
+class NriStrategy(ProxyStrategy):
     """NRI. The runtime holds a node-wide lock while it waits for our answer, so no update of ours can run."""
 
     sees_unified = False
@@ -87,7 +87,7 @@ class InsideRuntime(BeforeRuntime):
     async def evict(self, intruders: list[Slot]) -> None:
         for slot in intruders:
             self._cgroups.write(slot, self._ledger.target(slot).only({Setting.CPUSET}), resend=True)
-            self._updates.mark(slot)
+            self._updates.add(slot)
 
     async def updated(self, slots: list[Slot]) -> None:
         pass
@@ -112,8 +112,10 @@ class InsideRuntime(BeforeRuntime):
         self._ledger.lose_outcome([slot for slot in self._ledger.slots() if slot.run.progress.phase is not Phase.IDLE])
 
 
-def style_of(frontend: Frontend, ledger: Ledger, cgroups: ContainerCgroups, updates: Workers[Slot]) -> BeforeRuntime:
-    return (InsideRuntime if frontend.inside_runtime else BeforeRuntime)(ledger, cgroups, updates)
+def strategy_for(
+    frontend: Frontend, ledger: Ledger, cgroups: ContainerCgroups, updates: WorkQueue[Slot]
+) -> ProxyStrategy:
+    return (NriStrategy if frontend.inside_runtime else ProxyStrategy)(ledger, cgroups, updates)
 
 
 def no_grants(frontend: Frontend) -> str:

@@ -16,8 +16,8 @@ from runtimehook.engine.calls import (
     Updated,
 )
 from runtimehook.engine.handlers.create import Ticket
-from runtimehook.engine.handlers.frontends import BeforeRuntime
-from runtimehook.engine.sync.relist import Reconciler
+from runtimehook.engine.handlers.frontends import ProxyStrategy
+from runtimehook.engine.sync.relist import Relister
 from runtimehook.engine.workqueue import within
 from runtimehook.model.errors import Refused
 from runtimehook.model.workload import Pod, State
@@ -29,10 +29,10 @@ _AFTER_EXIT = 3.0
 
 
 @dataclass(frozen=True, slots=True)
-class Lifecycle:
+class LifecycleHandler:
     ledger: Ledger
-    style: BeforeRuntime
-    reconciler: Reconciler
+    strategy: ProxyStrategy
+    relister: Relister
 
     async def find(self, container_id: str, deadline: float) -> Slot | None:
         """The live container with this id. One that we have not heard of is looked for in the runtime."""
@@ -42,7 +42,7 @@ class Lifecycle:
 
     def check_unknown(self, container_id: str, pod: Pod | None, name: str) -> None:
         """Raises Refused for the start of a container that we cannot read, if it requires anything."""
-        if (listed := self.reconciler.unread.get(container_id)) and listed.pod_id in self.ledger.sandboxes:
+        if (listed := self.relister.unread.get(container_id)) and listed.pod_id in self.ledger.sandboxes:
             pod, name = self.ledger.sandboxes[listed.pod_id].pod, listed.name
         if pod and (required := self.ledger.required_of(pod, name)):
             raise Refused(dict.fromkeys(sorted(required), "the runtime has not described this container in time"))
@@ -50,22 +50,22 @@ class Lifecycle:
     def observe(self, event: Event) -> None:
         match event:
             case Changed():
-                self.reconciler.request()
+                self.relister.request()
             case SandboxUp(pod, pid):
                 self.ledger.add_sandbox(pod, pid)
             case SandboxDown(pod_id):
                 if sandbox := self.ledger.sandboxes.get(_expand(pod_id, self.ledger.sandboxes)):
                     self.ledger.drop_sandbox(sandbox)
-                self.reconciler.hear(pod_id)
+                self.relister.hear(pod_id)
             case CreateFailed(ticket, maybe):
                 if isinstance(ticket, Ticket) and ticket.open:
                     self._create_failed(ticket.slot, maybe)
-                self.reconciler.request()  # its sandbox may be gone, or its name taken by a container unknown to us
+                self.relister.request()  # its sandbox may be gone, or its name taken by a container unknown to us
             case Created(container_id, Ticket() as ticket) if ticket.open:
                 self.ledger.created(ticket.slot, container_id)
             case Unsure(""):
-                self.style.link_broke()
-                self.reconciler.events_lost()
+                self.strategy.link_broke()
+                self.relister.events_lost()
             case _:
                 self._container_event(event)
 
@@ -73,9 +73,9 @@ class Lifecycle:
         ledger = self.ledger
         slot = ledger.by_id.get(_expand(event.id, ledger.by_id))
         if slot is None:
-            self.reconciler.hear(event.id)
+            self.relister.hear(event.id)
             if not isinstance(event, Exited):
-                self.reconciler.request()
+                self.relister.request()
             return
         match event:
             case Created():
@@ -86,15 +86,15 @@ class Lifecycle:
                 ledger.end_resize(slot, accepted)
             case Exited() if slot.run.state is State.CREATING:
                 ledger.abandon(slot)
-                self.reconciler.request()
+                self.relister.request()
             case Exited():
                 ledger.advance(slot, State.EXITED)
                 if ledger.grant(slot):
                     # Its pod may be ending, and containerd 1.7 reports no end of a sandbox that predates its restart.
-                    self.reconciler.workers.mark_later(None, _AFTER_EXIT)
+                    self.relister.queue.add_after(None, _AFTER_EXIT)
             case Unsure():
                 ledger.lose_outcome([slot])
-                self.reconciler.request()
+                self.relister.request()
 
     def _create_failed(self, slot: Slot, maybe: bool) -> None:
         if maybe:
@@ -107,9 +107,9 @@ class Lifecycle:
         return slot if slot and slot.run.state.live else None
 
     async def _look_for(self, container_id: str) -> None:
-        await self.reconciler.run_once()
-        if self._live(container_id) is None and self.reconciler.synced:
-            await self.reconciler.catch_up()
+        await self.relister.run_once()
+        if self._live(container_id) is None and self.relister.synced:
+            await self.relister.catch_up()
 
 
 def _expand(prefix: str, known: Mapping[str, object]) -> str:

@@ -1,7 +1,7 @@
 """Gets other containers off exclusive CPUs before their owner starts."""
 
-from runtimehook.engine.handlers.frontends import BeforeRuntime
-from runtimehook.engine.sync.relist import Reconciler
+from runtimehook.engine.handlers.frontends import ProxyStrategy
+from runtimehook.engine.sync.relist import Relister
 from runtimehook.host.cgroups import Cgroups
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.settings import Setting
@@ -14,14 +14,14 @@ _PAST_BARRIER = (State.STARTING, State.RUNNING)
 
 
 class Neighbours:
-    def __init__(self, ledger: Ledger, cgroups: Cgroups, style: BeforeRuntime, reconciler: Reconciler) -> None:
-        self._ledger, self._cgroups, self._style, self._reconciler = ledger, cgroups, style, reconciler
+    def __init__(self, ledger: Ledger, cgroups: Cgroups, strategy: ProxyStrategy, relister: Relister) -> None:
+        self._ledger, self._cgroups, self._strategy, self._relister = ledger, cgroups, strategy, relister
 
     def move_in_reply(self, owner: Slot) -> dict[str, Resources]:
         """The updates that ride in the reply to the owner's create, by container id."""
         if not (grant := self._grant(owner)) or (owner.run.sent.cpu_isolation and self._ledger.node.partitions):
             return {}
-        moves = self._style.moves_in_reply(grant, self._others(owner))
+        moves = self._strategy.moves_in_reply(grant, self._others(owner))
         if moves:
             self._ledger.begin_moves(owner, moves)
         return {slot.run.id: Resources(cpuset_cpus=str(cpus)) for slot, cpus in moves.items()}
@@ -30,17 +30,17 @@ class Neighbours:
         """Returns when the others have left, or all has been tried."""
         if not self._grant(owner):
             return
-        await self._reconciler.catch_up()
-        await self._style.evict(self._intruders(owner))
+        await self._relister.catch_up()
+        await self._strategy.evict(self._intruders(owner))
         if self._intruders(owner):
-            await self._reconciler.run_once()  # one that cannot be moved has most likely just exited
-            await self._style.evict(self._intruders(owner))
+            await self._relister.run_once()  # one that cannot be moved has most likely just exited
+            await self._strategy.evict(self._intruders(owner))
 
     def obstacle(self, owner: Slot) -> str:
         """Why the owner's CPUs are not exclusive; empty if they are."""
         if not (grant := self._grant(owner)):
             return ""
-        if not self._reconciler.in_step:
+        if not self._relister.in_step:
             return f"CPU {grant} is not exclusive yet: the runtime has not listed its containers since it reconnected"
         left = self._intruders(owner)
         return f"CPU {grant} is not exclusive yet: {len(left)} other container(s) have not left" if left else ""
@@ -68,7 +68,7 @@ class Neighbours:
             if run.progress.arriving & grant:
                 return True
             if (
-                self._style.starts_before_runc
+                self._strategy.starts_before_runc
                 and self._ledger.plan(slot).elastic
                 and (run.sent.cpuset or grant) & grant
             ):

@@ -6,9 +6,9 @@ from runtimehook.engine.calls import Deadlines, Decision
 from runtimehook.engine.cluster.requests import RequestFetcher
 from runtimehook.engine.controllers.ancestors import AncestorWriter
 from runtimehook.engine.controllers.cgroups import ContainerCgroups
-from runtimehook.engine.controllers.isolation import Isolator
-from runtimehook.engine.controllers.records import Journal
-from runtimehook.engine.handlers.frontends import BeforeRuntime
+from runtimehook.engine.controllers.isolation import IsolationController
+from runtimehook.engine.controllers.records import RecordWriter
+from runtimehook.engine.handlers.frontends import ProxyStrategy
 from runtimehook.engine.workqueue import after, within
 from runtimehook.model.records import Stamp, encode
 from runtimehook.model.workload import Resources
@@ -19,19 +19,19 @@ from runtimehook.plan.slots import Slot
 
 
 @dataclass(frozen=True, slots=True)
-class Resizes:
+class ResizeHandler:
     ledger: Ledger
-    style: BeforeRuntime
+    strategy: ProxyStrategy
     cgroups: ContainerCgroups
     ancestors: AncestorWriter
     requests: RequestFetcher
-    journal: Journal
-    isolator: Isolator
+    records: RecordWriter
+    isolator: IsolationController
 
     async def update(self, slot: Slot, asked: Resources, last_reply: str, deadlines: Deadlines) -> Decision:
         """Raises Refused."""
         ledger, run, deadline = self.ledger, slot.run, after(deadlines.start)
-        if self.style.is_echo(slot, asked):
+        if self.strategy.is_echo(slot, asked):
             return Decision(self.cgroups.patch(slot, ledger.echo_write(slot)))
         asked, replayed = without_replay(asked, last_reply, run.container.resources)
         # So that our reply replaces them, with kubelet's values if ours are no longer wanted.
@@ -41,11 +41,11 @@ class Resizes:
 
         self.requests.refresh(slot.sandbox)
         await self.requests.wait(slot.sandbox, after(deadlines.lookup))
-        await within(deadline, self.style.make_way(slot))
+        await within(deadline, self.strategy.make_way(slot))
         await self.ancestors.raise_pod_quota(slot.sandbox, deadline)
         await self.ancestors.lower_pod_burst(slot.sandbox, deadline)
         if ledger.claimed(slot) != claimed:
-            await within(deadline, self.journal.flush())  # the next daemon must know of the new CPUs
+            await within(deadline, self.records.flush())  # the next daemon must know of the new CPUs
         if ledger.claimed(slot) != claimed or run.sent.cpu_isolation:
             await self.isolator.prepare(slot, deadline, masks=True)
         if slot.run is not run or run.progress.phase is not Phase.RESIZING:
@@ -53,6 +53,6 @@ class Resizes:
 
         offered = ledger.offer_resize(slot)
         self.cgroups.clear_burst(slot, offered.cpu_quota or asked.values().cpu_quota)
-        if not self.style.overrides(slot, asked, offered):
+        if not self.strategy.overrides(slot, asked, offered):
             return Decision()
         return Decision(self.cgroups.patch(slot, offered), encode(Stamp(1, run.container.resources, offered)).decode())

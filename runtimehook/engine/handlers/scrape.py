@@ -10,7 +10,9 @@ from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.pools import pool_kind
 
 
-def census(ledger: Ledger, rules: Iterable[str], contested: int, elastic_cpus: Callable[[str], CpuSet]) -> NodeFigures:
+def collect_metrics(
+    ledger: Ledger, rules: Iterable[str], contested: int, elastic_cpus: Callable[[str], CpuSet]
+) -> NodeFigures:
     matches, unmet = Counter(dict.fromkeys(rules, 0)), Counter[str]()
     changed, containers, alike = 0, [], Counter[tuple[str, ...]]()
     held_back, members, starting_up = [], Counter[str](), 0

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from runtimehook.engine.controllers.ancestors import AncestorWriter
 from runtimehook.engine.controllers.cgroups import ContainerCgroups
-from runtimehook.engine.controllers.isolation import Isolator
-from runtimehook.engine.handlers.frontends import BeforeRuntime
+from runtimehook.engine.controllers.isolation import IsolationController
+from runtimehook.engine.handlers.frontends import ProxyStrategy
 from runtimehook.engine.handlers.neighbours import Neighbours
 from runtimehook.engine.workqueue import within
 from runtimehook.host.locate import ProcessGone
@@ -21,18 +21,18 @@ log = logging.getLogger(__name__)
 _CPUSETS = frozenset({Setting.CPUSET, Setting.CPUSET_MEMS})
 
 
-class Barrier:
+class StartHandler:
     def __init__(
         self,
         ledger: Ledger,
         cgroups: ContainerCgroups,
         ancestors: AncestorWriter,
         neighbours: Neighbours,
-        style: BeforeRuntime,
-        isolator: Isolator,
+        strategy: ProxyStrategy,
+        isolator: IsolationController,
     ) -> None:
         self._ledger, self._cgroups, self._ancestors = ledger, cgroups, ancestors
-        self._neighbours, self._style, self._isolator = neighbours, style, isolator
+        self._neighbours, self._strategy, self._isolator = neighbours, strategy, isolator
 
     async def start(self, slot: Slot, pid: int, deadline: float) -> None:
         """Waits, until the deadline at most. Raises Refused if a required setting does not hold then."""
@@ -71,10 +71,10 @@ class Barrier:
             self._cgroups.report(slot, unmet.copy())  # with no partition to rely on, the neighbours must leave first
         # Background workers do all three at once. A wait that begins after the deadline ends at once.
         left = await within(deadline, self._neighbours.leave(slot))
-        updated = await within(deadline, self._style.updated([slot]))
+        updated = await within(deadline, self._strategy.updated([slot]))
         if sandbox.on_crun:
             await within(deadline, self._cgroups.align_scope(slot))
-        written = await within(deadline, ancestors.workers.settled(ancestors.above(sandbox, wanted)))
+        written = await within(deadline, ancestors.queue.settled(ancestors.above(sandbox, wanted)))
 
         if sandbox.placement is None:
             unmet |= {setting: "the pod's cgroup has not been found" for setting in PROTECTIONS if wanted.get(setting)}

@@ -6,7 +6,7 @@ from contextlib import suppress
 from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
 from runtimehook.engine.controllers.cgroups import ContainerCgroups
 from runtimehook.engine.guard import guard
-from runtimehook.engine.workqueue import Workers
+from runtimehook.engine.workqueue import WorkQueue
 from runtimehook.host.locate import ProcessGone
 from runtimehook.model.node import NOT_ON_HOST
 from runtimehook.model.workload import State
@@ -23,15 +23,15 @@ _LANES = range(10)
 class Describer:
     def __init__(self, ledger: Ledger, cgroups: ContainerCgroups, runtime: Runtime, relist: Callable[[], None]) -> None:
         self._ledger, self._cgroups, self._runtime, self._relist = ledger, cgroups, runtime, relist
-        self._queue: dict[Slot, None] = {}  # the last comes first: somebody may be waiting for it
+        self._pending: dict[Slot, None] = {}  # the last comes first: somebody may be waiting for it
         self._failed: list[Slot] = []
-        self.workers: Workers[int] = Workers("descriptions", self._drain, longest_retry=2)
+        self.queue: WorkQueue[int] = WorkQueue("descriptions", self._drain, longest_retry=2)
         ledger.subscribe(PhaseChanged, lambda change: self._consider(change.slot))
 
     def retry(self) -> None:
         """Asks again now about those that the runtime has failed to describe."""
         if self._failed:
-            self.workers.mark(_LANES[0])
+            self.queue.add(_LANES[0])
 
     def _due(self, slot: Slot) -> bool:
         # While a call is under way the spec is about to change. The end of the call brings the slot here again.
@@ -42,14 +42,14 @@ class Describer:
             return
         if slot.run.state is State.CREATING:
             self._relist()  # only a list shows whether it was made, and under which id
-        self._queue[slot] = None
-        if len(self._queue) <= len(_LANES):
-            self.workers.mark(next((lane for lane in _LANES if not self.workers.busy(lane)), _LANES[0]))
+        self._pending[slot] = None
+        if len(self._pending) <= len(_LANES):
+            self.queue.add(next((lane for lane in _LANES if not self.queue.busy(lane)), _LANES[0]))
 
     async def _drain(self, _: int) -> bool:
-        self._queue, self._failed = dict.fromkeys(self._failed) | self._queue, []
-        while self._queue:
-            slot, _none = self._queue.popitem()
+        self._pending, self._failed = dict.fromkeys(self._failed) | self._pending, []
+        while self._pending:
+            slot, _none = self._pending.popitem()
             with guard(slot.log_fields()):
                 try:
                     await self._describe(slot)

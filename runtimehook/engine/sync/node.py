@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from runtimehook.engine.workqueue import Workers
+from runtimehook.engine.workqueue import WorkQueue
 from runtimehook.host.machine import Host
 from runtimehook.model.node import Node
 
@@ -16,12 +16,12 @@ class NodeReader:
     def __init__(self, host: Host, no_grants: str, on_read: Callable[[Node], None]) -> None:
         self._host, self._no_grants, self._on_read = host, no_grants, on_read
         self.node: Node | None = None
-        self.workers: Workers[None] = Workers("node", self._read, longest_retry=10)
+        self.queue: WorkQueue[None] = WorkQueue("node", self._read, longest_retry=10)
 
     async def read(self) -> None:
-        await self.workers.run_once(None)
+        await self.queue.run_once(None)
 
-    async def catch_kubelet(self) -> None:
+    async def refresh_kubelet(self) -> None:
         """Call this before a grant. At boot kubelet starts after us, and its flags may reserve CPUs."""
         if not self._host.kubelet.is_current():
             self._host.kubelet.search_again()

@@ -1,7 +1,7 @@
 """The controller that finds where the runtime puts each new pod's containers."""
 
 from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
-from runtimehook.engine.workqueue import Workers
+from runtimehook.engine.workqueue import WorkQueue
 from runtimehook.host.locate import ProcessGone
 from runtimehook.host.machine import Host
 from runtimehook.model.workload import SeenPod
@@ -10,15 +10,15 @@ from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Sandbox
 
 
-class Placements:
+class PlacementFinder:
     def __init__(self, ledger: Ledger, host: Host, runtime: Runtime) -> None:
         self._ledger, self._host, self._runtime = ledger, host, runtime
-        self.workers: Workers[Sandbox] = Workers("placements", self._place)
+        self.queue: WorkQueue[Sandbox] = WorkQueue("placements", self._place)
         ledger.subscribe(SandboxSeen, self._consider)
 
     def _consider(self, change: SandboxSeen) -> None:
-        if change.sandbox.placement is None and not self.workers.busy(change.sandbox):
-            self.workers.mark(change.sandbox)
+        if change.sandbox.placement is None and not self.queue.busy(change.sandbox):
+            self.queue.add(change.sandbox)
 
     async def _place(self, sandbox: Sandbox) -> bool:
         pod = sandbox.pod

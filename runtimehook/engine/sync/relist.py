@@ -13,10 +13,10 @@ from typing import TypeVar
 from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
 from runtimehook.engine.cluster.watch import Watch
 from runtimehook.engine.controllers.cgroups import ContainerCgroups
-from runtimehook.engine.controllers.records import Journal
+from runtimehook.engine.controllers.records import RecordWriter
 from runtimehook.engine.guard import guard
 from runtimehook.engine.sync.node import NodeReader
-from runtimehook.engine.workqueue import Workers, after, in_slices, within
+from runtimehook.engine.workqueue import WorkQueue, after, in_slices, within
 from runtimehook.host.locate import ProcessGone
 from runtimehook.host.machine import Host
 from runtimehook.model._cluster import ApiPod
@@ -42,7 +42,7 @@ _AFTER_FAILURE = 0.05
 _FOR_WATCH = 10.0
 
 
-class Reconciler:
+class Relister:
     def __init__(
         self,
         ledger: Ledger,
@@ -50,12 +50,12 @@ class Reconciler:
         runtime: Runtime,
         cgroups: ContainerCgroups,
         node: NodeReader,
-        journal: Journal,
+        records: RecordWriter,
         saved: Saved,
         watch: Watch[ApiPod] | None,
     ) -> None:
         self._ledger, self._host, self._runtime, self._cgroups = ledger, host, runtime, cgroups
-        self._node, self._journal, self._saved, self._watch = node, journal, saved, watch
+        self._node, self._records, self._saved, self._watch = node, records, saved, watch
         self._news: set[object] | None = None  # None between passes
         self._heard: set[object] = set()  # the news, while a pass acts on its list
         self._complete = True
@@ -66,13 +66,13 @@ class Reconciler:
         # Containers that are listed, and that neither the runtime nor a record describes.
         self.unread: dict[str, ListedContainer] = {}
         self.error = ""
-        self.workers: Workers[None] = Workers("reconciliation", self._pass, longest_retry=2)
+        self.queue: WorkQueue[None] = WorkQueue("reconciliation", self._relist_once, longest_retry=2)
         ledger.subscribe(Heard, lambda change: self.hear(*change.keys))
         granted = CpuSet.union(one.grant for pod in saved.pods.values() for one in pod.containers)
         ledger.recall(saved.ancestors, granted, saved.daemon.pools if saved.daemon else None)
 
     def request(self) -> None:
-        self.workers.mark(None)
+        self.queue.add(None)
 
     def hear(self, *keys: object) -> None:
         """Takes sandbox ids, container ids and (sandbox id, container name) pairs."""
@@ -87,16 +87,16 @@ class Reconciler:
         self.request()
 
     async def run_once(self) -> None:
-        await self.workers.run_once(None)
+        await self.queue.run_once(None)
 
     async def catch_up(self) -> None:
         """Waits until the ledger knows of every container. Give it a deadline: the runtime may be down."""
         while not self.in_step:
-            await self.workers.settled([None])
+            await self.queue.settled([None])
             if not self.in_step:
                 await asyncio.sleep(_AFTER_FAILURE)
 
-    async def _pass(self, _: None) -> bool:
+    async def _relist_once(self, _: None) -> bool:
         self._news, self._complete, breaks = set(), True, self._breaks
         ledger = self._ledger
         try:
@@ -108,7 +108,7 @@ class Reconciler:
             if not ledger.grants.is_open:
                 unknown += [one for one in _between_runs(listing) if one.pod_id in live and self._may_keep_cpus(one)]
             if unknown:
-                await self._node.catch_kubelet()
+                await self._node.refresh_kubelet()
             if not self.synced:
                 await self._recall(live, unknown)
                 unknown = [one for one in unknown if one.id not in ledger.by_id or one.state is State.EXITED]
@@ -307,10 +307,10 @@ class Reconciler:
     def _open(self) -> None:
         ledger, saved = self._ledger, self._saved
         for pod_id in saved.pods.keys() - ledger.sandboxes.keys():
-            self._journal.forget(PodRecord, pod_id)
+            self._records.forget(PodRecord, pod_id)
         for path in saved.damaged:
             log.warning("a record is damaged; rebuilt from the runtime", {"file": path})
-            self._journal.discard(path)
+            self._records.discard(path)
         # With the state folder gone altogether, values of ours in running containers are the only sign of the past.
         lost = saved.lost or (not saved.used_before and any(slot.run.sent for slot in ledger.slots()))
         ledger.open(self._host.kubepods() if lost else ())

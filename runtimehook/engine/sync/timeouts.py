@@ -12,7 +12,7 @@ from runtimehook.plan.ledger import Ledger
 _RESIZE_WITHDRAWN_AFTER = 120.0
 
 
-class Outcomes:
+class CallTimeouts:
     def __init__(self, ledger: Ledger, frontend: Frontend) -> None:
         self._ledger, self._frontend = ledger, frontend
         self._timers: dict[Hashable, asyncio.TimerHandle] = {}

@@ -23,6 +23,7 @@ from runtimehook.plan._ledger.changes import (
     Heard,
     IsolationChanged,
     PhaseChanged,
+    PodChanged,
     RecordChanged,
     TargetChanged,
 )
@@ -204,7 +205,10 @@ class Book:
             return TargetChanged(self.dirty_slots.pop())
         if self._others:
             return self._others.popleft()
-        return RecordChanged(self.dirty_records.pop()) if self.dirty_records else None
+        if self.dirty_records:
+            self._others.append(PodChanged(pod_id := self.dirty_records.pop()))
+            return RecordChanged(pod_id)
+        return None
 
     def _hear_of(self, slot: Slot) -> None:
         self._heard.update((slot.run.id, (slot.sandbox.pod.id, slot.name)))

@@ -31,8 +31,14 @@ class LedgerOpened(Struct):
     """Every container that may hold CPUs is known."""
 
 
+class PodChanged(Struct):
+    """Anything about the pod or one of its containers may have changed, or its sandbox has gone."""
+
+    pod_id: str
+
+
 class RecordChanged(Struct):
-    """Something that the pod's record holds has changed, or the sandbox has gone."""
+    """The pod's stored record must be written again, or removed. A `PodChanged` always follows."""
 
     pod_id: str
 
@@ -86,6 +92,7 @@ Change = (
     | GrantsChanged
     | IsolationChanged
     | LedgerOpened
+    | PodChanged
     | RecordChanged
     | PhaseChanged
     | SandboxSeen

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from runtimehook.engine.workqueue import Workers
+from runtimehook.engine.workqueue import WorkQueue
 from runtimehook.host import systemd
 from tests.support.world import Gate, eventually
 
@@ -20,67 +20,67 @@ async def make():
                 await gate()
             return results.pop(0) if results else True
 
-        made.append(Workers("test", settle, **options))
+        made.append(WorkQueue("test", settle, **options))
         return made[-1], runs
 
     yield make
-    for workers in made:
-        await workers.close()
+    for queue in made:
+        await queue.close()
 
 
 async def test_marks_during_a_run_make_one_more_run(make):
-    workers, runs = make(gate=(gate := Gate()))
-    workers.mark("a")
+    queue, runs = make(gate=(gate := Gate()))
+    queue.add("a")
     await gate.reached.wait()
     for _ in range(3):
-        workers.mark("a")
+        queue.add("a")
     gate.open()
-    await workers.settled(["a"])
-    assert (runs, workers.at_rest("a")) == (["a", "a"], True)
+    await queue.settled(["a"])
+    assert (runs, queue.at_rest("a")) == (["a", "a"], True)
 
 
 @pytest.mark.parametrize("lazy", [False, True])
 async def test_a_mark_does_not_cancel_a_later_run(make, lazy):
-    workers, runs = make(lazy=lazy)
-    workers.mark_later("a", 0.05)
-    workers.mark("a")
+    queue, runs = make(lazy=lazy)
+    queue.add_after("a", 0.05)
+    queue.add("a")
     await eventually(lambda: runs == ["a", "a"], timeout=5)
 
 
 @pytest.mark.parametrize("delays", [(0.01, 0.1), (0.1, 0.01)])
 async def test_of_two_later_runs_neither_is_lost(make, delays):
-    workers, runs = make()
+    queue, runs = make()
     for delay in delays:
-        workers.mark_later("a", delay)
+        queue.add_after("a", delay)
     await eventually(lambda: runs == ["a", "a"], timeout=5)
 
 
 async def test_a_failure_is_retried_until_it_ends(make):
-    workers, runs = make([False, False], first_retry=0.001)
-    workers.mark("a")
-    await eventually(lambda: workers.at_rest("a"))
+    queue, runs = make([False, False], first_retry=0.001)
+    queue.add("a")
+    await eventually(lambda: queue.at_rest("a"))
     assert runs == ["a"] * 3
 
 
 async def test_no_run_begins_for_a_key_that_is_not_ready(make):
     ready = {"b"}
-    workers, runs = make(ready=ready.__contains__)
-    workers.mark("a")
-    await workers.run_once("b")
-    assert (runs, workers.busy("a")) == (["b"], True)
+    queue, runs = make(ready=ready.__contains__)
+    queue.add("a")
+    await queue.run_once("b")
+    assert (runs, queue.busy("a")) == (["b"], True)
     ready.add("a")
-    workers.resume("a")
+    queue.resume("a")
     await eventually(lambda: runs == ["b", "a"])
 
 
 async def test_closing_ends_runs_and_those_who_wait_for_them(make):
-    workers, runs = make(gate=(gate := Gate()))
-    waiting = asyncio.create_task(workers.run_once("a"))
+    queue, runs = make(gate=(gate := Gate()))
+    waiting = asyncio.create_task(queue.run_once("a"))
     await gate.reached.wait()
-    await workers.close()
+    await queue.close()
     await waiting
-    workers.mark("b")
-    assert (runs, workers.busy("a")) == (["a"], True)
+    queue.add("b")
+    assert (runs, queue.busy("a")) == (["a"], True)
 
 
 async def test_a_call_to_systemd_that_times_out_says_so(tmp_path_factory, monkeypatch):

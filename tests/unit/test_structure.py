@@ -51,7 +51,9 @@ def test_the_check_sees_each_way_to_change_an_entry(line):
 
 def test_no_module_outside_plan_changes_a_ledger_entry():
     users = [
-        path for path in SOURCE.rglob("*.py") if path.parent.name != "plan" and "runtimehook.plan" in path.read_text()
+        path
+        for path in SOURCE.rglob("*.py")
+        if SOURCE / "plan" not in path.parents and "runtimehook.plan" in path.read_text()
     ]
     assert len(users) > 10
     assert {str(path): found for path in users if (found := writes(path.read_text()))} == {}

@@ -13,11 +13,17 @@ from runtimehook.cli.main import cli
 from runtimehook.policy import config, vocabulary
 
 PROJECT = Path(__file__).parents[2]
-PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+TASKS = sorted(PROJECT.glob("docs/tasks/*.md"))
+REFERENCE = [PROJECT / "README.md", PROJECT / "CONTRIBUTING.md", *sorted(PROJECT.glob("docs/*.md"))]
+PAGES = REFERENCE + TASKS
+
+
+def blocks_of(page, language):
+    return re.findall(f"(?s)```{language}\n(.*?)```", page.read_text())
 
 
 def blocks(language):
-    found = [(page, text) for page in PAGES for text in re.findall(f"(?s)```{language}\n(.*?)```", page.read_text())]
+    found = [(page, text) for page in REFERENCE for text in blocks_of(page, language)]
     assert found
     return [pytest.param(text, id=page.stem) for page, text in found]
 
@@ -39,6 +45,32 @@ def test_a_config_is_valid_and_a_pod_gets_what_it_asks(text, tmp_path):
     else:
         result = run("check-config", path)
     assert (result.exit_code, "warning" in result.output) == (0, False), result.output
+
+
+@pytest.mark.parametrize("task", TASKS, ids=lambda task: task.stem)
+def test_a_tasks_config_is_valid_and_its_explain_command_runs(task, tmp_path, monkeypatch):
+    """tests/contract/test_tasks.py runs the same examples through the daemon."""
+    monkeypatch.chdir(tmp_path)
+    for name, text in zip(("config.yaml", "pod.yaml"), blocks_of(task, "yaml"), strict=True):
+        Path(name).write_text(text)
+    checked = run("check-config", "config.yaml")
+    assert (checked.exit_code, "warning" in checked.output) == (0, False), checked.output
+    [command] = re.findall(r"runtimehook (explain [^#`\n]*)", task.read_text())
+    explained = run(*command.split())
+    assert explained.exit_code == (1 if task.stem == "find-a-missing-setting" else 0), explained.output
+
+
+def test_the_readme_links_to_every_page():
+    readme = (PROJECT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"]({page.relative_to(PROJECT)})" not in readme] == []
+
+
+def test_every_path_in_the_guide_for_contributors_exists():
+    paths = re.findall(
+        r"\b(?:runtimehook|tests|hack|deploy|docs)/[\w./-]*\w", (PROJECT / "CONTRIBUTING.md").read_text()
+    )
+    assert paths
+    assert [path for path in paths if not (PROJECT / path).exists()] == []
 
 
 @pytest.mark.parametrize("text", blocks("toml"))

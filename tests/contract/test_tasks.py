@@ -1,0 +1,90 @@
+"""Runs each page of docs/tasks as written: its config and pod go in, and its table says what must come out."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from runtimehook.policy import manifest
+from tests.contract.test_pools import Load
+from tests.support import process
+from tests.support.kubelet import resources
+from tests.support.tree import MI
+from tests.support.world import needs_outcomes
+
+TASKS = Path(__file__).parents[2] / "docs/tasks"
+pytestmark = needs_outcomes
+
+
+def page(task):
+    return (TASKS / f"{task}.md").read_text()
+
+
+def blocks(text, language):
+    return re.findall(f"(?s)```{language}\n(.*?)```", text)
+
+
+async def run_example(world, text):
+    """Loads the page's config and starts its pod as kubelet would. Returns each container's id by its name."""
+    config, pod_text = blocks(text, "yaml")
+    world.config_path.write_text(config)
+    await world.tick()
+    [spec] = manifest.read_pods(pod_text.encode(), "default")
+    cpu, memory = (sum(getattr(one, key) for one in spec.containers) for key in ("cpu_limit", "memory_limit"))
+    pod = await world.kubelet.pod(
+        spec.pod.name,
+        spec.pod.namespace,
+        qos=spec.pod.qos.lower(),
+        cpu=cpu,
+        labels=spec.pod.labels,
+        annotations=dict(spec.pod.annotations),
+        resources=resources(cpu, memory=memory // MI),
+    )
+    containers = {
+        one.name: await world.kubelet.run(
+            pod, one.name, cpu=one.cpu_request, limit=one.cpu_limit, memory=one.memory_limit // MI
+        )
+        for one in spec.containers
+    }
+    await world.settle()
+    return containers
+
+
+@pytest.mark.parametrize("task", ["pin-a-database", "stop-throttling", "find-a-missing-setting"])
+async def test_the_kernel_files_have_the_values_in_the_pages_table(world, task):
+    containers = await run_example(world, page(task))
+    table = re.findall(r"(?m)^\| `(\w+)` \| `([\w.]+)` \| `(.*?)` \|", page(task))
+    assert {name for name, _, _ in table} == set(containers)
+    assert [(name, file, world.read(containers[name], file)) for name, file, _ in table] == table
+
+
+async def test_the_batch_job_follows_the_load_in_the_pages_table(world, monkeypatch):
+    text, load = page("run-batch-on-idle-cpus"), Load(world, monkeypatch)
+    [job] = (await run_example(world, text)).values()
+    table = re.findall(r"(?m)^\| (\d+) \| `(.*?)` \|", text)
+    assert len({cpus for _, cpus in table}) > 1
+    for busy, cpus in table:
+        await load.samples(12, int(busy), job)
+        assert world.read(job, "cpuset.cpus") == cpus, f"with {busy} busy CPUs"
+
+
+async def test_status_prints_the_lines_that_the_page_shows(world):
+    text = page("find-a-missing-setting")
+    await run_example(world, text)
+    [command], [shown] = blocks(text, "sh"), blocks(text, "text")
+    printed = (await process.run(world, *command.split()[1:])).out
+    lines = [line.split() for line in printed.splitlines()]
+    assert [line for line in shown.splitlines() if line.split() not in lines] == [], printed
+
+
+async def test_the_fix_for_the_missing_setting_works(world):
+    text = page("find-a-missing-setting").replace("app: postgresql", "app: postgres")
+    containers = await run_example(world, re.sub(r"  annotations:\n.*\n", "", text))
+    assert world.read(containers["postgres"], "cpuset.cpus") == "2-3"
+    assert world.read(containers["postgres"], "cpu.max") == "max 100000"
+
+
+async def test_the_sample_test_for_contributors_passes(world):
+    [source] = blocks((TASKS.parents[1] / "CONTRIBUTING.md").read_text(), "python")
+    exec(source, names := {})
+    await names["test_a_rule_lifts_the_quota"](world)

@@ -1,10 +1,11 @@
 """What the daemon keeps of a Pod and of a Node, from their JSON."""
 
+from collections import Counter
 from typing import Any
 
 from runtimehook.model._cluster import APPLIED, READY, RESOURCE, ApiNode, ApiPod, Condition, pod_key
 from runtimehook.model.quantity import parse_api_quantity
-from runtimehook.model.workload import Requests, own_annotations, share_pod_request
+from runtimehook.model.workload import Figure, Requests, own_annotations, share_pod_request
 
 Json = dict[str, Any]
 
@@ -52,6 +53,31 @@ def requests_of(found: Json, at_once: bool = False) -> Requests:
     return Requests(share_pod_request(whole, sizes, lasting), pending)
 
 
+def _shared_resources(spec: Json) -> frozenset[Figure]:
+    """Returns the pod-level resources in which containers that run together add up to more than their pod.
+
+    kubelet gives the pod's limit to a container that states none, and uses it for a missing CPU request too.
+    """
+
+    def amounts(holder: Json) -> dict[Figure, int]:
+        stated = holder.get("resources", {})
+        limits = spec["resources"].get("limits", {}) | stated.get("limits", {})
+        cpu, memory = limits.get("cpu", "0"), parse_api_quantity(limits.get("memory", "0"))
+        request = parse_api_quantity(stated.get("requests", {}).get("cpu", cpu), 1000)
+        return {
+            Figure.CPU_REQUEST: request,
+            Figure.CPU_LIMIT: parse_api_quantity(cpu, 1000),
+            Figure.MEMORY_LIMIT: memory,
+        }
+
+    whole, running, shared = amounts(spec), Counter[Figure](), set[Figure]()
+    for one, lasts in _containers(spec):
+        together = running + Counter(amounts(one))
+        shared.update(key for key, total in together.items() if total > whole[key] > 0)
+        running = together if lasts else running
+    return frozenset(shared)
+
+
 def condition_of(found: Json, kind: str) -> Condition | None:
     for one in found.get("status", {}).get("conditions", ()):
         if one["type"] == kind:
@@ -84,6 +110,8 @@ def pod_of(found: Json) -> ApiPod:
         gated=any(gate["conditionType"] == APPLIED for gate in spec.get("readinessGates", ())),
         condition=condition_of(found, APPLIED),
         ready=frozenset(one.get("containerID", "").rpartition("/")[2] for one in statuses if one.get("ready")) - {""},
+        pod_level=(pod_level := any(spec.get("resources", {}).values())),
+        shared_resources=_shared_resources(spec) if pod_level else frozenset(),
     )
 
 

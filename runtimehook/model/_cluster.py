@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from runtimehook.model.workload import DOMAIN
+from runtimehook.model.workload import DOMAIN, Figure
 
 RESOURCE = f"{DOMAIN}/exclusive-cpus"
 APPLIED = f"{DOMAIN}/Applied"
@@ -64,6 +64,8 @@ class ApiPod(Struct, frozen=True):
     gated: bool = False  # our condition is one of its readiness gates
     condition: Condition | None = None
     ready: frozenset[str] = frozenset()  # container ids
+    pod_level: bool = False  # its spec has pod-level resources
+    shared_resources: frozenset[Figure] = frozenset()  # those in which its containers add up to more than the pod
 
 
 class ApiNode(Struct, frozen=True):

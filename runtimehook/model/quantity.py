@@ -96,8 +96,8 @@ def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
-def parse_api_quantity(text: str) -> int:
-    """A quantity that a program wrote, rounded up as Kubernetes does. Nothing is below 0."""
+def parse_api_quantity(text: str, scale: int = 1) -> int:
+    """A quantity that a program wrote, times `scale`, rounded up as Kubernetes does. Nothing is below 0."""
     if text.startswith("-"):
         return 0
     match = _API_QUANTITY.fullmatch(text.strip())
@@ -106,4 +106,5 @@ def parse_api_quantity(text: str) -> int:
     # The bounds keep the arithmetic quick. They lie far beyond the smallest result and the largest.
     bounded = Context(prec=60, rounding=ROUND_CEILING, Emin=-40, Emax=40, traps=[])
     number = bounded.create_decimal(match[1] + (match[2] or ""))
-    return min(math.ceil(Fraction(number) * _SUFFIXES[match[3] or ""]), UNLIMITED) if number.is_finite() else UNLIMITED
+    unit = _SUFFIXES[match[3] or ""] * scale
+    return min(math.ceil(Fraction(number) * unit), UNLIMITED) if number.is_finite() else UNLIMITED

@@ -42,7 +42,7 @@ class State(StrEnum):
 
 
 class Figure(StrEnum):
-    """What CRI states both of a sandbox and of its containers."""
+    """A resource that CRI states both for a sandbox and for its containers."""
 
     CPU_REQUEST = "cpuRequest"
     CPU_LIMIT = "cpuLimit"
@@ -188,6 +188,9 @@ class Pod(Struct, frozen=True, omit_defaults=True, rename="camel", dict=True):
     watched: bool = False
     priority_class: str = ""
     exclusive_cpus: dict[str, int] = {}  # the extended resource, by container
+    # Whether the spec has pod-level resources (None if the spec is not known), and those that its containers share.
+    pod_level: bool | None = None
+    shared_resources: frozenset[Figure] = frozenset()
 
     @property
     def is_static(self) -> bool:

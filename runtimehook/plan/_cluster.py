@@ -10,6 +10,7 @@ from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.errors import printable
 from runtimehook.model.settings import Setting, annotation_name
 from runtimehook.model.workload import STAMP_KEY, Pod, State, split_annotation
+from runtimehook.plan._preconditions import PRECONDITIONS
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Sandbox, Slot
 
@@ -29,6 +30,7 @@ def merged(pod: Pod, found: ApiPod) -> Pod:
     pod = replace(pod, watched=True, priority_class=found.priority_class, exclusive_cpus=found.exclusive_cpus)
     if found.uid != found.api_uid:
         return pod
+    pod = replace(pod, pod_level=found.pod_level, shared_resources=found.shared_resources)
     kubelets = {key: value for key, value in pod.labels.items() if key.startswith("io.kubernetes.pod.")}
     # A forged stamp is known by the annotation that the sandbox was made with, so that one must stay.
     annotations = {key: value for key, value in found.annotations.items() if key != STAMP_KEY}
@@ -65,13 +67,15 @@ def applied(ledger: Ledger, sandbox: Sandbox, found: ApiPod) -> Condition | None
     asking = [slot for slot in slots if slot.settings.asks]
     if asking and not ledger.limits.enforce:
         return Condition(False, "Observing", "the node is in observe mode, and applies nothing")
-    for reason, find in (("HeldBack", _held_back), ("Refused", _refusals), ("NotInEffect", _problems)):
-        if lines := [f"{slot.name}: {why}" for slot in asking if (why := find(ledger, slot))]:
-            return _condition(False, reason, lines)
+    if failure := _first_failure(ledger, asking):
+        return failure
     if not {slot.name for slot in slots if slot.run.state in (State.RUNNING, State.EXITED)} >= set(found.lasting):
         return None
-    if unused := _unused(ledger, slots):
-        return unused
+    return _unused(ledger, slots) or _success(ledger, asking)
+
+
+def _success(ledger: Ledger, asking: list[Slot]) -> Condition | None:
+    """Returns None until every running container's settings have been read back from the kernel."""
     if not asking:
         return NOTHING_ASKED
     if any(slot.run.state.live and slot.run.verified != ledger.wanted(slot) for slot in asking):
@@ -110,17 +114,18 @@ def _matters(slot: Slot, found: ApiPod) -> bool:
     return slot.name in found.lasting or (bool(slot.held_back) and not slot.sandbox.slots.keys() >= set(found.lasting))
 
 
-def _held_back(_: Ledger, slot: Slot) -> str:
-    return slot.held_back
-
-
-def _refusals(ledger: Ledger, slot: Slot) -> str:
-    return "; ".join(f"{annotation_name(key)}: {why}" for key, why in ledger.plan(slot).refusals().items())
-
-
-def _problems(_: Ledger, slot: Slot) -> str:
-    problems = slot.run.problems if slot.run.state is State.RUNNING else {}
-    return "; ".join(f"{annotation_name(key)}: {why}" for key, why in problems.items() if key in slot.settings.asks)
+def _first_failure(ledger: Ledger, slots: list[Slot]) -> Condition | None:
+    """Reports the containers that `require` keeps from running, or else the first precondition that a setting fails."""
+    if lines := [f"{slot.name}: {slot.held_back}" for slot in slots if slot.held_back]:
+        return _condition(False, "HeldBack", lines)
+    for reason, check in PRECONDITIONS.items():
+        for slot in slots:
+            failed = check(ledger.plan(slot), slot.run.problems if slot.run.state is State.RUNNING else {})
+            if words := [f"{annotation_name(key)}: {why}" for key, why in failed.items() if key in slot.settings.asks]:
+                lines.append(f"{slot.name}: {'; '.join(words)}")
+        if lines:
+            return _condition(False, reason, lines)
+    return None
 
 
 def _condition(status: bool, reason: str, lines: list[str]) -> Condition:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from runtimehook.model.quantity import Amount, Percent
 
 # The pool grows after this many samples in a row with room. That doubles each time a growth has to be taken back.
-_PATIENCE, _MOST_PATIENCE = 4, 32
+_BACKOFF, _MAX_BACKOFF = 4, 32
 _TRIAL = 16  # samples within which a shrink counts as taking the last growth back
 _GROWTH = 0.1  # of the shared CPUs at a time, or else one core
 # Growth needs this much room to spare, in CPUs and as a share of the shared ones, so that noise does not undo it.
@@ -19,7 +19,7 @@ _MARGIN, _MARGIN_SHARE = 0.25, 0.02
 class Sizing:
     cpus: int
     calm: int = 0
-    patience: int = _PATIENCE
+    patience: int = _BACKOFF
     trial: int = 0  # samples left
 
 
@@ -28,8 +28,8 @@ def resize(now: Sizing, sizes: Sequence[int], shared: int, others: float, idle_b
     buffer = idle_buffer.of(shared * 1000) / 1000 if isinstance(idle_buffer, Percent) else idle_buffer
     room, cpus = shared - others - buffer, largest(sizes, now.cpus)
     if (fitting := largest(sizes, room)) < cpus:
-        return Sizing(fitting, 0, min(now.patience * 2, _MOST_PATIENCE) if now.trial else now.patience)
-    patience, trial = max(now.patience // 2, _PATIENCE) if now.trial == 1 else now.patience, max(now.trial - 1, 0)
+        return Sizing(fitting, 0, min(now.patience * 2, _MAX_BACKOFF) if now.trial else now.patience)
+    patience, trial = max(now.patience // 2, _BACKOFF) if now.trial == 1 else now.patience, max(now.trial - 1, 0)
     goal = largest(sizes, room - max(_MARGIN, _MARGIN_SHARE * shared))
     if goal <= cpus:
         return Sizing(cpus, 0, patience, trial)

@@ -16,12 +16,12 @@ from runtimehook.plan.memory import give_memory
 from runtimehook.plan.slots import Slot
 
 # The settings that have logic of their own. A later function may read what an earlier one gave.
-_GIVERS = (give_cpus, give_whole_cores, give_isolation, give_mems, give_bandwidth, Draft.give_the_rest)
+_STEPS = (give_cpus, give_whole_cores, give_isolation, give_mems, give_bandwidth, Draft.give_the_rest)
 
 
 def plan_of(draft: Draft, budget_refusal: Callable[[Share], str]) -> Plan:
     share = memory_share(draft)
-    for give in _GIVERS:
+    for give in _STEPS:
         give(draft)
     if share and (refusal := budget_refusal(share)):
         draft.refuse(Setting.MEMORY_MIN, refusal, Cause.BUDGET)

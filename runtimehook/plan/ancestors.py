@@ -65,7 +65,7 @@ def _bandwidth(sandbox: Sandbox, runs: list[tuple[Run, Values]], may_lift: bool)
             ours = own
         raised |= ours > own
         quota, kubelets = quota + ours, kubelets + own
-    if paid := sandbox.account.cpu_limit * _SECOND // 1000:
+    if paid := sandbox.resources.cpu_limit * _SECOND // 1000:
         # Each container that inherits the pod's limit has the whole of it, so their sum is not the pod's.
         quota, kubelets = UNLIMITED if quota >= UNLIMITED else paid + max(quota - kubelets, 0), paid
     declared = sandbox.reported or sandbox.pod.resources

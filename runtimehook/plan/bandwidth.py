@@ -27,12 +27,8 @@ def _give_startup(draft: Draft, usual: int) -> int:
     if isinstance(millicores, int):
         asked = UNLIMITED if millicores == UNLIMITED else quota_for(millicores, draft.container.resources.period)
         asks = draft.settings.asks
-        if (
-            asked > usual
-            and not asks[setting].by_rule
-            and Setting.CPU_QUOTA in asks
-            and asks[Setting.CPU_QUOTA].by_rule
-        ):
+        bound_by_rule = not asks[setting].by_rule and Setting.CPU_QUOTA in asks and asks[Setting.CPU_QUOTA].by_rule
+        if asked > usual and bound_by_rule:
             draft.refuse(setting, f"it is above the cpuQuota of {asks[Setting.CPU_QUOTA].source}", Cause.NOT_ALLOWED)
         elif asked > usual and draft.starting_up:
             quota, why = asked, ""
@@ -74,7 +70,10 @@ def give_bandwidth(draft: Draft) -> None:
             draft.give(Setting.CPU_PERIOD, period)
             draft.imply(Setting.CPU_QUOTA, rescaled, str(Setting.CPU_PERIOD))
             quota = rescaled
+    _give_burst(draft, quota)
 
+
+def _give_burst(draft: Draft, quota: int) -> None:
     burst = draft.wish(Setting.CPU_BURST)
     if not isinstance(burst, Percent):
         return
@@ -86,8 +85,7 @@ def give_bandwidth(draft: Draft) -> None:
         # Naming a file that the kernel lacks would fail the start.
         draft.refuse(Setting.CPU_BURST, "the pod's cgroup has not been found, so support for burst is unknown")
     elif not draft.placement.has_burst:
-        draft.refuse(
-            Setting.CPU_BURST, "unsupported: this kernel has no CFS burst (Linux 5.14 added it)", Cause.UNSUPPORTED
-        )
+        why = "unsupported: this kernel has no CFS burst (Linux 5.14 added it)"
+        draft.refuse(Setting.CPU_BURST, why, Cause.UNSUPPORTED)
     else:
         draft.give(Setting.CPU_BURST, burst.of(quota))

@@ -164,9 +164,8 @@ def _give_pool(draft: Draft, name: str, usable: CpuSet) -> None:
     if pool is None:
         draft.refuse(Setting.CPUSET, no_such_pool(name, draft.supply.pools), Cause.INVALID)
     elif pool and pool <= draft.supply.granted:
-        draft.refuse(
-            Setting.CPUSET, "the pool has no place until the earlier daemon's grants are known", Cause.SHORTAGE
-        )
+        why = "the pool has no place until the earlier daemon's grants are known"
+        draft.refuse(Setting.CPUSET, why, Cause.SHORTAGE)
     elif pool & usable - draft.supply.granted:
         draft.pool, draft.elastic = name, name in draft.supply.elastic
         note = "a fenced pool: no other container runs there" if name in draft.supply.fenced else ""
@@ -174,10 +173,8 @@ def _give_pool(draft: Draft, name: str, usable: CpuSet) -> None:
             note = f"an elastic pool: under load it shrinks as far as CPU {draft.supply.elastic[name][0]}"
         draft.give(Setting.CPUSET, pool & usable - draft.supply.granted, note)
     elif not pool:
-        draft.refuse(
-            Setting.CPUSET,
-            "the fenced pool has no CPU: the others are reserved, listed, granted or kept by minSharedCPUs",
-        )
+        why = "the fenced pool has no CPU: the others are reserved, listed, granted or kept by minSharedCPUs"
+        draft.refuse(Setting.CPUSET, why)
     else:
         draft.refuse(Setting.CPUSET, f"the pool has CPU {pool}, and the parent cgroup allows only CPU {usable}")
 
@@ -209,10 +206,8 @@ def give_mems(draft: Draft) -> None:
         return
     usable = usable_mems(draft.node, draft.placement)
     if chosen := _chosen_mems(draft):
-        why, cpus = (
-            f"kubelet's Memory Manager or another plugin has chosen NUMA node {chosen}",
-            draft.values.get(Setting.CPUSET),
-        )
+        why = f"kubelet's Memory Manager or another plugin has chosen NUMA node {chosen}"
+        cpus = draft.values.get(Setting.CPUSET)
         if wish == chosen or (wish is Keyword.LOCAL and isinstance(cpus, CpuSet) and cpus <= _beside_memory(draft)):
             draft.skip(Setting.CPUSET_MEMS, why)
         else:
@@ -239,7 +234,5 @@ def _give_local(draft: Draft, usable: CpuSet) -> None:
     elif limit <= 0:
         draft.refuse(Setting.CPUSET_MEMS, f"with no memory limit the container may not fit NUMA node {mems}")
     else:
-        draft.refuse(
-            Setting.CPUSET_MEMS,
-            f"the memory limit of {show_bytes(limit)} does not fit the {show_bytes(size)} of NUMA node {mems}",
-        )
+        why = f"the memory limit of {show_bytes(limit)} does not fit the {show_bytes(size)} of NUMA node {mems}"
+        draft.refuse(Setting.CPUSET_MEMS, why)

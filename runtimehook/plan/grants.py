@@ -115,18 +115,11 @@ class Grants(Generic[K]):
 
     def configure(self, node: Node, limits: Limits) -> None:
         self._topology, self._limits, self.reserved = node.topology, limits, reserved_cpus(node, limits)
-        layout = (
-            node.topology,
-            self.reserved,
-            limits.listed_cpus,
-            limits.pools,
-            limits.min_shared_cpus,
-            limits.fenced,
-            limits.elastic,
-        )
+        pools = limits.pools, limits.fenced, limits.elastic
+        layout = node.topology, self.reserved, limits.listed_cpus, limits.min_shared_cpus, pools
         if layout != self._layout:
             self._layout, self._allocator = layout, Allocator(node.topology)
-            self._reseat(dict(self.held))
+            self._reassign(dict(self.held))
 
     def withhold(self, cpus: CpuSet) -> None:
         """Keeps the shared pool off CPUs that an earlier daemon granted, until `open`."""
@@ -135,7 +128,7 @@ class Grants(Generic[K]):
     def keep_fences(self, pools: Mapping[str, CpuSet]) -> None:
         """Takes the places where an earlier daemon had the pools."""
         self._pools = dict(pools)
-        self._reseat(dict(self.held))
+        self._reassign(dict(self.held))
 
     def open(self) -> None:
         self._open = self._due = True
@@ -157,7 +150,7 @@ class Grants(Generic[K]):
         if key in self._pending:
             usable = self._claims[key].usable if key in self._claims else EMPTY
             cpus = found_on if found_on and found_on <= self.claimed(key) else self._pending[key].first
-            self._hold(key, cpus & self.claimed(key) & usable)
+            self._assign(key, cpus & self.claimed(key) & usable)
             self.commit(key)
             self._due = True
 
@@ -169,7 +162,7 @@ class Grants(Generic[K]):
         cpus = self.held.get(key, EMPTY)
         self.release(key)
         if cpus and heir in self._claims:
-            self._hold(heir, self.held.get(heir, EMPTY) | cpus)
+            self._assign(heir, self.held.get(heir, EMPTY) | cpus)
             self._due = True
 
     def release(self, key: K) -> None:
@@ -186,12 +179,12 @@ class Grants(Generic[K]):
             return
         self._due = True
         if claim is None:
-            self._hold(key, EMPTY)
+            self._assign(key, EMPTY)
             self.preempted.discard(key)
             del self._claims[key]
         else:
             self._claims[key] = claim
-            self._hold(key, self.held.get(key, EMPTY) & claim.usable)
+            self._assign(key, self.held.get(key, EMPTY) & claim.usable)
 
     def claims(self, key: K) -> bool:
         return key in self._claims
@@ -212,9 +205,9 @@ class Grants(Generic[K]):
         """Gives claimants the CPUs on which they were found. Where two name one CPU, the first has it."""
         seats = {key: cpus for key, cpus in found.items() if key in self._claims and key not in self.held}
         if seats and not self._open:
-            self._reseat(self.held | seats)  # a pool may have been making way for these
+            self._reassign(self.held | seats)  # a pool may have been making way for these
         else:
-            self._seat(seats)
+            self._assign_found(seats)
 
     def offer(self, key: K, claim: Claim, inherited: CpuSet = EMPTY) -> Offer[K]:
         """What a claim would get now. Changes nothing.
@@ -253,17 +246,17 @@ class Grants(Generic[K]):
         claim = self._claims[key]
         offer = self.offer(key, claim, inherited)
         for victim in offer.victims:
-            self._hold(victim, EMPTY)
+            self._assign(victim, EMPTY)
             self.commit(victim)
             self.preempted.add(victim)
             self.preemptions += 1
-        self._hold(key, offer.cpus or (EMPTY if claim.exact else self.claimed(key) & claim.usable))
+        self._assign(key, offer.cpus or (EMPTY if claim.exact else self.claimed(key) & claim.usable))
         return bool(offer.cpus)
 
     def settle(self) -> set[K]:
         """Meets every claim that can be met, by priority and then by age. Returns those whose grant has changed."""
         if self._crowding and self._crowding - self._granted - self._withheld:
-            self._reseat(dict(self.held))
+            self._reassign(dict(self.held))
         while self._due and self._open:
             self._due = False
             unmet = [key for key, one in self._claims.items() if not self.met(key) or len(self.held[key]) > one.count]
@@ -332,7 +325,7 @@ class Grants(Generic[K]):
                 return cpus
         return EMPTY
 
-    def _hold(self, key: K, cpus: CpuSet) -> None:
+    def _assign(self, key: K, cpus: CpuSet) -> None:
         before = self.held.get(key, EMPTY)
         if cpus == before:
             return
@@ -345,9 +338,9 @@ class Grants(Generic[K]):
         else:
             del self.held[key]
 
-    def _reseat(self, seats: dict[K, CpuSet]) -> None:
+    def _reassign(self, seats: dict[K, CpuSet]) -> None:
         for key in list(self.held):
-            self._hold(key, EMPTY)
+            self._assign(key, EMPTY)
         spoken_for = self.reserved | self._limits.listed_cpus
         taken = CpuSet.union(seats.values()) | self._granted | self._withheld
         self._pools = place_fixed_pools(self._limits, self._topology, spoken_for, taken, self._pools)
@@ -358,10 +351,10 @@ class Grants(Generic[K]):
         self._grantable = self._topology.online - spoken_for - CpuSet.union(self._pools.values())
         self._granted &= self._grantable
         self._pending = {key: _Pending(one.first, one.kept & self._grantable) for key, one in self._pending.items()}
-        self._seat(seats)
+        self._assign_found(seats)
         self._crowding = self._granted | self._withheld if too_small else EMPTY
 
-    def _seat(self, seats: dict[K, CpuSet]) -> None:
+    def _assign_found(self, seats: dict[K, CpuSet]) -> None:
         def rank(key: K) -> tuple[bool, bool, bool, int]:
             claim = self._claims[key]
             return not claim.live, len(seats[key] & self._grantable) != claim.count, not claim.required, -claim.priority
@@ -371,22 +364,21 @@ class Grants(Generic[K]):
             others = self._granted - self.claimed(key)
             cpus = seats[key] & self._grantable & self._claims[key].usable - others
             # Where the shared pool would be left too small, the holder gives up only what the pool lacks.
-            self._hold(key, cpus - CpuSet.of(list(cpus - self._topology.isolated)[self._spare(others) :]))
+            self._assign(key, cpus - CpuSet.of(list(cpus - self._topology.isolated)[self._spare(others) :]))
 
     def _spare(self, granted: CpuSet) -> int:
         """How many more CPUs the shared pool can lose."""
         return max(0, len(self._topology.balanced - granted - self._fenced) - self._limits.min_shared_cpus)
 
-    def _emptied(self, granted: CpuSet, taken: CpuSet) -> Iterable[CpuSet]:
+    def _exhausted_lists(self, granted: CpuSet, taken: CpuSet) -> Iterable[CpuSet]:
         """What is left of each list of which nothing would be left."""
-        return [
-            left for listed in set(self._lists.values()) if (left := listed - granted - self._fenced) and left <= taken
-        ]
+        remainders = (listed - granted - self._fenced for listed in set(self._lists.values()))
+        return [left for left in remainders if left and left <= taken]
 
     def _free(self, claim: Claim, granted: CpuSet) -> CpuSet:
         """The CPUs that a claim can take, even all at once, without emptying a list."""
         free = self._grantable & claim.usable - granted
-        for left in sorted(self._emptied(granted, free), key=lambda left: (len(left), left.bits)):
+        for left in sorted(self._exhausted_lists(granted, free), key=lambda left: (len(left), left.bits)):
             if left <= free:
                 free -= CpuSet.of([max(left)])
         return free
@@ -402,7 +394,7 @@ class Grants(Generic[K]):
             return EMPTY
         place, isolated = self._allocator.place, self._topology.isolated
         cpus = place(count, self._grantable & claim.usable - granted, near)
-        if self._emptied(granted, cpus):
+        if self._exhausted_lists(granted, cpus):
             cpus = place(count, self._free(claim, granted), near)
         if len(cpus - isolated) > self._spare(granted):
             free = self._free(claim, granted)

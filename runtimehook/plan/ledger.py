@@ -1,7 +1,7 @@
 """The ledger: every sandbox and slot on the node, and what each is given. It alone changes its entries.
 
 Nothing here waits or writes. Each method is named for what happened, and subscribers are told what that changed. This
-module follows pods and containers as they come and go; `_book`, `_tracking` and `_recovery` are the rest of the class.
+module follows pods and containers as they come and go; the modules in `_ledger` are the rest of the class.
 """
 
 import dataclasses
@@ -19,8 +19,9 @@ from runtimehook.plan._ledger.base import Guard as Guard
 from runtimehook.plan._ledger.base import Policy as Policy
 from runtimehook.plan._ledger.base import holder_of, members, publishing
 from runtimehook.plan._ledger.changes import PhaseChanged, SandboxSeen, StartupEnded
-from runtimehook.plan._ledger.recovery import Recovery
-from runtimehook.plan._overdraft import is_ephemeral, overdraft
+from runtimehook.plan._ledger.recovery import LedgerRecovery
+from runtimehook.plan._pod_resources import is_ephemeral, newly_shared
+from runtimehook.plan._preconditions import unmet
 from runtimehook.plan._updates import Phase, Progress, Step
 from runtimehook.plan.cpuset import asks_for_grant, claim_of
 from runtimehook.plan.draft import Plan
@@ -31,7 +32,7 @@ _ONE_CPU = Resources(cpu_quota=100_000, cpu_shares=1024)
 _NEVER_RAN = (State.REFUSED, State.CREATING)
 
 
-class Ledger(Recovery):
+class Ledger(LedgerRecovery):
     def change_node(self, node: Node) -> None:
         self.configure(node, self.limits, self._policy)
 
@@ -47,7 +48,7 @@ class Ledger(Recovery):
         sandbox = self.sandboxes[pod.id]
         sandbox.pid = sandbox.pid or pid
         if sandbox.placement is None:
-            self._others.append(SandboxSeen(sandbox))
+            self._queue.append(SandboxSeen(sandbox))
         return sandbox
 
     @publishing
@@ -59,6 +60,7 @@ class Ledger(Recovery):
             self.place(sandbox, placement)
         if record:
             sandbox.overdrawn, sandbox.reported = record.overdrawn, record.reported
+            self._refresh_resources(sandbox)
         if record and record.repaired:
             self.repair(sandbox)
 
@@ -101,6 +103,9 @@ class Ledger(Recovery):
     def learn_pod(self, sandbox: Sandbox, pod: Pod) -> None:
         """The API server has newer labels or annotations, or what CRI does not carry."""
         sandbox.pod = pod
+        # The spec overrules what was inferred before the watch had the pod.
+        sandbox.overdrawn = frozenset() if pod.pod_level is False else sandbox.overdrawn | pod.shared_resources
+        self._refresh_resources(sandbox)
         self.dirty_records.add(pod.id)
         self._review(sandbox.slots.values())
 
@@ -122,7 +127,7 @@ class Ledger(Recovery):
         others = [slot for slot in sandbox.slots.values() if slot.name != container.name and not slot.finished]
         if not others or is_ephemeral(sandbox, container):
             return []  # kubectl debug can add a new name at any time
-        if overdraft(sandbox, self.grants.held, container, others):
+        if newly_shared(sandbox, self.grants.held, container, others):
             return [slot for slot in others if slot.run.state.live or self.grant(slot)]
         own = sandbox.slots.get(container.name)
         begins = own is None or own.finished or own.run.state in _NEVER_RAN
@@ -130,7 +135,7 @@ class Ledger(Recovery):
 
     def is_overdrawn_with(self, slot: Slot) -> bool:
         """Whether the pod cannot afford this container's grant beside those that run."""
-        return bool(overdraft(slot.sandbox, self.grants.held, slot.run.container, slot.sandbox.slots.values()))
+        return bool(newly_shared(slot.sandbox, self.grants.held, slot.run.container, slot.sandbox.slots.values()))
 
     def is_ephemeral(self, sandbox: Sandbox, name: str) -> bool:
         return name in sandbox.slots and is_ephemeral(sandbox, sandbox.slots[name].run.container)
@@ -161,7 +166,7 @@ class Ledger(Recovery):
         `finished` are the pod's init containers. `unread` have exited, and the runtime has not said how.
         """
         slot = sandbox.slots.get(container.name) or Slot(sandbox, Run(container, State.REFUSED))
-        self._hear_of(slot)
+        self._mark_heard(slot)
         self._heard.add(sandbox.pod.id)
         self._end_moves(slot.run, applied=False)
         container = self._with_request(sandbox, container)
@@ -171,17 +176,17 @@ class Ledger(Recovery):
             self.grants.release(done)
         if sandbox in self.outdated:
             self.review_outdated([sandbox])
-        self._overdraw(sandbox, container, [one for one in sandbox.slots.values() if one not in unread])
+        self._detect_shared(sandbox, container, [one for one in sandbox.slots.values() if one not in unread])
         settings = self._settings_if(sandbox, container)
         inherited = sandbox.inherited if slot.finished or slot.run.state in _NEVER_RAN else EMPTY
         if settings.require and self.limits.enforce:
-            trial = self._try(slot, settings, container, inherited)
-            if unmet := {key: why for key, why in trial.refusals().items() if key in settings.require}:
+            trial = self._dry_run(slot, settings, container, inherited)
+            if reasons := unmet(settings.require, trial):
                 if slot.run.state is State.REFUSED:
                     slot.settings, slot.plan = settings, Plan(NOTHING, trial.outcomes)
                     sandbox.slots[container.name] = slot
                 self._review(finished)
-                refusal = Refused(unmet, {key: trial.outcomes[key].cause for key in unmet})
+                refusal = Refused(reasons, {key: trial.outcomes[key].cause for key in reasons})
                 self.hold_back(slot, refusal)
                 raise refusal
         if slot.run.state not in _NEVER_RAN:
@@ -190,7 +195,7 @@ class Ledger(Recovery):
         self._begin(slot, Run(container, State.CREATING))
         slot.run.progress, slot.run.described, slot.waiting_resize = Progress(Phase.CREATING), described, ""
         slot.first, slot.run.starting_up, slot.run.follows_report = slot.first or container.resources, True, True
-        affected = self._claim_all([slot]) if sandbox.overdrawn else self._claim(slot, settings)
+        affected = self._claim_all([slot]) if sandbox.resources.shared else self._claim(slot, settings)
         if self.grants.claims(holder := holder_of(slot, settings)):
             self.grants.serve(holder, inherited)
         self._review(finished, affected)
@@ -207,7 +212,7 @@ class Ledger(Recovery):
     @publishing
     def abandon(self, slot: Slot) -> None:
         """The create failed: the slot is as it was before."""
-        self._hear_of(slot)
+        self._mark_heard(slot)
         if slot.previous is None:
             self._drop([slot])
             return
@@ -222,7 +227,7 @@ class Ledger(Recovery):
     def advance(self, slot: Slot, state: State) -> None:
         """Moves a run on. An event for a state that it has passed changes nothing."""
         run = slot.run
-        self._hear_of(slot)
+        self._mark_heard(slot)
         if _ORDER[state] <= _ORDER[run.state]:
             return
         was_creating, run.state = run.state is State.CREATING, state
@@ -258,7 +263,7 @@ class Ledger(Recovery):
         """Its time is up, or it has become ready."""
         if slot.run.starting_up and slot.run.state.live:
             if self.plan(slot).has_startup_quota:
-                self._others.append(StartupEnded(slot))
+                self._queue.append(StartupEnded(slot))
             slot.run.starting_up = False
             self._review([slot])
 
@@ -271,7 +276,7 @@ class Ledger(Recovery):
     @publishing
     def failed(self, slot: Slot) -> None:
         """It has exited with an error, so it is no finished init container, and its grant counts against its pod."""
-        self._overdraw(slot.sandbox, exited=[slot])
+        self._detect_shared(slot.sandbox, exited=[slot])
 
     def _end_create(self, slot: Slot) -> None:
         self._step(slot, Step.CREATE_ENDED)
@@ -281,12 +286,12 @@ class Ledger(Recovery):
             self.grants.commit(slot)
             self._review(())
         if slot.run.progress.unsure:
-            self._others.append(PhaseChanged(slot))  # it has an id now, by which it can be described
+            self._queue.append(PhaseChanged(slot))  # it has an id now, by which it can be described
 
     def _end_run(self, slot: Slot) -> None:
         self._end_moves(slot.run, applied=False)
         slot.run.state, slot.run.progress, slot.waiting_resize = State.EXITED, Progress(), ""
-        self._others.append(PhaseChanged(slot))
+        self._queue.append(PhaseChanged(slot))
 
     def _drop(self, slots: list[Slot]) -> None:
         for slot in slots:

@@ -25,35 +25,14 @@ class Recollection:
         self.known = bool(stamp or arrived)
         self._record = record
         self._edited = bool(stamp) or (records_lost and not record)
-        stamped = [stamp.values] if stamp else []
-        if stamp and record and Setting.CPU_QUOTA not in record.changed:
-            stamped = [
-                replace(stamp.values, cpu_quota=None)
-            ]  # it has been given back, and kubelet may resize to the same
-        self._ours = [*stamped, *([record.sent, record.wanted] if record else [])]
+        self._ours = _our_values(stamp, record)
         self.guessed = self._edited and not record  # only today's plan can show which of its values are ours
-        original = _resized(record.container.resources if record else created, seen.spec, self._ours)
-        # Before NRI 0.10 a plugin is not shown kubelet's `unified` keys. The proxy's request has ours among them.
-        ours = Resources.carrying(stamp.values).unified if stamp else {}
-        unseen = {key: value for key, value in seen.requested.unified.items() if ours.get(key) != value}
-        original = replace(original, unified=unseen | original.unified)
-        request = record.container.memory_request if record else stamp.memory_request if stamp else None
-        # The create request does not show a cpuset that an earlier NRI plugin set.
-        pinned = bool(created.cpuset_cpus or (record and record.container.pinned))
-        self.run = Run(Container(seen.name, original, seen.id, pinned, request), seen.state)
-        self.run.described = True
-        self.run.started_at = seen.started_at or (record.started_at if record else 0)
-        ended = bool(stamp and stamp.values.cpu_quota and seen.spec.cpu_quota == stamp.original.cpu_quota)
-        timed = bool(seen.started_at) or seen.state is not State.RUNNING
-        self.run.starting_up = record.starting_up if record else timed and not ended
-        self.first: Resources | None = (record.first if record else None) or (stamp.first if stamp else None) or created
+        self.run = _run(_container(seen, stamp, record, created, self._ours), seen, stamp, record)
+        self.first: Resources | None = next((one.first for one in (record, stamp) if one and one.first), created)
         self.moved_on = False  # kubelet's values are not what they were thought to be
         self._granted = record.grant if record else stamp.grant if stamp else EMPTY
         # Of a container that has exited. With no record, one that succeeded is taken for an init container.
         self.keeps_grant = bool(self._granted and (record or seen.exit_code))
-        if record:
-            self.run.late = record.late
-            self.run.problems = dict(record.problems)
 
     @classmethod
     def of_record(cls, pod: Pod, record: ContainerRecord, state: State) -> "Recollection":
@@ -111,6 +90,41 @@ class Recollection:
         run.container = replace(run.container, resources=updated, pinned=pinned)
 
 
+def _our_values(stamp: Stamp | None, record: ContainerRecord | None) -> list[Values]:
+    """Returns every set of values that a daemon may have put into the container's spec."""
+    stamped = [stamp.values] if stamp else []
+    if stamp and record and Setting.CPU_QUOTA not in record.changed:
+        # kubelet's quota has been restored since the stamp, and kubelet may resize to the very value that we had set.
+        stamped = [replace(stamp.values, cpu_quota=None)]
+    return [*stamped, *([record.sent, record.wanted] if record else [])]
+
+
+def _container(
+    seen: SeenContainer, stamp: Stamp | None, record: ContainerRecord | None, created: Resources, ours: list[Values]
+) -> Container:
+    """Returns the container with kubelet's latest values. `created` are those of its create request."""
+    original = _resized(record.container.resources if record else created, seen.spec, ours)
+    # Before NRI 0.10 a plugin is not shown kubelet's `unified` keys. The proxy's request has ours among them.
+    stamped = Resources.carrying(stamp.values).unified if stamp else {}
+    unseen = {key: value for key, value in seen.requested.unified.items() if stamped.get(key) != value}
+    request = record.container.memory_request if record else stamp.memory_request if stamp else None
+    # The create request does not show a cpuset that an earlier NRI plugin set.
+    pinned = bool(created.cpuset_cpus or (record and record.container.pinned))
+    return Container(seen.name, replace(original, unified=unseen | original.unified), seen.id, pinned, request)
+
+
+def _run(container: Container, seen: SeenContainer, stamp: Stamp | None, record: ContainerRecord | None) -> Run:
+    run = Run(container, seen.state)
+    run.described, run.started_at = True, seen.started_at or (record.started_at if record else 0)
+    if record:
+        run.starting_up, run.late, run.problems = record.starting_up, record.late, dict(record.problems)
+    else:
+        # The start-up is over if kubelet's quota is back in the spec, or if there is no start time to count from.
+        ended = bool(stamp and stamp.values.cpu_quota and seen.spec.cpu_quota == stamp.original.cpu_quota)
+        run.starting_up = not ended and (bool(seen.started_at) or seen.state is not State.RUNNING)
+    return run
+
+
 def believed_stamp(pod: Pod, seen: SeenContainer) -> Stamp | None:
     """The container's stamp, if a daemon wrote it for this container.
 
@@ -124,10 +138,10 @@ def believed_stamp(pod: Pod, seen: SeenContainer) -> Stamp | None:
         return stamp if stamp and stamp.id == seen.id else None
     if pod.annotations.get(STAMP_KEY) == seen.stamp:
         return None
-    return stamp if not seen.stamp_in_spec_only or _borne_out(stamp, seen) else None
+    return stamp if not seen.stamp_in_spec_only or _matches_spec(stamp, seen) else None
 
 
-def _borne_out(stamp: Stamp, seen: SeenContainer) -> bool:
+def _matches_spec(stamp: Stamp, seen: SeenContainer) -> bool:
     """Earlier releases put no id in a stamp. Theirs has kubelet's true request, and the spec shows the edit."""
     requested, spec = seen.requested.values(), seen.spec.values()
     if replace(stamp.original, unified={}) != replace(seen.requested, unified={}) or stamp.first:
@@ -156,11 +170,8 @@ def without_replay(asked: Resources, last_reply: str, original: Resources) -> tu
 def _resized(original: Resources, spec: Resources, ours: list[Values]) -> Resources:
     """Shares and a memory limit that we did not set are kubelet's latest."""
     stated = spec.values()
-    keys = [
-        key
-        for key in (Setting.CPU_SHARES, Setting.MEMORY_LIMIT)
-        if all(one.get(key) != stated.get(key) for one in ours)
-    ]
+    resizable = (Setting.CPU_SHARES, Setting.MEMORY_LIMIT)
+    keys = [key for key in resizable if all(one.get(key) != stated.get(key) for one in ours)]
     resized = original.updated(Resources.carrying(stated.only(keys)))
     if resized.cpu_shares != original.cpu_shares and original.cpu_shares == shares_for(original.cpu_limit):
         # Our quota may hide kubelet's new one. The limit was the request, so it most likely still is.

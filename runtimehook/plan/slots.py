@@ -7,7 +7,7 @@ from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.node import Cgroup, Placement
 from runtimehook.model.settings import NOTHING, Setting, Settings, Values
 from runtimehook.model.workload import Container, Figure, Pod, Resources, State
-from runtimehook.plan._account import Account
+from runtimehook.plan._pod_resources import PodResources
 from runtimehook.plan._updates import Progress
 from runtimehook.plan.draft import Plan
 
@@ -110,10 +110,17 @@ class Sandbox:
     requests_due: float | None = None
     # The CPUs of its finished init containers, which its later containers get first.
     inherited: CpuSet = EMPTY
-    # See `_account`. `reported` are its resources after a pod-level resize.
+    # The pod-level resources that its containers are known to share. Read them as `resources.shared`.
     overdrawn: frozenset[Figure] = frozenset()
+    # The pod's resources after a pod-level resize, if the runtime has reported one.
     reported: Resources | None = None
-    account: Account = field(default_factory=Account)
+    # This is `resources` under its released name.
+    account: PodResources = field(default_factory=PodResources)
+
+    @property
+    def resources(self) -> PodResources:
+        """What the pod pays for."""
+        return self.account
 
     @property
     def on_crun(self) -> bool:

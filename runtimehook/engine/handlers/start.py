@@ -14,6 +14,7 @@ from runtimehook.model.errors import Refused
 from runtimehook.model.node import NOT_ON_HOST
 from runtimehook.model.settings import PROTECTIONS, Setting, show
 from runtimehook.model.workload import State
+from runtimehook.plan import _preconditions as preconditions
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
 
@@ -48,13 +49,13 @@ class StartHandler:
         if slot.run.id != container_id or not slot.run.state.live:
             return
         self._cgroups.report(slot, unmet)
-        unmet = unmet | ledger.plan(slot).refusals()
-        if ledger.limits.enforce and (required := {k: v for k, v in unmet.items() if k in slot.settings.require}):
+        plan = ledger.plan(slot)
+        if ledger.limits.enforce and (required := preconditions.unmet(slot.settings.require, plan, unmet)):
             refusal = Refused(required)
             log.warning("start refused", {**slot.log_fields(), "reason": refusal})
             ledger.hold_back(slot, refusal)
             raise refusal
-        if unmet.keys() & ledger.wanted(slot).settings() and self._cgroups.unsent(slot):
+        if preconditions.unmet(ledger.wanted(slot).settings(), plan, unmet) and self._cgroups.unsent(slot):
             ledger.note_late(slot)
         ledger.advance(slot, State.STARTING)
 

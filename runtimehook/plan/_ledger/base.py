@@ -13,21 +13,10 @@ from runtimehook.model.node import Node
 from runtimehook.model.quantity import UNLIMITED, amount_of
 from runtimehook.model.settings import NOTHING, Limits, Setting, Settings, Values
 from runtimehook.model.workload import Container, Pod, Qos, State
-from runtimehook.plan import _account as account
 from runtimehook.plan import _planning as planning
 from runtimehook.plan._isolation import Isolated, survey
-from runtimehook.plan._ledger.changes import (
-    AncestorChanged,
-    Change,
-    GrantsChanged,
-    Heard,
-    IsolationChanged,
-    PhaseChanged,
-    PodChanged,
-    RecordChanged,
-    TargetChanged,
-)
-from runtimehook.plan._overdraft import first_resources, is_ephemeral, overdraft
+from runtimehook.plan._ledger import changes
+from runtimehook.plan._pod_resources import is_ephemeral, newly_shared, resources_of
 from runtimehook.plan.ancestors import Ancestors
 from runtimehook.plan.budget import Budget
 from runtimehook.plan.cpuset import claim_of, confinement, is_pod_wide
@@ -37,8 +26,8 @@ from runtimehook.plan.slots import Run, Sandbox, Slot
 
 Policy = Callable[[Pod, Container], Settings]
 Guard = Callable[[Mapping[str, object]], AbstractContextManager[object]]
-B = TypeVar("B", bound="Book")
-C = TypeVar("C", bound=Change)
+B = TypeVar("B", bound="LedgerBase")
+C = TypeVar("C", bound=changes.Change)
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -47,22 +36,22 @@ def publishing(method: Callable[Concatenate[B, P], R]) -> Callable[Concatenate[B
     """Marks a method that changes the ledger. Subscribers hear of it when the outermost such call ends."""
 
     @functools.wraps(method)
-    def publish_after(book: B, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if book._changing:
-            return method(book, *args, **kwargs)
-        book._changing = True
+    def publish_after(ledger: B, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if ledger._changing:
+            return method(ledger, *args, **kwargs)
+        ledger._changing = True
         try:
-            return method(book, *args, **kwargs)
+            return method(ledger, *args, **kwargs)
         finally:
             try:
-                book._deliver()
+                ledger._deliver()
             finally:
-                book._changing = False
+                ledger._changing = False
 
     return publish_after
 
 
-class Book:
+class LedgerBase:
     def __init__(
         self, node: Node, limits: Limits, policy: Policy, guard: Guard = nullcontext, clock: Callable[[], float] = float
     ) -> None:
@@ -80,10 +69,10 @@ class Book:
         self.dirty_slots: set[Slot] = set()
         self.dirty_records: set[str] = set()
         self._heard: set[object] = set()
-        self._others: deque[Change] = deque()
+        self._queue: deque[changes.Change] = deque()
         self._subscribers: defaultdict[type, list[Callable[[Any], None]]] = defaultdict(list)
         self._changing = False
-        self._unsummed: set[Sandbox] = set()
+        self._dirty_sandboxes: set[Sandbox] = set()
         # The sandboxes to which a new config has not been applied yet.
         self.outdated: dict[Sandbox, None] = {}
         self.configure(node, limits, policy)
@@ -176,41 +165,41 @@ class Book:
         now, target = run.sent.cpuset or self.node.topology.balanced, self.target(slot)
         return bool(now & taken) and run.sent | target == replace(run.sent, cpuset=now - taken)
 
-    def _survey(self) -> None:
+    def _update_isolated(self) -> None:
         if self._asking_isolation or self.isolated.cpus:
             grants = {slot: self.claimed(slot) for slot in self._asking_isolation if self.wanted(slot).cpu_isolation}
             if (isolated := survey(self.node, grants)) != self.isolated:
                 self.isolated = isolated
-                self._others.appendleft(IsolationChanged())
+                self._queue.appendleft(changes.IsolationChanged())
 
     def _deliver(self) -> None:
         """The one place from which subscribers are called."""
-        self._sum_up_all()
-        self._survey()
+        self._update_ancestors()
+        self._update_isolated()
         while self._subscribers and (change := self._next_change()):
             for subscriber in self._subscribers[type(change)]:
                 with self._guard({"in": "subscriber"}):
                     subscriber(change)
         self._heard.clear()
-        self._others.clear()
+        self._queue.clear()
 
-    def _next_change(self) -> Change | None:
-        self._sum_up_all()
+    def _next_change(self) -> changes.Change | None:
+        self._update_ancestors()
         if self._heard:
             heard, self._heard = self._heard, set()
-            return Heard(heard)
+            return changes.Heard(heard)
         if self.ancestors.dirty:
-            return AncestorChanged(self.ancestors.dirty.pop())
+            return changes.AncestorChanged(self.ancestors.dirty.pop())
         if self.dirty_slots:
-            return TargetChanged(self.dirty_slots.pop())
-        if self._others:
-            return self._others.popleft()
+            return changes.TargetChanged(self.dirty_slots.pop())
+        if self._queue:
+            return self._queue.popleft()
         if self.dirty_records:
-            self._others.append(PodChanged(pod_id := self.dirty_records.pop()))
-            return RecordChanged(pod_id)
+            self._queue.append(changes.PodChanged(pod_id := self.dirty_records.pop()))
+            return changes.RecordChanged(pod_id)
         return None
 
-    def _hear_of(self, slot: Slot) -> None:
+    def _mark_heard(self, slot: Slot) -> None:
         self._heard.update((slot.run.id, (slot.sandbox.pod.id, slot.name)))
 
     def _with_request(self, sandbox: Sandbox, container: Container) -> Container:
@@ -228,7 +217,7 @@ class Book:
         slot.sandbox.slots[slot.name] = slot
         if run.id:
             self.by_id[run.id] = slot
-        self._others.append(PhaseChanged(slot))
+        self._queue.append(changes.PhaseChanged(slot))
 
     def _draft(self, slot: Slot, settings: Settings, container: Container) -> Draft:
         sandbox, supply = slot.sandbox, self.grants.supply
@@ -236,7 +225,7 @@ class Book:
         draft.starting_up = slot.run.starting_up
         return draft
 
-    def _try(self, slot: Slot, settings: Settings, container: Container, inherited: CpuSet = EMPTY) -> Plan:
+    def _dry_run(self, slot: Slot, settings: Settings, container: Container, inherited: CpuSet = EMPTY) -> Plan:
         """The plan that a container would get. Changes nothing."""
         draft = self._draft(slot, settings, container)
         if claim := claim_of(draft):
@@ -255,7 +244,8 @@ class Book:
         """Renews a slot's claims on the memory budget and on CPUs. Returns those whose share has changed."""
         if slot.run.state is State.REFUSED:
             return set()
-        slot.settings = settings or self._settings(slot.sandbox, slot.run.container, slot.sandbox.account)
+        pod, container = slot.sandbox.pod, slot.run.container
+        slot.settings = settings or slot.sandbox.resources.limit(pod, container.resources, self._policy(pod, container))
         slot.run.starting_up &= Setting.STARTUP_CPU_QUOTA in slot.settings.asks
         draft, live = self._draft(slot, slot.settings, slot.run.container), slot.run.state.live
         present, pod_wide = self.holds(slot), is_pod_wide(slot.settings)
@@ -290,66 +280,47 @@ class Book:
                     return claim
         return None
 
-    def _settings(self, sandbox: Sandbox, container: Container, paid: account.Account) -> Settings:
-        asked = self._policy(sandbox.pod, container)
-        if not sandbox.overdrawn:
-            return asked
-        return account.held_to(paid, sandbox.overdrawn, sandbox.pod, container.resources, asked)
-
     def _settings_if(self, sandbox: Sandbox, container: Container) -> Settings:
-        """The settings that a new or resized container would have."""
-        return self._settings(sandbox, container, self._account(sandbox, container))
+        """Returns the settings that a new or resized container would have."""
+        asked = self._policy(sandbox.pod, container)
+        return resources_of(sandbox, self._policy, container).limit(sandbox.pod, container.resources, asked)
 
-    def _account(self, sandbox: Sandbox, container: Container | None = None) -> account.Account:
-        """With `container` in place of the one of that name, if it is given."""
-        if not sandbox.overdrawn:
-            return sandbox.account
-        pod, slots = sandbox.pod, sandbox.slots
-        present = {
-            name: (slot.run.container, slot.run.state.live)
-            for name, slot in slots.items()
-            if not slot.finished and slot.run.state is not State.REFUSED
-        }
-        if container:
-            present[container.name] = container, True
-        found = [
-            account.Member(first_resources(slots.get(name), one), one.resources, self._policy(pod, one), live)
-            for name, (one, live) in present.items()
-        ]
-        return account.account_of(pod, sandbox.reported, sandbox.overdrawn, found)
-
-    def _overdraw(self, sandbox: Sandbox, container: Container | None = None, exited: Iterable[Slot] = ()) -> None:
-        if figures := overdraft(sandbox, self.grants.held, container, exited):
-            sandbox.overdrawn |= figures
-            sandbox.account = self._account(sandbox)
+    def _detect_shared(self, sandbox: Sandbox, container: Container | None = None, exited: Iterable[Slot] = ()) -> None:
+        if shared := newly_shared(sandbox, self.grants.held, container, exited):
+            sandbox.overdrawn |= shared
+            self._refresh_resources(sandbox)
             self._review(sandbox.slots.values())
+
+    def _refresh_resources(self, sandbox: Sandbox) -> bool:
+        """Works out again what the pod pays for, and returns whether that has changed."""
+        before, sandbox.account = sandbox.account, resources_of(sandbox, self._policy)
+        return sandbox.account != before
 
     def _pod_cpus(self, slot: Slot) -> CpuSet:
         """The pod's exclusive CPUs, for a container that has no CPU time of its own to spend elsewhere."""
         sandbox, ask = slot.sandbox, slot.settings.asks.get(Setting.CPUSET)
         if ask and (ask.wish or ask.refusal):
             return EMPTY
-        if sandbox.account.all_exclusive:
+        if sandbox.resources.all_exclusive:
             return self.grants.held[sandbox] if self.grants.met(sandbox) else EMPTY
-        if sandbox.pod.qos is Qos.GUARANTEED and account.is_ephemeral(sandbox.pod, slot.run.container.resources, ()):
+        if sandbox.pod.qos is Qos.GUARANTEED and is_ephemeral(sandbox, slot.run.container):
             # A second container that names a partition's CPUs would end the partition.
             owners = (one for one in sandbox.slots.values() if self.grants.met(one))
             return CpuSet.union(self.grants.held[one] for one in owners if not self.plan(one).values.cpu_isolation)
         return EMPTY
 
     def _claim_all(self, slots: Iterable[Slot]) -> set[Slot]:
-        """In an overdrawn pod, a change to one container can change every other's part."""
+        """Renews these slots' claims. With pod-level resources, that can change every sibling's part too."""
         due = dict.fromkeys(slots)
-        for sandbox in {slot.sandbox for slot in due if slot.sandbox.overdrawn}:
-            if (new := self._account(sandbox)) != sandbox.account:
-                sandbox.account = new
+        for sandbox in {slot.sandbox for slot in due if slot.sandbox.resources.shared}:
+            if self._refresh_resources(sandbox):
                 due |= dict.fromkeys(sandbox.slots.values())
         return set().union(*map(self._claim, due))
 
     def _review(self, slots: Iterable[Slot], already: Iterable[Slot] = ()) -> None:
         """Renews these slots' claims, and marks everybody whom that affects."""
         affected = self._claim_all(slots).union(already, members(self.grants.settle()))
-        self._unsummed.update(slot.sandbox for slot in affected)
+        self._dirty_sandboxes.update(slot.sandbox for slot in affected)
         # An ephemeral container runs on its pod's CPUs only while they are not isolated.
         if self._supply.granted:
             affected.update(members({slot.sandbox for slot in affected if slot in self.grants.held}))
@@ -357,15 +328,15 @@ class Book:
         if self._supply is not before and self._supply != before:
             # Only cpusets follow the shared pool, and no ancestor depends on those.
             affected.update(slot for slot in self.slots() if slot.run.state.live and not self.grants.met(slot))
-            self._others.append(GrantsChanged())
+            self._queue.append(changes.GrantsChanged())
         for slot in affected:
             slot.plan = None
             self.dirty_records.add(slot.sandbox.pod.id)
         self.dirty_slots |= affected
 
-    def _sum_up_all(self) -> None:
-        while self._unsummed:
-            sandbox = self._unsummed.pop()
+    def _update_ancestors(self) -> None:
+        while self._dirty_sandboxes:
+            sandbox = self._dirty_sandboxes.pop()
             live = {slot: self.wanted(slot) for slot in sandbox.slots.values() if slot.run.state.live}
             granted = CpuSet.union(map(self.grant, live)) if self._supply.granted else EMPTY
             may_lift = not granted or not any(_only_pod_bounds(slot, live[slot], granted) for slot in live)
@@ -380,7 +351,7 @@ def _only_pod_bounds(slot: Slot, wanted: Values, granted: CpuSet) -> bool:
     ask = slot.settings.asks.get(Setting.CPU_QUOTA)
     by_rule = ask is not None and not ask.capped and wanted.cpu_quota is not None
     unlimited = slot.run.container.resources.quota == UNLIMITED and not by_rule
-    return unlimited or slot.sandbox.account.cpu_limit > 0
+    return unlimited or slot.sandbox.resources.cpu_limit > 0
 
 
 def holder_of(slot: Slot, settings: Settings) -> Slot | Sandbox:

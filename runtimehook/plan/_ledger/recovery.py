@@ -9,14 +9,14 @@ from runtimehook.model.records import AncestorRecord, ContainerRecord
 from runtimehook.model.workload import SeenContainer, State
 from runtimehook.plan._ledger.base import holder_of, members, publishing
 from runtimehook.plan._ledger.changes import LedgerOpened
-from runtimehook.plan._ledger.tracking import Tracking
-from runtimehook.plan._overdraft import allow_for_unseen_resize, overdraft
+from runtimehook.plan._ledger.tracking import LedgerUpdates
+from runtimehook.plan._pod_resources import allow_for_unseen_resize, newly_shared
 from runtimehook.plan._updates import Step
 from runtimehook.plan.recall import Recollection
 from runtimehook.plan.slots import Sandbox, Slot
 
 
-class Recovery(Tracking):
+class LedgerRecovery(LedgerUpdates):
     @publishing
     def recall(
         self, ancestors: Iterable[AncestorRecord], granted: CpuSet, pools: Mapping[str, CpuSet] | None = None
@@ -35,7 +35,7 @@ class Recovery(Tracking):
         """
         self.grants.open()
         self.ancestors.completed()
-        self._others.append(LedgerOpened())
+        self._queue.append(LedgerOpened())
         self._review(members(self.grants.waiting()))
         for slot in self.slots():
             if slot.settings.asks and slot.recalled and self.limits.enforce:
@@ -46,29 +46,39 @@ class Recovery(Tracking):
                 self.dirty_slots.add(slot)
             slot.recalled = False
         if suspects is not None:
-            self._sum_up_all()
+            self._update_ancestors()
             self.ancestors.inherit(suspects)
 
     @publishing
     def adopt(self, found: list[tuple[Sandbox, Recollection]]) -> list[Slot]:
         """Takes in containers whose making or latest update we did not see."""
-        memories: dict[Slot, Recollection] = {}
+        memories = {self._take_run(sandbox, memory): memory for sandbox, memory in found}
         siblings: list[Slot] = []
-        for sandbox, memory in found:
-            slot = sandbox.slots.get(memory.run.container.name) or Slot(sandbox, memory.run)
-            self._end_moves(slot.run, applied=False)
-            slot.previous, slot.first = None, slot.first or memory.first
-            slot.recalled = memory.known and not self.grants.is_open
-            memory.run.container = self._with_request(sandbox, memory.run.container)
-            self._begin(slot, memory.run)
-            memories[slot] = memory
         for sandbox in {slot.sandbox for slot in memories}:
             served = all(memories[slot].known for slot in sandbox.slots.values() if slot in memories)
             allow_for_unseen_resize(sandbox, self.grants.held, served)
-            sandbox.overdrawn |= overdraft(sandbox, self.grants.held)
-            if (paid := self._account(sandbox)) != sandbox.account:
-                sandbox.account = paid
+            sandbox.overdrawn |= newly_shared(sandbox, self.grants.held)
+            if self._refresh_resources(sandbox):
                 siblings += (slot for slot in sandbox.slots.values() if slot not in memories)
+        self._review(siblings, self._restore_claims(memories))
+        for slot, memory in memories.items():
+            memory.attribute(self.kubelet_values(slot), self.wanted(slot))
+            if slot.run.starting_up and self.startup_left(slot) <= 0:
+                slot.run.starting_up, memory.moved_on = False, True
+        self._review([slot for slot, memory in memories.items() if memory.moved_on])
+        return list(memories)
+
+    def _take_run(self, sandbox: Sandbox, memory: Recollection) -> Slot:
+        slot = sandbox.slots.get(memory.run.container.name) or Slot(sandbox, memory.run)
+        self._end_moves(slot.run, applied=False)
+        slot.previous, slot.first = None, slot.first or memory.first
+        slot.recalled = memory.known and not self.grants.is_open
+        memory.run.container = self._with_request(sandbox, memory.run.container)
+        self._begin(slot, memory.run)
+        return slot
+
+    def _restore_claims(self, memories: Mapping[Slot, Recollection]) -> set[Slot]:
+        """Gives adopted containers the CPUs and the memory budget that they had. Returns the affected slots."""
         # The ledger knows better than the spec what a container holds that has claimed before.
         claimed = {holder for slot in memories for holder in (slot, slot.sandbox) if self.grants.claims(holder)}
         affected: set[Slot] = set()
@@ -78,21 +88,13 @@ class Recovery(Tracking):
             slot.run.starting_up &= memories[slot].guessed or self.startup_left(slot) > 0
             # If a resize was pending, the spec shows whether the old CPUs or the new ones are in use.
             self.grants.abort(holder_of(slot, slot.settings), memories[slot].spec.cpuset or EMPTY)
-        grants = {
-            holder_of(slot, slot.settings): memory.grant(self.grants.reserved) for slot, memory in memories.items()
-        }
+        grants = {holder_of(slot, slot.settings): one.grant(self.grants.reserved) for slot, one in memories.items()}
         certain_first = sorted(grants.items(), key=lambda item: not item[1][1])
         self.grants.restore({holder: cpus for holder, (cpus, _) in certain_first if holder not in claimed})
         for slot in memories:
             if slot.run.progress.before_update is not None:
                 self.grants.begin(holder_of(slot, slot.settings))
-        self._review(siblings, affected)
-        for slot, memory in memories.items():
-            memory.attribute(self.kubelet_values(slot), self.wanted(slot))
-            if slot.run.starting_up and self.startup_left(slot) <= 0:
-                slot.run.starting_up, memory.moved_on = False, True
-        self._review([slot for slot, memory in memories.items() if memory.moved_on])
-        return list(memories)
+        return affected
 
     @publishing
     def confirm(self, slot: Slot, seen: SeenContainer) -> bool:
@@ -110,7 +112,7 @@ class Recovery(Tracking):
         if slot.first is None:
             slot.first = Recollection(slot.sandbox.pod, seen, None, records_lost=False).first
             allow_for_unseen_resize(slot.sandbox, self.grants.held, served=True)  # it came from a record
-            self._overdraw(slot.sandbox)
+            self._detect_shared(slot.sandbox)
         return self._step(slot, Step.DESCRIBED)
 
     @publishing

@@ -8,31 +8,28 @@ from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import Refused
 from runtimehook.model.settings import Setting, Values
 from runtimehook.model.workload import Resources, State, cpu_request
-from runtimehook.plan._account import outgrows
-from runtimehook.plan._ledger.base import Book, holder_of, publishing
+from runtimehook.plan._ledger.base import LedgerBase, holder_of, publishing
 from runtimehook.plan._ledger.changes import CameLate, PhaseChanged, Resized, ResizeRefused
+from runtimehook.plan._pod_resources import outgrows
+from runtimehook.plan._preconditions import lost_by_resize
 from runtimehook.plan._updates import TRANSITIONS, Phase, Step, advance
 from runtimehook.plan.bandwidth import startup_seconds
 from runtimehook.plan.slots import Run, Sandbox, Slot
 
 
-class Tracking(Book):
+class LedgerUpdates(LedgerBase):
     def check_resize(self, slot: Slot, resources: Resources) -> None:
         """Raises Refused if the container would not have the exclusive CPUs that it requires."""
         if not (self.grant(slot) and slot.settings.requires_grant and self.limits.enforce):
             return
-        container = slot.run.container
-        pod = slot.sandbox.pod
+        pod, container = slot.sandbox.pod, slot.run.container
         grows = cpu_request(pod, resources) > cpu_request(pod, container.resources)
         if Setting.CPUSET in self.plan(slot).refusals() and not grows:
             return  # it is short of CPUs already, and this resize does not make that worse
         container = replace(container, resources=resources)
-        trial = self._try(slot, self._settings_if(slot.sandbox, container), container)
-        if (outcome := trial.outcomes[Setting.CPUSET]).state != "given":
-            raise Refused({Setting.CPUSET: outcome.reason})
-        lost = trial.refusals().keys() - self.plan(slot).refusals().keys()
-        if Setting.WHOLE_CORES in lost & slot.settings.require:
-            raise Refused({Setting.WHOLE_CORES: trial.outcomes[Setting.WHOLE_CORES].reason})
+        trial = self._dry_run(slot, self._settings_if(slot.sandbox, container), container)
+        if reasons := lost_by_resize(slot.settings.require, self.plan(slot), trial):
+            raise Refused(reasons)
 
     @publishing
     def resize(self, slot: Slot, resources: Resources) -> None:
@@ -52,13 +49,13 @@ class Tracking(Book):
             if outgrows(sandbox.pod, sandbox.reported, resources):
                 sandbox.reported = None  # we missed a later report, or refused it
             else:
-                self._overdraw(sandbox, replace(slot.run.container, resources=resources), sandbox.slots.values())
+                self._detect_shared(sandbox, replace(slot.run.container, resources=resources), sandbox.slots.values())
         self._check_or_wait(slot, resources, cpu_request(sandbox.pod, resources))
         self._step(slot, Step.RESIZE_BEGAN, before_update=before)
         self.grants.begin(holder_of(slot, slot.settings))
         slot.run.follows_report = True
         self.resize(slot, resources)
-        self._others.append(Resized(slot.sandbox))
+        self._queue.append(Resized(slot.sandbox))
 
     @publishing
     def resize_pod(self, sandbox: Sandbox, resources: Resources) -> None:
@@ -75,7 +72,7 @@ class Tracking(Book):
             slot.run.follows_report = False
         self.dirty_records.add(sandbox.pod.id)
         self._review(sandbox.slots.values())
-        self._others.append(Resized(sandbox))
+        self._queue.append(Resized(sandbox))
 
     @publishing
     def offer_resize(self, slot: Slot) -> Values:
@@ -103,7 +100,7 @@ class Tracking(Book):
         elif not progress.unsure:
             self._review((), self._roll_back(slot, progress.before_update))
         if progress.before_update is not None:
-            self._others.append(Resized(slot.sandbox))
+            self._queue.append(Resized(slot.sandbox))
 
     @publishing
     def resize_withdrawn(self, slot: Slot) -> None:
@@ -178,7 +175,7 @@ class Tracking(Book):
         run.changed |= values.settings()
         self.dirty_records.add(slot.sandbox.pod.id)
         if quota_moved:
-            self._unsummed.add(slot.sandbox)
+            self._dirty_sandboxes.add(slot.sandbox)
 
     @publishing
     def note_verified(self, slot: Slot) -> None:
@@ -215,7 +212,7 @@ class Tracking(Book):
         if not slot.run.late:
             slot.run.late = True
             self.dirty_records.add(slot.sandbox.pod.id)
-            self._others.append(CameLate(slot))
+            self._queue.append(CameLate(slot))
 
     def note_told(self, slot: Slot) -> None:
         """The log and the pod's owner have the present plan. Observe mode tells the owner nothing."""
@@ -240,19 +237,19 @@ class Tracking(Book):
         try:
             self.check_resize(slot, resources)
         except Refused as refusal:
-            self._others.append(ResizeRefused(slot, first=not slot.waiting_resize))
+            self._queue.append(ResizeRefused(slot, first=not slot.waiting_resize))
             self._set_waiting(slot, f"a resize to {millicores}m of CPU waits: {refusal}")
             raise
 
     def _step(self, slot: Slot, step: Step, **carried: object) -> bool:
         """Feeds the update machine. Returns whether it took the step."""
-        self._hear_of(slot)
+        self._mark_heard(slot)
         progress = advance(slot.run.progress, step, **carried)
         if progress is None:
             return False
         slot.run.progress = progress
         if TRANSITIONS[step].target or progress.unsure:
-            self._others.append(PhaseChanged(slot))
+            self._queue.append(PhaseChanged(slot))
         if TRANSITIONS[step].target is Phase.IDLE and progress.free:
             self.dirty_slots.add(slot)
         return True
@@ -275,4 +272,4 @@ class Tracking(Book):
         if reason != slot.waiting_resize:
             slot.waiting_resize = reason
             self.dirty_records.add(slot.sandbox.pod.id)
-            self._unsummed.add(slot.sandbox)
+            self._dirty_sandboxes.add(slot.sandbox)

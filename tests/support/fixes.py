@@ -3,7 +3,10 @@
 import json
 import re
 
+import tomlkit
 import yaml
+
+_TEMPLATE_MARK = "# template: "
 
 
 def apply_fix(node, steps):
@@ -36,11 +39,13 @@ def _edited(text, file, table, key, value, old="", new="", syntax=""):
 
 
 def _toml(text, table, key, value):
-    sections = re.split(r"(?m)^(?=[ \t]*\[)", f"\n{text}\n")
-    headers = ["", *(one.split("\n")[0].strip().replace("'", '"') for one in sections[1:])]
-    if table not in headers:
-        return f"{text}\n{table}\n{key} = {value}\n"
-    index = headers.index(table)
-    header, _, body = re.sub(rf"(?m)^[ \t]*{key}\b.*\n", "", sections[index]).partition("\n")
-    sections[index] = f"{header}\n{key} = {value}\n{body}"
-    return "".join(sections)
+    # A line of k3s's Go template is not TOML, so it is a comment while tomlkit has the text.
+    inner = document = tomlkit.parse(re.sub(r"(?m)^(?=[ \t]*\{\{)", _TEMPLATE_MARK, text))
+    header = tomlkit.parse(table).unwrap()
+    while header:
+        ((name, header),) = header.items()
+        inner = inner.setdefault(name, tomlkit.table(is_super_table=bool(header)))
+    inner[key] = tomlkit.value(value)
+    edited = tomlkit.dumps(document).replace(_TEMPLATE_MARK, "")
+    assert table in edited.replace("'", '"'), "doctor named a header, but the file has that table inline"
+    return edited

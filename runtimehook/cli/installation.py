@@ -26,6 +26,7 @@ from runtimehook.host.units import KUBELET, MODES, Units, service_text, unit_nam
 from runtimehook.model._cluster import READY, RESOURCE
 from runtimehook.model.errors import OperatorError
 from runtimehook.model.records import NodeRecord
+from runtimehook.policy.config import Config
 from runtimehook.store._last_good import LastGood
 from runtimehook.store._node import NodeFile
 from runtimehook.store.lock import folder_lock
@@ -66,9 +67,7 @@ class _Installer:
         has_nri = find_nri_socket(options.host_root).exists()
         mode = mode or next(iter(units.installed()), "nri" if has_nri else "proxy")
         config = options.config.load()  # with a bad config the daemon would start and do nothing
-        by_labels = any(match.labels for match, _ in config.groups)
-        needs_api = by_labels or any(one.watches_pods for one in (config, *(group for _, group in config.groups)))
-        to_do = [_NEEDS_API] if needs_api and not kubeconfig else []
+        to_do = [_NEEDS_API] if _needs_api(config) and not kubeconfig else []
         unit = unit_name(mode)
         running = await self._systemd.state(unit) == "active"
         for other in units.installed():
@@ -221,6 +220,10 @@ class _Installer:
             await self._systemd.run_job("Restart", unit)
             if await self._systemd.state(unit) != "active":
                 raise OperatorError(f"{unit} did not start", f"See journalctl --unit {unit}.")
+
+
+def _needs_api(config: Config) -> bool:
+    return config.watches_pods or any(match.labels or group.watches_pods for match, group in config.groups)
 
 
 def _remove_if_empty(folder: Path) -> None:

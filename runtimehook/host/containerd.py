@@ -8,7 +8,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from runtimehook.host._distro.launch import MICROK8S
+from runtimehook.host._distro.launch import MICROK8S, Launch
 from runtimehook.host._distro.services import read_service, text_of
 from runtimehook.host.files import below, exists, matching, read_bytes
 from runtimehook.host.kubelet import KubeletFiles
@@ -115,31 +115,17 @@ def read_containerd_config(
     """
     kubelet = KubeletFiles(root)
     pid, launch = _find_containerd(root, [endpoint, *kubelet.endpoints()[-1:]]), kubelet.launch()
-    rancher = launch.rancher if launch.rancher and launch.rancher.runs_containerd else None
-    rendered = f"{rancher.data_dir}/agent/etc/containerd/config.toml" if rancher else ""
-    if rancher and (exists(root, rendered) or launch.unseen):
-        path, editable, restart = rendered, f"{rendered}.tmpl", launch.restart
-    elif launch.arguments_file or (not launch.known and exists(root, _MICROK8S_TEMPLATE)):
-        path, editable, restart = f"{MICROK8S}/args/containerd.toml", _MICROK8S_TEMPLATE, "snap restart microk8s"
-        rancher = None
-    else:
-        path = editable = _own_config(root, pid)
-        unit = service_of(root, pid) or "containerd.service"
-        restart, rancher = f"systemctl restart {unit.removesuffix('.service')}", None
-    globs_from_root = (
-        release in _LAST_WITH_ROOTED_GLOBS and patch is not None and patch <= _LAST_WITH_ROOTED_GLOBS[release]
-    )
+    path, editable, restart = _config_paths(root, launch, pid)
+    is_rancher = editable == f"{path}.tmpl"
+    globs_from_root = patch is not None and patch <= _LAST_WITH_ROOTED_GLOBS.get(release, -1)
     files, error = _load(root, path, globs_from_root)
     if launch.unseen and editable != path and not files:
         error = error or f"{path} is missing here or closed to us"
     main = files[path][1] if path in files else {}
     version = stated if isinstance(stated := main.get("version", 1), int) else 2
     merges_keys = release >= (2, 0) if release else version >= 3
-    parts = tuple(
-        ConfigPart(name, text, content, _names(content, version, merges_keys))
-        for name, (text, content) in files.items()
-    )
-    if rancher and version >= 3:
+    parts = tuple(ConfigPart(name, text, one, _names(one, version, merges_keys)) for name, (text, one) in files.items())
+    if is_rancher and version >= 3:
         editable = editable.replace("config.toml.tmpl", "config-v3.toml.tmpl")
     present, main_text = editable == path or exists(root, editable), text_of(root, path)
     return ContainerdConfig(
@@ -152,9 +138,21 @@ def read_containerd_config(
         present,
         parts,
         merges_keys,
-        (text_of(root, editable) if present else "") if rancher else None,
+        (text_of(root, editable) if present else "") if is_rancher else None,
         "k0s" if "k0s_managed=true" in main_text else "nodeadm" if exists(root, _NODEADM) else "",
     )
+
+
+def _config_paths(root: Path, launch: Launch, pid: str) -> tuple[str, str, str]:
+    """The file that containerd reads, the file in which an edit lasts, and the command that restarts containerd."""
+    if launch.rancher and launch.rancher.runs_containerd:
+        rendered = f"{launch.rancher.data_dir}/agent/etc/containerd/config.toml"
+        if exists(root, rendered) or launch.unseen:
+            return rendered, f"{rendered}.tmpl", launch.restart
+    if launch.arguments_file or (not launch.known and exists(root, _MICROK8S_TEMPLATE)):
+        return f"{MICROK8S}/args/containerd.toml", _MICROK8S_TEMPLATE, "snap restart microk8s"
+    path, unit = _own_config(root, pid), service_of(root, pid) or "containerd.service"
+    return path, path, f"systemctl restart {unit.removesuffix('.service')}"
 
 
 def _own_config(root: Path, pid: str) -> str:

@@ -127,18 +127,21 @@ def _pod(ledger: Ledger, spec: PodSpec, uses_api: bool) -> ExplainedPod:
     for index, one in enumerate(spec.containers):
         if (slot := sandbox.slots[one.name]).run.state.live and not containers[index].refusal:
             containers[index] = _container(ledger, slot, "")
-    for one in spec.containers:
-        if (count := pod.exclusive_cpus.get(one.name)) and one.cpu_request not in (0, count * 1000):
-            warning = (
-                f"{RESOURCE} is {count}, and the grant follows the CPU request of {one.cpu_request}m; make them equal"
-            )
-            next(shown for shown in containers if shown.name == one.name).warnings += (warning,)
+    _add_manifest_warnings(spec, containers)
+    return ExplainedPod(pod.namespace, pod.name, str(pod.qos), uses_api, containers, spec.origin)
+
+
+def _add_manifest_warnings(spec: PodSpec, containers: list[ExplainedContainer]) -> None:
+    """Adds the warnings that need the whole manifest, which the daemon never sees."""
+    for one, shown in zip(spec.containers, containers, strict=True):
+        if (count := spec.pod.exclusive_cpus.get(one.name)) and one.cpu_request not in (0, count * 1000):
+            follows = f"the grant follows the CPU request of {one.cpu_request}m"
+            shown.warnings += (f"{RESOURCE} is {count}, and {follows}; make them equal",)
     names = [one.name for one in spec.containers]
-    for key in pod.annotations:
+    for key in spec.pod.annotations:
         prefix, _, name = key.partition("/")
         if prefix.endswith(f".{DOMAIN}") and name not in names:
             containers[0].warnings += (f"the annotation {quote(key)} names no container; {suggest(name, names)}",)
-    return ExplainedPod(pod.namespace, pod.name, str(pod.qos), uses_api, containers, spec.origin)
 
 
 def _container(ledger: Ledger, slot: Slot, refusal: str) -> ExplainedContainer:

@@ -10,7 +10,7 @@ from runtimehook.model.errors import OperatorError, quote, suggest
 from runtimehook.model.figures import Usage
 from runtimehook.model.node import Topology
 from runtimehook.model.records import ContainerRecord, DaemonRecord, PodRecord
-from runtimehook.model.settings import NOTHING, Setting
+from runtimehook.model.settings import NOTHING, Setting, Values
 from runtimehook.model.workload import State
 from runtimehook.plan.compare import differences
 from runtimehook.plan.pools import pool_kind
@@ -150,27 +150,27 @@ def _add_occupants(host: Host, pod: PodStatus, record: PodRecord, unmovable: fro
             pod.containers[index] = replace(one, settings=rows, on_its_cpus=found)
 
 
-def _container(host: Host, record: ContainerRecord, observing: bool) -> ContainerStatus:
-    cgroup = record.cgroup if record.state.live else None
-    usage = read_usage(host.cgroups, cgroup) if cgroup else None
-    kernel = host.cgroups.read(cgroup, Setting) if cgroup and usage else NOTHING
+def _rows(record: ContainerRecord, kernel: Values, usage: Usage | None, observing: bool) -> dict[Setting, StatusRow]:
+    """Compares each setting with the kernel. `usage` is None where the container has no cgroup to read."""
     faults = differences(record.wanted, kernel, record.elastic) if usage else {}
     if usage and Setting.MEMORY_MIN not in faults and (usage.protected or 0) < (record.wanted.memory_min or 0):
         faults[Setting.MEMORY_MIN] = "not in effect: an ancestor holds less"
     rows = {}
     for setting, row in setting_rows(record).items():
         state, reason = row.state, row.reason
-        if observing and state == "given":
-            state = "observed"
-        elif not observing and (fault := record.problems.get(setting) if usage is None else faults.get(setting)):
+        if not observing and (fault := (faults if usage else record.problems).get(setting)):
             state, reason = "differs", record.problems.get(setting, fault)
-        elif state == "given" and record.held_back:
-            state = "waiting"
-        elif state == "given" and usage:
-            state = "ok"
-        rows[setting] = StatusRow(
-            state, row.asked, row.wanted, row.source, reason, row.required, text_of(kernel.get(setting), setting)
-        )
+        elif state == "given":
+            state = "observed" if observing else "waiting" if record.held_back else "ok" if usage else "given"
+        in_kernel = text_of(kernel.get(setting), setting)
+        rows[setting] = StatusRow(state, row.asked, row.wanted, row.source, reason, row.required, in_kernel)
+    return rows
+
+
+def _container(host: Host, record: ContainerRecord, observing: bool) -> ContainerStatus:
+    cgroup = record.cgroup if record.state.live else None
+    usage = read_usage(host.cgroups, cgroup) if cgroup else None
+    rows = _rows(record, host.cgroups.read(cgroup, Setting) if cgroup and usage else NOTHING, usage, observing)
     exited = cgroup is not None and usage is None
     usage = usage or Usage()
     return ContainerStatus(

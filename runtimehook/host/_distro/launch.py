@@ -104,9 +104,13 @@ def read_launch(root: Path, pid: str, program: str) -> Launch:
         return Launch(flags, rancher.service, rancher, known=True, unseen=_unseen(root, rancher.data_dir))
     if flags := flags_in(_kubelet_service(root) or ()):
         return Launch(_named(flags), known=True)
+    return Launch(_guessed_flags(root))
+
+
+def _guessed_flags(root: Path) -> Flags:
+    """The flags for the first of the usual config files that exists, and for its drop-in folder."""
     config = next((path for path in _USUAL_CONFIGS if exists(root, path)), "")
-    drop_ins = [("config-dir", f"{config}.d")] if exists(root, f"{config}.d") else []
-    return Launch([("config", config), *drop_ins] if config else [])
+    return [flag for flag in (("config", config), ("config-dir", f"{config}.d")) if config and exists(root, flag[1])]
 
 
 def _unseen(root: Path, path: str) -> str:
@@ -134,27 +138,36 @@ def read_rancher(root: Path, name: str, unit: str = "", own: Flags | None = None
     arguments = flags_in(command or ()) or own or []
     given, default = dict(arguments), f"/etc/rancher/{name}/config.yaml"
     config = variables.get(f"{name.upper()}_CONFIG_FILE") or given.get("config") or given.get("c") or default
-    files = [config, *(path for path in matching(root, f"{config}.d/*") if path.lower().endswith((".yaml", ".yml")))]
-    parsed = {path: parse_mapping(read_bytes(root, path) or b"") for path in files}
+    parsed = _read_with_drop_ins(root, config)
     options = [*_options(parsed), *arguments]
     last = dict(options)
     data_dir = last.get("data-dir") or last.get("d") or variables.get(f"{name.upper()}_DATA_DIR")
-    flags = [("hostname-override", last["node-name"])] if "node-name" in last else []
-    for option, value in options:
-        if option == "kubelet-arg":
-            # A + or - after the name adds to the distribution's own value.
-            flags += flags_in([re.sub(r"^-*([\w-]*\w)[+-]?=", r"--\1=", value.strip())])
     return Rancher(
         name,
         service.name,
         config,
         (data_dir or f"/var/lib/rancher/{name}").rstrip("/"),
-        _named(flags),
-        (*files, *service.unit_files, *service.environment_files),
+        _kubelet_flags(options),
+        (*parsed, *service.unit_files, *service.environment_files),
         tuple(path for path, content in parsed.items() if content is None or _is_unread(root, path, default)),
         command is not None or bool(own),
         not last.get("container-runtime-endpoint"),
     )
+
+
+def _read_with_drop_ins(root: Path, config: str) -> dict[str, dict[str, Any] | None]:
+    """The content of each of k3s's or RKE2's config files, the weakest first."""
+    drop_ins = (path for path in matching(root, f"{config}.d/*") if path.lower().endswith((".yaml", ".yml")))
+    return {path: parse_mapping(read_bytes(root, path) or b"") for path in (config, *drop_ins)}
+
+
+def _kubelet_flags(options: Flags) -> Flags:
+    """The flags that k3s or RKE2 gives kubelet for these options of its own."""
+    flags = [("hostname-override", value) for option, value in options if option == "node-name"][-1:]
+    for value in (value for option, value in options if option == "kubelet-arg"):
+        # A + or - after the name adds to the distribution's own value.
+        flags += flags_in([re.sub(r"^-*([\w-]*\w)[+-]?=", r"--\1=", value.strip())])
+    return _named(flags)
 
 
 def _is_unread(root: Path, path: str, default: str) -> bool:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from runtimehook.host._distro.kubelet_settings import FLAGS
+from runtimehook.host._distro.kubelet_settings import FLAGS, Layer
 from runtimehook.report.doctor.facts import Facts, KubeletFacts
 from runtimehook.report.doctor.findings import NODEADM_NOTE, Edit, Finding, Results, Unknown
 
@@ -30,10 +30,14 @@ def _steps(kubelet: KubeletFacts, key: str, value: str | None) -> Iterator[str |
         yield from _flag_steps(kubelet, decided.flag, key.partition(".")[2], value)
     if value is None:
         decided = kubelet.settings.in_files(key)  # a file's value would come to light once the flag has gone
-    if decided.flag or (value is None and not decided.value):
-        return
+    if not decided.flag and (value is not None or decided.value):
+        yield from _file_steps(kubelet, decided.file, key, value)
+
+
+def _file_steps(kubelet: KubeletFacts, file: Layer | None, key: str, value: str | None) -> Iterator[str | Edit]:
+    """Changes the key in the config file that sets it now, or else wherever a change will last."""
     layers, launch = kubelet.settings.layers, kubelet.settings.launch
-    file = decided.file or next((layer for layer in layers if not layer.generated), None)
+    file = file or next((layer for layer in layers if not layer.generated), None)
     if file and file.path.startswith(("/run/k0s/", "/var/lib/k0s/")):
         yield f"Set {key}: {value or 'null'} in this node's worker profile in k0s.yaml; k0s writes {file.path} from it."
     elif file and not file.generated:

@@ -180,16 +180,17 @@ def hook_server(facts: Facts) -> Results:
         )
 
 
-def require(facts: Facts) -> Results:
+def _users_of_require(facts: Facts) -> list[str]:
     rules = facts.config.rules if facts.config else ()
-    askers = [f"rule {rule.name}" for rule in rules if rule.require]
-    askers += [
-        f"the pod {pod}" for pod in facts.seen.pods if any(re.search(r"(^|/)require\b", key) for key in pod.annotations)
-    ]
-    file, release = facts.containerd, facts.seen.release
+    pods = (pod for pod in facts.seen.pods if any(re.search(r"(^|/)require\b", key) for key in pod.annotations))
+    return [f"rule {rule.name}" for rule in rules if rule.require] + [f"the pod {pod}" for pod in pods]
+
+
+def require(facts: Facts) -> Results:
+    users, file, release = _users_of_require(facts), facts.containerd, facts.seen.release
     table = (*file.nri_table, "default_validator")
     enforced = file.get(*table, "enable") and "runtimehook" in str(file.get(*table, "required_plugins"))
-    if not askers or facts.frontend in ("", "proxy") or (facts.frontend == "nri" and enforced):
+    if not users or facts.frontend in ("", "proxy") or (facts.frontend == "nri" and enforced):
         return
     fix: list[str | Edit] = ["Run `runtimehook install --mode proxy`: only the proxy can enforce it here."]
     if facts.frontend == "hook-server":
@@ -208,7 +209,7 @@ def require(facts: Facts) -> Results:
         "require",
         "advice" if facts.frontend == "nri" else "warning",
         f"`require` does not hold in {facts.frontend} mode{when}",
-        [f"it is used by {', '.join(askers[:3])}"],
+        [f"it is used by {', '.join(users[:3])}"],
         "A container can start without what it requires.",
         fix,
     )

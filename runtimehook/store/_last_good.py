@@ -10,6 +10,13 @@ from runtimehook.model.records import ConfigRecord, decode, encode
 FOLDER = "var/lib/runtimehook"
 
 
+def write_atomically(path: Path, data: bytes) -> None:
+    """Creates the folder too, for root alone."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with atomic_save(str(path), overwrite_part=True) as file:
+        file.write(data)
+
+
 class LastGood:
     def __init__(self, host_root: Path) -> None:
         self.path = host_root / FOLDER / "last-good-config.json"
@@ -26,6 +33,4 @@ class LastGood:
         with suppress(OSError):
             if self.path.read_bytes() == data:
                 return
-        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with atomic_save(str(self.path), overwrite_part=True) as file:
-            file.write(data)
+        write_atomically(self.path, data)

@@ -2,11 +2,9 @@
 
 from pathlib import Path
 
-from boltons.fileutils import atomic_save
-
 from runtimehook.model.errors import InvalidValue
 from runtimehook.model.records import NodeRecord, decode, encode
-from runtimehook.store._last_good import FOLDER
+from runtimehook.store._last_good import FOLDER, write_atomically
 
 
 class NodeFile:
@@ -21,6 +19,4 @@ class NodeFile:
             return NodeRecord(1)
 
     def save(self, record: NodeRecord) -> None:
-        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with atomic_save(str(self.path), overwrite_part=True) as file:
-            file.write(encode(record))
+        write_atomically(self.path, encode(record))

@@ -42,7 +42,7 @@ def no_internal_errors(request, caplog, monkeypatch):
     """The engine survives its own faults, so without this a test would too."""
     monkeypatch.setattr(configuration, "_STEADY_FOR", 0)
     monkeypatch.setattr(link, "_RETRY_SECONDS", 0.01)
-    monkeypatch.setattr(link, "_BEAT", 0.002)
+    monkeypatch.setattr(link, "_STALL_CHECK_SECONDS", 0.002)
     caplog.set_level(logging.INFO, "runtimehook")
     yield
     if not request.node.get_closest_marker("faulty"):

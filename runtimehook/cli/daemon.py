@@ -27,7 +27,7 @@ from runtimehook.store.records import RecordStore
 
 log = logging.getLogger(__name__)
 # A call waits this long, at worst, each time that it needs the interpreter while a scrape's thread has it.
-_THREAD_TURN = 0.0005
+_SWITCH_INTERVAL = 0.0005
 Serving = Callable[[Engine, grpc.aio.Channel], AbstractAsyncContextManager[object]]
 
 
@@ -43,7 +43,7 @@ class DaemonOptions:
 
 def run(common: Common, options: DaemonOptions, frontend: Frontend, serving: Serving) -> None:
     with folder_lock(common.state_dir), logging_to_stderr(options.log_format):
-        sys.setswitchinterval(_THREAD_TURN)
+        sys.setswitchinterval(_SWITCH_INTERVAL)
         uvloop.run(_serve(common, options, frontend, serving))
 
 

@@ -33,7 +33,7 @@ from runtimehook.store.lock import folder_lock
 from runtimehook.store.records import RecordStore, Saved
 
 dry_run_flag = click.option("--dry-run", is_flag=True, help="Print the changes without making them.")
-_PATIENCE = 300  # seconds; on a busy node a reload takes long
+_TIMEOUT = 300  # seconds; on a busy node a reload takes long
 _NEEDS_API = "run install again with --kubeconfig /etc/kubernetes/kubelet.conf; the config needs the Kubernetes API."
 
 
@@ -42,7 +42,7 @@ class _Installer:
         self._options, self._dry_run = options, dry_run
         self._host, self._units = Host(options.host_root), Units(options.host_root)
         self._systemd = self._host.systemd
-        self._systemd.timeout = _PATIENCE
+        self._systemd.timeout = _TIMEOUT
         self._changes = 0
         self._reload_due = False
 

@@ -17,9 +17,9 @@ from runtimehook.model.figures import Figures
 
 log = logging.getLogger(__name__)
 Address = tuple[str | None, int]
-_PATIENCE = 30
-_MOST_CONNECTIONS = 64
-_LONGEST_REQUEST = 16384
+_TIMEOUT = 30
+_MAX_CONNECTIONS = 64
+_MAX_REQUEST_BYTES = 16384
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -40,10 +40,10 @@ class _Server:
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._open.append(writer)
-        if len(self._open) > _MOST_CONNECTIONS:
+        if len(self._open) > _MAX_CONNECTIONS:
             self._open.pop(0).transport.abort()  # the oldest: idle connections must not keep a probe out
         with guard({"in": "metrics"}), suppress(OSError):
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_TIMEOUT):
                 await self._exchange(reader, writer)
                 writer.close()
                 await writer.wait_closed()
@@ -54,10 +54,10 @@ class _Server:
     async def _exchange(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         import h11  # at the first request: it would add to the time to serving
 
-        http, method, status, body = h11.Connection(h11.SERVER, _LONGEST_REQUEST), b"", HTTPStatus.BAD_REQUEST, b""
+        http, method, status, body = h11.Connection(h11.SERVER, _MAX_REQUEST_BYTES), b"", HTTPStatus.BAD_REQUEST, b""
         with suppress(h11.RemoteProtocolError):
             while (request := http.next_event()) is h11.NEED_DATA:
-                http.receive_data(await reader.read(_LONGEST_REQUEST))
+                http.receive_data(await reader.read(_MAX_REQUEST_BYTES))
             if isinstance(request, h11.Request) and (method := request.method) in (b"GET", b"HEAD"):
                 status, body = await self._answer(request.target.partition(b"?")[0])
         headers = [("Connection", "close"), ("Content-Length", str(len(body))), ("Content-Type", _CONTENT_TYPE)]

@@ -12,8 +12,8 @@ from typing import Any
 from runtimehook.model._cluster import ApiCause
 from runtimehook.model.errors import printable
 
-_LONGEST_MESSAGE = 600
-_LONGEST_PAUSE = 300
+_MAX_MESSAGE_LENGTH = 600
+_MAX_RETRY_AFTER = 300
 # Longer than any controller waits between retries, so a failure that is not repeated by then is no longer of use.
 _FORGET_AFTER = 330
 _BY_CODE = {401: ApiCause.UNAUTHORIZED, 403: ApiCause.FORBIDDEN, 429: ApiCause.THROTTLED}
@@ -35,7 +35,7 @@ class ApiFailure(Exception):
     def __init__(
         self, message: str = "", cause: ApiCause = ApiCause.CONNECTION, code: int = 0, retry_after: float = 0
     ) -> None:
-        super().__init__(printable(message.strip()[:_LONGEST_MESSAGE]))
+        super().__init__(printable(message.strip()[:_MAX_MESSAGE_LENGTH]))
         self.cause, self.code, self.retry_after = cause, code, retry_after
 
     @property
@@ -56,7 +56,7 @@ def refusal(action: str, code: int, status: Any, retry_after: str = "") -> ApiFa
     with suppress(ValueError):
         pause = int(retry_after or (status.get("details") or {}).get("retryAfterSeconds", 0))
     message = f"cannot {action}: the API server answered {code} {status.get('message', '')}"
-    return ApiFailure(message, _BY_CODE.get(code, ApiCause.SERVER), code, max(0, min(pause, _LONGEST_PAUSE)))
+    return ApiFailure(message, _BY_CODE.get(code, ApiCause.SERVER), code, max(0, min(pause, _MAX_RETRY_AFTER)))
 
 
 def explain(error: Exception, action: str, server: str, answered: bool) -> ApiFailure:

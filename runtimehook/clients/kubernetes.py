@@ -21,10 +21,10 @@ from runtimehook.model._cluster import APPLIED, READY, RESOURCE, ApiCause, ApiNo
 from runtimehook.model.workload import Notice, Pod, Requests
 
 T = TypeVar("T")
-_WATCH_LIFE = 300
+_WATCH_TIMEOUT = 300
 _PAGE = 500
-_PROBE_EVERY = 30.0
-_AS_OURS = {"fieldManager": "runtimehook"}
+_PROBE_PERIOD = 30.0
+_FIELD_MANAGER = {"fieldManager": "runtimehook"}
 LISTED, EXPIRED, BOOKMARK = "LISTED", "EXPIRED", "BOOKMARK"
 
 
@@ -80,9 +80,9 @@ class Api:
     async def monitor(self) -> None:
         """Keeps `health` up to date. Nobody retries an Event, so it may take a probe to see that an outage is over."""
         while True:
-            await asyncio.sleep(_PROBE_EVERY * random.uniform(1, 2))
+            await asyncio.sleep(_PROBE_PERIOD * random.uniform(1, 2))
             self.health.review()
-            if self.health.unreachable_for() > _PROBE_EVERY:
+            if self.health.unreachable_for() > _PROBE_PERIOD:
                 with suppress(ApiFailure):
                     await self._session.request("get the version", "GET", "/version", {})
 
@@ -124,7 +124,7 @@ class Api:
             "count": 1,
         }
         path = _path("events", namespace=namespace)
-        await self._session.request("create events", "POST", path, _AS_OURS, event, "application/json")
+        await self._session.request("create events", "POST", path, _FIELD_MANAGER, event, "application/json")
 
     async def set_pod_condition(self, pod: ApiPod, condition: Condition | None) -> None:
         """The UID keeps the patch off a new pod of the same name."""
@@ -184,7 +184,7 @@ class Api:
                     yield event, found
                 version = found["metadata"]["resourceVersion"]
             query |= {"resourceVersion": version, "allowWatchBookmarks": "true"}
-            life = random.randrange(_WATCH_LIFE, 2 * _WATCH_LIFE)
+            life = random.randrange(_WATCH_TIMEOUT, 2 * _WATCH_TIMEOUT)
             events: Any = self._session.watch(f"watch {resource}", _path(resource), query, life)
             async with aclosing(events):
                 async for one in events:
@@ -215,7 +215,7 @@ class Api:
         resource = f"{kind.lower()}s"
         part, how = ("", "json") if isinstance(body, list) else ("/status", "strategic-merge")
         path, media = _path(resource, name, namespace or "") + part, f"application/{how}-patch+json"
-        await self._session.request(f"patch {resource}{part}", "PATCH", path, _AS_OURS, body, media)
+        await self._session.request(f"patch {resource}{part}", "PATCH", path, _FIELD_MANAGER, body, media)
 
     async def close(self) -> None:
         await self._session.close()

@@ -25,7 +25,7 @@ from runtimehook.wire import hook_pb2 as hook
 # A hook shares kubelet's deadline with the call that it precedes. Only the passing of `patience` ends an update.
 FRONTEND = calls.Frontend("hook-server", calls.Deadlines(lookup=5, start=20, patience=5), sees_outcomes=False)
 _SERVICE = "/runtime.v1alpha1.RuntimeHookService"
-_MOST_TICKETS = 1000
+_MAX_TICKETS = 1000
 
 
 class HookServer(grpc.GenericRpcHandler):
@@ -74,7 +74,7 @@ class HookServer(grpc.GenericRpcHandler):
         container = Container.requested(request.container_meta.name, resources_from(request.container_resources))
         decision = await self._engine.create(pod, container)
         self._tickets[_name(request)] = decision.ticket
-        if len(self._tickets) > _MOST_TICKETS:  # those of creates that failed
+        if len(self._tickets) > _MAX_TICKETS:  # those of creates that failed
             del self._tickets[next(iter(self._tickets))]
         return _reply(request, decision)
 

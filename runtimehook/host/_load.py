@@ -12,7 +12,7 @@ from runtimehook.host.files import read_text, read_value
 from runtimehook.model.cpuset import CpuSet
 
 _TICKS = os.sysconf("SC_CLK_TCK")
-_MOST_OPEN = 256  # well within the usual limit of 1,024 descriptors
+_MAX_OPEN = 256  # well within the usual limit of 1,024 descriptors
 _clock = time.monotonic
 
 
@@ -53,7 +53,7 @@ class LoadMeter:
         """Opening a file costs twice as much as reading it. With no paths, it closes them all."""
         for path in self._open.keys() - paths:
             os.close(self._open.pop(path))
-        for path in islice(paths - self._open.keys(), _MOST_OPEN - len(self._open)):
+        for path in islice(paths - self._open.keys(), _MAX_OPEN - len(self._open)):
             with suppress(OSError):
                 self._open[path] = os.open(self._mount + path + self._file, os.O_RDONLY)
 

@@ -20,7 +20,7 @@ _PLAIN_SOCKET = "/run/containerd/containerd.sock"
 _NRI_SOCKET = "/run/nri/nri.sock"
 # By config version, from 1.
 _CRI_PLUGINS = ("cri", "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime")
-_MOST_FILES = 256
+_MAX_FILES = 256
 _MICROK8S_TEMPLATE = f"{MICROK8S}/args/containerd-template.toml"
 _NODEADM = "/etc/eks/kubelet/environment"
 # Up to these patch releases, a relative glob in `imports` starts at containerd's working directory, which is /.
@@ -224,7 +224,7 @@ def _load(root: Path, main: str, globs_from_root: bool) -> tuple[dict[str, tuple
     files: dict[str, tuple[str, dict[str, Any]]] = {}
     pending, errors = [main], []
     for path in pending:
-        if path in files or len(files) == _MOST_FILES:
+        if path in files or len(files) == _MAX_FILES:
             continue
         if read_bytes(root, path) is None:
             if path != main or exists(root, path):

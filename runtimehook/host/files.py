@@ -11,8 +11,8 @@ from runtimehook.model.errors import InvalidValue
 
 # ENODEV: a cgroup that is being removed. ESRCH: a process that is exiting. EINVAL: an attribute of an offline CPU.
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENODEV, errno.ESRCH, errno.EINVAL)
-_LONGEST_VALUE = 32768  # every second one of 8192 CPUs
-_MOST_LINKS = 40
+_MAX_VALUE_BYTES = 32768  # every second one of 8192 CPUs
+_MAX_LINKS = 40
 
 
 def below(root: Path, path: str) -> Path:
@@ -22,7 +22,7 @@ def below(root: Path, path: str) -> Path:
         part = parts.pop()
         if part == "..":
             found = found if found == root else found.parent
-        elif links < _MOST_LINKS and os.path.islink(found / part):
+        elif links < _MAX_LINKS and os.path.islink(found / part):
             target, links = os.readlink(found / part), links + 1
             found = root if target.startswith("/") else found
             parts += target.split("/")[::-1]
@@ -67,7 +67,7 @@ def read_value(path: str | os.PathLike[str]) -> bytes:
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            return os.read(descriptor, _LONGEST_VALUE)
+            return os.read(descriptor, _MAX_VALUE_BYTES)
         finally:
             os.close(descriptor)
     except OSError as error:

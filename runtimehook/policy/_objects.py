@@ -1,4 +1,4 @@
-"""The Kubernetes objects in a file, their pod templates, and the slips in them."""
+"""The Kubernetes objects in a file, their pod templates, and the mistakes in them."""
 
 import re
 import unicodedata
@@ -24,7 +24,7 @@ _NOT_WRITTEN_BY_USERS = ("status", "metadata.managedFields")
 
 
 @dataclass(frozen=True, slots=True)
-class Slip:
+class ManifestWarning:
     """Something that kubectl takes, but that does not do what its author meant."""
 
     warning: DocumentError
@@ -59,13 +59,13 @@ class Object:
             if isinstance(found := _child(_child(entry, "spec"), "containers").value, list) and found
         ]
 
-    def slips(self, templates: list[Entry]) -> Iterator[Slip]:
+    def warnings(self, templates: list[Entry]) -> Iterator[ManifestWarning]:
         yield from self._misplaced(templates)
         for path, name, entry in (found for template in templates for found in _walk(template)):
             if isinstance(entry.value, str) and (problem := _misspelling(path, name, entry.value)):
-                yield Slip(DocumentError(entry.line, "", f"in {self}, {problem}"))
+                yield ManifestWarning(DocumentError(entry.line, "", f"in {self}, {problem}"))
 
-    def _misplaced(self, templates: list[Entry]) -> Iterator[Slip]:
+    def _misplaced(self, templates: list[Entry]) -> Iterator[ManifestWarning]:
         """Our keys outside a template's annotations. One that a template has too is only a copy."""
         right = [_child(_child(one, "metadata"), "annotations") for one in templates]
         places = [f"{one.key}.metadata.annotations".removeprefix(self.entry.key).lstrip(".") for one in templates]
@@ -75,7 +75,9 @@ class Object:
             if known and split_annotation(name) and all(_child(one, name).value != entry.value for one in right):
                 hint = f"move it to {places[0]}" if places else "it counts only as an annotation of a pod"
                 problem = f"{quote(name)} does nothing in {path or 'the top level'} of {self}; {hint}"
-                yield Slip(DocumentError(entry.line, "", problem), name if path.lower().endswith("labels") else "")
+                yield ManifestWarning(
+                    DocumentError(entry.line, "", problem), name if path.lower().endswith("labels") else ""
+                )
 
 
 def _misspelling(path: str, name: str, value: str) -> str:

@@ -16,7 +16,7 @@ from runtimehook.model.workload import BATCH_SPEC, CPU_BURST, MEMORY_QOS, RESOUR
 T = TypeVar("T")
 QOS_LABEL = "koordinator.sh/qosClass"
 _CLASSES = ("LSE", "LSR", "LS", "BE", "SYSTEM")
-_LONGEST = 65536
+_MAX_ANNOTATION_LENGTH = 65536
 _Percentage = Annotated[int, Meta(ge=0, le=100)] | None
 _Amounts = dict[str, str | int | float] | None
 
@@ -70,8 +70,8 @@ class Koordinator:
     def _read(self, key: str, kind: type[T], use: Callable[[T], None]) -> None:
         text = self._pod.annotations.get(key, "").strip()
         try:
-            if len(text) > _LONGEST:
-                raise InvalidValue(f"it is longer than {_LONGEST} characters")
+            if len(text) > _MAX_ANNOTATION_LENGTH:
+                raise InvalidValue(f"it is longer than {_MAX_ANNOTATION_LENGTH} characters")
             if text not in ("", "null"):
                 use(msgspec.json.decode(text, type=kind))
         except (msgspec.DecodeError, InvalidValue, RecursionError, UnicodeError) as error:

@@ -16,7 +16,7 @@ from runtimehook.model.workload import (
     share_pod_request,
     shares_for,
 )
-from runtimehook.policy._objects import Object, Slip, read_objects
+from runtimehook.policy._objects import ManifestWarning, Object, read_objects
 from runtimehook.policy.document import DocumentError, Entry
 
 _NONE = Resources()
@@ -64,7 +64,7 @@ class PodSpec:
 class Manifest:
     pods: list[PodSpec]
     passed_over: list[str]  # the objects that have no pod template
-    slips: list[Slip]
+    slips: list[ManifestWarning]
 
 
 def read_manifest(data: bytes, namespace: str) -> Manifest:
@@ -79,7 +79,7 @@ def read_manifest(data: bytes, namespace: str) -> Manifest:
                 raise
             pods, why = [], f" (what looks like a pod template is none: line {error.line}, {error})"
         found.pods.extend(pods)
-        found.slips.extend(one.slips(templates))
+        found.slips.extend(one.warnings(templates))
         if not pods:
             found.passed_over.append(f"{one}{why}")
     return found

@@ -26,7 +26,7 @@ def create(cluster, name, memory="64Mi", **metadata):
 
 
 async def test_every_kind_of_request_works_and_an_outage_is_explained(monkeypatch):
-    monkeypatch.setattr(kubernetes, "_WATCH_LIFE", 3)
+    monkeypatch.setattr(kubernetes, "_WATCH_TIMEOUT", 3)
     with Cluster() as cluster:
         taints = [{"key": "ours", "effect": "NoSchedule"}]
         node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node"}, "spec": {"taints": taints}}

@@ -158,7 +158,7 @@ async def test_a_list_that_works_does_not_hide_a_forbidden_watch(rig):
 
 
 async def test_a_failure_that_nobody_retries_does_not_stand_for_ever(rig, monkeypatch):
-    monkeypatch.setattr(kubernetes, "_PROBE_EVERY", 0.01)
+    monkeypatch.setattr(kubernetes, "_PROBE_PERIOD", 0.01)
     rig.server.forbidden = lambda request: request["method"] == "PATCH"
     rig.server.stop()
     monitor = asyncio.create_task(rig.api.monitor())

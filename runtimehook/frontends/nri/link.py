@@ -29,7 +29,7 @@ _RETRY_SECONDS = 0.5
 _HANDSHAKE_SECONDS = 60
 _CONFIG_SECONDS = 30
 _DRAIN_SECONDS = 10
-_BEAT = 0.05
+_STALL_CHECK_SECONDS = 0.05
 _MAX_CALLS = 64  # the runtime makes one at a time
 
 
@@ -109,8 +109,8 @@ class Link:
         began = clock()
         while not plugin.synchronized:
             before = clock()
-            await asyncio.sleep(_BEAT)
-            if clock() - before > _BEAT + plugin.timeout / 2:
+            await asyncio.sleep(_STALL_CHECK_SECONDS)
+            if clock() - before > _STALL_CHECK_SECONDS + plugin.timeout / 2:
                 raise ProtocolError("the daemon stalled during the handshake")
             if clock() - began > _HANDSHAKE_SECONDS:
                 raise ProtocolError("the runtime did not finish the handshake")

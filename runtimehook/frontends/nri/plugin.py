@@ -12,7 +12,7 @@ from runtimehook.model.workload import Container, Pod, Resources, own_annotation
 from runtimehook.wire import nri_pb2 as nri
 
 DEFAULT_TIMEOUT = 2.0
-_LONGEST_TIMEOUT = 30.0
+_MAX_TIMEOUT = 30.0
 _SERVICE = "nri.pkg.api.v1alpha1.Plugin"
 _FAILED_PRECONDITION, _UNIMPLEMENTED = 9, 12
 # In the order of their numbers, from 1. Every NRI version knows these; one bit that it does not know fails Configure.
@@ -120,7 +120,7 @@ class Plugin:
     def _configure(self, request: nri.ConfigureRequest, timeout_nano: int) -> nri.ConfigureResponse:
         # NRI 0.6 does not state its timeout, but this very call runs under it.
         stated = request.request_timeout / 1e3 or timeout_nano / 1e9
-        self.timeout = min(stated, _LONGEST_TIMEOUT) if stated > 0 else DEFAULT_TIMEOUT
+        self.timeout = min(stated, _MAX_TIMEOUT) if stated > 0 else DEFAULT_TIMEOUT
         self.runtime = f"{request.runtime_name} {request.runtime_version}"
         self._engine.frontend.deadlines = _deadlines(self.timeout)
         events, release = 2 ** len(_EVENTS) - 1, tuple(map(int, re.findall("[0-9]{1,4}", request.runtime_version)[:2]))

@@ -28,7 +28,7 @@ class Layer:
 
 
 @dataclass(frozen=True, slots=True)
-class Decided:
+class EffectiveValue:
     """With neither a file nor a flag, nothing states it, and the value is None."""
 
     value: Any = None
@@ -58,7 +58,7 @@ class KubeletSettings:
         merged: dict[str, Any] = reduce(_patch, (layer.content for layer in self.layers), {})
         return merged
 
-    def get(self, key: str) -> Decided:
+    def get(self, key: str) -> EffectiveValue:
         """Takes a top-level key, or featureGates.NAME."""
         decided = self._stated(key)
         # The gate is an alpha one, so AllAlpha decides where nothing names it.
@@ -66,22 +66,22 @@ class KubeletSettings:
             return every if (every := self._stated("featureGates.AllAlpha")).value is True else decided
         return decided
 
-    def _stated(self, key: str) -> Decided:
+    def _stated(self, key: str) -> EffectiveValue:
         top, _, gate = key.partition(".")
         for value in reversed(list(self._gate_flags(gate))) if gate else ():
-            return Decided(value in _TRUE, flag="feature-gates")
+            return EffectiveValue(value in _TRUE, flag="feature-gates")
         if (stated := self.flag(FLAGS.get(key, ""))) is not None:
-            return Decided(stated, flag=FLAGS[key])
+            return EffectiveValue(stated, flag=FLAGS[key])
         return self.in_files(top, *filter(None, [gate]))
 
-    def in_files(self, *keys: str) -> Decided:
+    def in_files(self, *keys: str) -> EffectiveValue:
         for layer in reversed(self.layers):
             value: Any = layer.content
             for key in keys:
                 value = value.get(key, ...) if isinstance(value, dict) else value if value is ... else None
             if value is not ...:
-                return Decided(value, layer)
-        return Decided()
+                return EffectiveValue(value, layer)
+        return EffectiveValue()
 
     @property
     def memory_qos(self) -> bool:

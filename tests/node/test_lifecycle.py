@@ -71,6 +71,7 @@ def published(rig):
 def test_each_kind_of_workload_runs_and_a_pinned_pod_has_its_cpus_again_after_a_reboot(rig):
     cluster, node = rig.cluster, rig.node
     cluster.install_chart(config={"mode": "enforce"})
+    rolled_out(rig)
     # busybox has no TLS that the API server accepts, so this asks in plain HTTP and gets the server's refusal.
     ask = """test -s /var/run/secrets/kubernetes.io/serviceaccount/token &&
         (printf 'GET / HTTP/1.0\\r\\n\\r\\n'; sleep 5) | nc $KUBERNETES_SERVICE_HOST $KUBERNETES_SERVICE_PORT"""
@@ -107,10 +108,11 @@ def test_each_kind_of_workload_runs_and_a_pinned_pod_has_its_cpus_again_after_a_
 def test_a_statefulset_keeps_its_cpus_through_an_upgrade_from_a_release_and_a_deleted_daemon(rig):
     cluster = rig.cluster
     cluster.install_chart(daemon_image.release(RELEASE), ITS_PYTHON, config={"mode": "enforce"})
+    daemons = [rolled_out(rig)]
     create(rig, workload("StatefulSet", "pinned", readme_pod()["spec"]))
     rig.ready("pinned-0")
     assert first_instruction(cluster.kubectl("logs", "pinned-0")) == ("2-3", "max")
-    daemons, before, container = [rolled_out(rig)], kernel(rig), rig.container_id("pinned-0")
+    before, container = kernel(rig), rig.container_id("pinned-0")
     ready_since = ("get", "pod", "pinned-0", "-o", "jsonpath={.status.conditions[?(@.type=='Ready')]}")
     ready, ours = cluster.kubectl(*ready_since), published(rig)
     # Looking only afterwards would miss a value that is given back and then set again.

@@ -19,6 +19,18 @@ T = TypeVar("T")
 # The kernel patches its scheduler when the first quota comes and the last one goes, which is a risk under emulation:
 # see `Machine.emulation_failed`.
 _HOLD_A_QUOTA = "systemd-run --quiet --slice quota.slice --property CPUQuota=100% sleep infinity"
+# After a reboot the quota has to come before containerd and kubelet make every CPU busy.
+_EARLY_QUOTA = """\
+[Unit]
+DefaultDependencies=no
+Before=sysinit.target systemd-journald.service node-network.service
+[Service]
+Slice=quota.slice
+CPUQuota=100%
+ExecStart=sleep infinity
+[Install]
+WantedBy=sysinit.target
+"""
 
 
 class Node(Guest):
@@ -87,14 +99,15 @@ class Node(Guest):
     def reboot(self) -> None:
         """Reset the machine, as after a power cut that lost no write. systemd then starts containerd and kubelet."""
         driver = self.read("/run/testnode-driver")
+        self.write("/etc/systemd/system/quota.service", _EARLY_QUOTA)
         # The disk has no journal. Freezing it leaves it consistent.
-        self.run("systemctl enable --quiet --no-reload containerd kubelet; fsfreeze --freeze /")
+        self.run("systemctl enable --quiet --no-reload quota containerd kubelet; fsfreeze --freeze /")
         call(*self.ssh_command("-O", "exit"))
         self.machine.command("set-action", reboot="reset")
         self.machine.command("system_reset")
         self.connect()
         self.machine.command("set-action", reboot="shutdown")  # so that a panic ends the guest again
-        self.run(f": >/run/testnode-used; printf {driver} >/run/testnode-driver; {_HOLD_A_QUOTA}")
+        self.run(f": >/run/testnode-used; printf {driver} >/run/testnode-driver")
 
     def install(self, project_dir: str | Path) -> None:
         """Install the project into /opt/runtimehook, with its commands on PATH. Running daemons are not restarted."""

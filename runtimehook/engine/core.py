@@ -321,7 +321,7 @@ class Engine:
         await self._loaded.wait()
         await self._refresh()
         if self.context:
-            self.context.describer.retry()
+            self.context.describer.queue.retry_now()
             await self.context.relister.run_once()
             await self.context.drift.check()
         self._review_node()

@@ -32,7 +32,7 @@ from runtimehook.engine.sync.node import NodeReader
 from runtimehook.engine.sync.placement import PlacementFinder
 from runtimehook.engine.sync.relist import Relister
 from runtimehook.engine.sync.timeouts import CallTimeouts
-from runtimehook.engine.workqueue import WorkQueue
+from runtimehook.engine.workqueue import KeyedTimers, WorkQueue
 from runtimehook.host.machine import Host
 from runtimehook.model._cluster import ApiPod
 from runtimehook.model.figures import Counts
@@ -75,8 +75,10 @@ class Wiring:
         requests = RequestFetcher(ledger, api, lambda pod: not config().watches_pods and needs_requests(config(), pod))
         self.pods = PodController(ledger, api, watch, config) if api and watch else None
         recorder = EventRecorder(ledger, counts, api)
-        self._timeouts = CallTimeouts(ledger, frontend)
-        self._startups = StartupQuotaController(ledger)
+        self._timers = KeyedTimers()
+        # These two only subscribe to the ledger, which keeps them alive.
+        CallTimeouts(ledger, frontend, self._timers)
+        StartupQuotaController(ledger, self._timers)
         self.elastic = ElasticPoolController(ledger, host, counts, recorder.pool_at_least)
         self.describer = Describer(ledger, cgroups, runtime, relist)
         self.relister: Relister = Relister(ledger, host, runtime, cgroups, node, records, saved, watch)
@@ -116,6 +118,5 @@ class Wiring:
     async def close(self) -> None:
         for queue in self._queues:
             await queue.close()
-        self._timeouts.close()
-        self._startups.close()
+        self._timers.close()
         self.elastic.close()

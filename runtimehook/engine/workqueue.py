@@ -1,6 +1,7 @@
 """Background work that is marked rather than queued: one run at a time for each key, on the state of that moment."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
@@ -21,15 +22,32 @@ class _Job:
     done: int = 0
     failures: int = 0
     task: asyncio.Task[None] | None = None
-    timer: asyncio.TimerHandle | None = None  # for a retry or a lazy run; any run makes it unnecessary
     progress: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-@dataclass(slots=True)
-class _Later:
-    timer: asyncio.TimerHandle
-    first: float
-    last: float
+class KeyedTimers:
+    """Holds at most one deadline for each key, and calls a function when that deadline passes."""
+
+    def __init__(self) -> None:
+        self.pending: dict[Hashable, asyncio.TimerHandle] = {}
+
+    def set(self, key: Hashable, seconds: float, action: Callable[[], None]) -> None:
+        """Replaces the key's earlier deadline, if it has one."""
+
+        def expire() -> None:
+            del self.pending[key]
+            action()
+
+        self.cancel(key)
+        self.pending[key] = asyncio.get_running_loop().call_later(seconds, expire)
+
+    def cancel(self, key: Hashable) -> None:
+        if timer := self.pending.pop(key, None):
+            timer.cancel()
+
+    def close(self) -> None:
+        while self.pending:
+            self.pending.popitem()[1].cancel()
 
 
 class WorkQueue(Generic[K]):
@@ -47,12 +65,19 @@ class WorkQueue(Generic[K]):
         first_retry: float = 0.1,
         lazy: bool = False,
         ready: Callable[[K], bool] = lambda _: True,
+        limit: float = math.inf,
+        newest_first: bool = False,
     ) -> None:
-        self._name, self._lazy = name, lazy
+        self._name, self._lazy, self._free, self._newest_first = name, lazy, limit, newest_first
         self._reconcile, self._ready = reconcile, ready
         self._first_retry, self._longest_retry = first_retry, longest_retry
         self._jobs: dict[K, _Job] = {}
-        self._later: dict[K, _Later] = {}
+        # The keys that are due but over the limit, in the order of their arrival.
+        self._waiting: dict[K, _Job] = {}
+        # For each key, the earliest and the latest time that `add_after` was given.
+        self._later: dict[K, tuple[float, float]] = {}
+        # Any run cancels the key's timer for a retry or a lazy start, but not the one that `add_after` has set.
+        self._timers, self._later_timers = KeyedTimers(), KeyedTimers()
         self._starts = asyncio.Semaphore(SLICE)
         self._closed = False
 
@@ -62,20 +87,20 @@ class WorkQueue(Generic[K]):
         if not self._lazy or job.task:
             self._advance(key, job)
         elif job.marked == job.done + 1:
-            if job.timer:
-                job.timer.cancel()
-            job.timer = asyncio.get_running_loop().call_later(_MOMENT, self._advance, key, job)
+            self._timers.set(key, _MOMENT, lambda: self._advance(key, job))
 
     def add_after(self, key: K, delay: float) -> None:
         """Marks after a delay, whatever runs meanwhile. Of overlapping delays, the earliest and the latest count."""
-        loop, later = asyncio.get_running_loop(), self._later.get(key)
-        due = loop.time() + delay
-        if later and due >= later.first:
-            later.last = max(later.last, due)
-        elif not self._closed:
-            if later:
-                later.timer.cancel()
-            self._later[key] = _Later(loop.call_later(delay, self._due, key), due, later.last if later else due)
+        due = after(delay)
+        first, last = self._later.get(key, (math.inf, due))
+        self._later[key] = min(first, due), max(last, due)
+        if due < first and not self._closed:
+            self._later_timers.set(key, delay, lambda: self._due(key))
+
+    def retry_now(self) -> None:
+        """Runs every key whose last run failed, without waiting for its back-off."""
+        for key in list(filter(self.failing, self._jobs)):
+            self.add(key)
 
     def resume(self, key: K) -> None:
         if job := self._jobs.get(key):
@@ -128,33 +153,35 @@ class WorkQueue(Generic[K]):
 
     async def close(self) -> None:
         self._closed = True
-        for later in self._later.values():
-            later.timer.cancel()
+        self._timers.close()
+        self._later_timers.close()
         for job in self._jobs.values():
             job.progress.set()
-            for pending in (job.task, job.timer):
-                if pending:
-                    pending.cancel()
+            if job.task:
+                job.task.cancel()
         await asyncio.gather(*self.running(), return_exceptions=True)
 
     def _due(self, key: K) -> None:
-        later = self._later.pop(key)
-        if later.last > later.first:
-            self.add_after(key, later.last - later.first)
+        first, last = self._later.pop(key)
+        if last > first:
+            self.add_after(key, last - first)
         self.add(key)
 
     def _advance(self, key: K, job: _Job) -> None:
         if job.task or self._closed:
             return
         if job.done < job.marked:
-            if job.timer:
-                job.timer.cancel()
-            job.timer, job.task = None, asyncio.create_task(self._run(key, job)) if self._ready(key) else None
+            self._timers.cancel(key)
+            if not self._free:
+                self._waiting[key] = job
+            elif self._ready(key):
+                self._free -= 1
+                job.task = asyncio.create_task(self._run(key, job))
         elif not job.failures:
             del self._jobs[key]
-        elif not job.timer:
+        elif key not in self._timers.pending:
             delay = min(self._first_retry * 2 ** min(job.failures - 1, 20), self._longest_retry)
-            job.timer = asyncio.get_running_loop().call_later(delay, self.add, key)
+            self._timers.set(key, delay, lambda: self.add(key))
 
     async def _run(self, key: K, job: _Job) -> None:
         if len(self._jobs) > SLICE:
@@ -167,7 +194,11 @@ class WorkQueue(Generic[K]):
             job.done, job.failures = goal, 0 if succeeded else job.failures + 1
             job.progress.set()
             job.progress = asyncio.Event()
-        job.task = None
+        job.task, self._free = None, self._free + 1
+        # The keys that have waited go first, so that one which is added again and again cannot starve them.
+        while self._free and self._waiting:
+            waiter = next(reversed(self._waiting) if self._newest_first else iter(self._waiting))
+            self._advance(waiter, self._waiting.pop(waiter))
         self._advance(key, job)
 
 

@@ -181,10 +181,28 @@ class Ancestors:
         self._suspects.discard(path)
 
     def step(self, path: str, kernel: Values, memory_qos: bool) -> Values:
-        """What to write, given what the kernel holds now. Nothing, once the ancestor is right."""
+        """Does `compute` and `commit` in one call, and returns the values to write."""
+        writes, holdings = self.compute(path, kernel, memory_qos)
+        self.commit(path, holdings)
+        return writes
+
+    def commit(self, path: str, holdings: dict[Setting, Holding]) -> None:
+        """Stores the holdings that `compute` has returned. Call this before writing the values."""
+        self.forget(path)
+        if holdings:
+            self._holdings[path] = holdings
+
+    def is_committed(self, path: str, holdings: dict[Setting, Holding]) -> bool:
+        """Whether `commit` would change nothing."""
+        return holdings == self._holdings.get(path, {}) and path not in self._inherited and path not in self._suspects
+
+    def compute(self, path: str, kernel: Values, memory_qos: bool) -> tuple[Values, dict[Setting, Holding]]:
+        """Returns the values to write, given the kernel's, and the holdings to commit. It changes nothing.
+
+        A holding says which value to restore later, and which values are ours. A correct ancestor needs no writes.
+        """
         held, bandwidth = self._holdings.get(path, {}), self._bandwidth(path)
         inherited, suspect = path in self._inherited, path in self._suspects
-        self.forget(path)
         holdings: dict[Setting, Holding] = {}
         writes: dict[Setting, int] = {}
 
@@ -225,6 +243,4 @@ class Ancestors:
         # The kernel refuses a quota below the burst, so the burst stays below any that kubelet may write.
         share(Setting.CPU_BURST, 0 if quota == UNLIMITED else min(bandwidth.burst, kubelets, quota), sole=True)
 
-        if holdings:
-            self._holdings[path] = holdings
-        return Values.of(writes)
+        return Values.of(writes), holdings

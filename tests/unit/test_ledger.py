@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.errors import Refused
 from runtimehook.model.node import V2, Cgroup, Placement
-from runtimehook.model.settings import Limits
+from runtimehook.model.settings import Limits, Values
 from runtimehook.model.workload import Container, Pod, Resources, State
 from runtimehook.plan._ledger.changes import AncestorChanged, GrantsChanged, PodChanged, RecordChanged, TargetChanged
 from runtimehook.plan.budget import Budget, Share
@@ -51,6 +51,17 @@ def test_subscribers_hear_of_each_kind_of_change_once_the_ledger_is_consistent(l
     of_pod = (PodChanged("owner"), RecordChanged("owner"))
     for expected in ((waiter, "2-3"), AncestorChanged("/kubepods"), GrantsChanged(), *of_pod):
         assert heard.count(expected) == 1
+
+
+def test_computing_an_ancestors_writes_changes_nothing_until_they_are_committed(ledger):
+    run(ledger, "owner", 2)
+    ancestors, kernel = ledger.ancestors, Values(memory_min=0)
+    writes, holdings = ancestors.compute("/kubepods", kernel, memory_qos=False)
+    assert writes.memory_min > 0
+    assert ancestors.record("/kubepods") is None
+    assert not ancestors.is_committed("/kubepods", holdings)
+    assert ancestors.step("/kubepods", kernel, memory_qos=False) == writes
+    assert ancestors.is_committed("/kubepods", holdings)
 
 
 @pytest.mark.parametrize(("accepted", "expected"), [(True, [4, 2]), (False, [6, 0])])

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from runtimehook.engine.workqueue import WorkQueue
+from runtimehook.engine.workqueue import KeyedTimers, WorkQueue
 from runtimehook.host import systemd
 from tests.support.world import Gate, eventually
 
@@ -71,6 +71,37 @@ async def test_no_run_begins_for_a_key_that_is_not_ready(make):
     ready.add("a")
     queue.resume("a")
     await eventually(lambda: runs == ["b", "a"])
+
+
+@pytest.mark.parametrize(("newest_first", "order"), [(False, "abcd"), (True, "abdc")])
+async def test_keys_over_the_limit_wait_for_a_run_to_end(make, newest_first, order):
+    queue, runs = make(gate=(gate := Gate()), limit=2, newest_first=newest_first)
+    for key in "abcdc":
+        queue.add(key)
+    await gate.reached.wait()
+    assert (runs, len(queue.running())) == (["a", "b"], 2)
+    gate.open()
+    await queue.settled("abcd")
+    assert runs == list(order)
+
+
+async def test_a_failed_key_can_be_retried_before_its_back_off_ends(make):
+    queue, runs = make([False], first_retry=60)
+    await queue.run_once("a")
+    await queue.run_once("b")
+    queue.retry_now()
+    await eventually(lambda: queue.at_rest("a"))
+    assert runs == ["a", "b", "a"]
+
+
+async def test_only_the_last_deadline_of_a_key_counts():
+    timers, expired = KeyedTimers(), []
+    timers.set("a", 0, lambda: expired.append("replaced"))
+    timers.set("b", 0, lambda: expired.append("cancelled"))
+    timers.set("a", 0.001, lambda: expired.append("last"))
+    timers.cancel("b")
+    await eventually(lambda: not timers.pending)
+    assert expired == ["last"]
 
 
 async def test_closing_ends_runs_and_those_who_wait_for_them(make):

@@ -16,6 +16,14 @@ log = logging.getLogger(__name__)
 _NO_LABELS = "the node's group depends on its labels, and the API server has not told them"
 
 
+def _may_enforce(whole: Config, identity: NodeIdentity) -> bool:
+    """Whether any group that this node may belong to is in `mode: enforce`.
+
+    An operator stops the daemon with `mode: observe`, so that must not wait for labels which could not change it.
+    """
+    return whole.limits.enforce or any(one.limits.enforce for match, one in whole.groups if match.may_take(identity))
+
+
 class NodeGroupSelector:
     def __init__(self, host: Host, node_name: str, node_controller: NodeController | None) -> None:
         self._host, self._given_name, self._node_controller = host, node_name, node_controller
@@ -36,9 +44,7 @@ class NodeGroupSelector:
             identity = replace(identity, labels=await node_controller.labels(by_labels))
         self.error = _NO_LABELS if by_labels and identity.labels is None else ""
         before = self.config
-        # mode: observe is how an operator stops the daemon, so it never waits for labels that could not change it.
-        possible = (whole, *(config for match, config in whole.groups if match.may_take(identity)))
-        if self.error and before and not self._guessed and any(one.limits.enforce for one in possible):
+        if self.error and before and not self._guessed and _may_enforce(whole, identity):
             chosen, digest = before, self.digest
         else:
             chosen, self._guessed = whole.for_node(identity), bool(self.error)

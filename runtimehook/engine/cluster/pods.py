@@ -1,6 +1,5 @@
 """The controller between the pod watch and the ledger: facts come in, and each pod's condition goes out."""
 
-import asyncio
 import logging
 from collections.abc import Callable
 
@@ -32,9 +31,8 @@ class PodController:
         self._ledger, self._api, self._watch, self._config = ledger, api, watch, config
         self._sandboxes: dict[str, Sandbox] = {}  # the newest of each pod, by `pod_key`
         self._keys: dict[str, str] = {}  # by sandbox id
-        self._turns = asyncio.Semaphore(_AT_ONCE)
         self.queue: WorkQueue[str] = WorkQueue(
-            "pod conditions", self._publish, longest_retry=60, first_retry=1, lazy=True
+            "pod conditions", self._publish, longest_retry=60, first_retry=1, lazy=True, limit=_AT_ONCE
         )
         ledger.subscribe(PodChanged, self._sandbox_changed)
         ledger.subscribe(LedgerOpened, lambda _: self.review())
@@ -90,20 +88,19 @@ class PodController:
             self.queue.add(key)
 
     async def _publish(self, key: str) -> bool:
-        async with self._turns:
-            sandbox, found = self._sandboxes.get(key), self._watch.objects.get(key)
-            if not (sandbox and found and self._watch.current and self._ledger.grants.is_open) or found.ended:
-                return True
-            if sandbox in self._ledger.outdated or (condition := applied(self._ledger, sandbox, found)) is None:
-                return True
-            wanted = None if condition == NOTHING_ASKED and not found.gated else condition
-            if wanted == found.condition:
-                return True
-            try:
-                await self._api.set_pod_condition(found, wanted)
-            except ApiFailure as error:
-                if not self.queue.failing(key):
-                    log.warning("cannot set a pod's condition; retrying", {"pod": str(sandbox.pod), "error": error})
-                return False
+        sandbox, found = self._sandboxes.get(key), self._watch.objects.get(key)
+        if not (sandbox and found and self._watch.current and self._ledger.grants.is_open) or found.ended:
+            return True
+        if sandbox in self._ledger.outdated or (condition := applied(self._ledger, sandbox, found)) is None:
+            return True
+        wanted = None if condition == NOTHING_ASKED and not found.gated else condition
+        if wanted == found.condition:
+            return True
+        try:
+            await self._api.set_pod_condition(found, wanted)
+        except ApiFailure as error:
+            if not self.queue.failing(key):
+                log.warning("cannot set a pod's condition; retrying", {"pod": str(sandbox.pod), "error": error})
+            return False
         self._watch.assume(key, found, replace(found, condition=wanted))
         return True

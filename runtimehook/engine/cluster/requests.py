@@ -1,6 +1,5 @@
 """Memory requests from the Kubernetes API: one fetch for a sandbox that needs them, and one at each resize."""
 
-import asyncio
 import logging
 from collections.abc import Callable
 
@@ -22,10 +21,9 @@ _AFTER_PENDING = 5.0
 class RequestFetcher:
     def __init__(self, ledger: Ledger, api: Api | None, needed: Callable[[Pod], bool]) -> None:
         self._ledger, self._api, self._needed = ledger, api, needed
-        self._turns = asyncio.Semaphore(_AT_ONCE)
         self._look_again: set[Sandbox] = set()
         self.failing = False
-        self.queue: WorkQueue[Sandbox] = WorkQueue("requests", self._fetch, first_retry=0.5)
+        self.queue: WorkQueue[Sandbox] = WorkQueue("requests", self._fetch, first_retry=0.5, limit=_AT_ONCE)
         if api:
             ledger.subscribe(PodChanged, self._pod_changed)
 
@@ -58,8 +56,7 @@ class RequestFetcher:
         if self._api is None or ledger.sandboxes.get(sandbox.pod.id) is not sandbox:
             return True
         try:
-            async with self._turns:
-                requests = await self._api.requests(sandbox.pod)
+            requests = await self._api.requests(sandbox.pod)
         except ApiFailure as error:
             if not self.queue.failing(sandbox):
                 log.warning("cannot fetch memory requests; retrying", {"pod": str(sandbox.pod), "error": error})

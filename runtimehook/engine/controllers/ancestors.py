@@ -7,7 +7,7 @@ from runtimehook.engine.controllers.records import RecordWriter
 from runtimehook.engine.workqueue import WorkQueue, within
 from runtimehook.host.cgroups import at
 from runtimehook.host.machine import Host
-from runtimehook.model.records import AncestorRecord
+from runtimehook.model.records import AncestorRecord, Holding
 from runtimehook.model.settings import NOTHING, Setting, Values, show_all
 from runtimehook.model.workload import DEFAULT_PERIOD
 from runtimehook.plan._ledger.changes import AncestorChanged, Resized
@@ -52,7 +52,7 @@ class AncestorWriter:
             return
         held, need = self.needs(sandbox, Values(cpu_quota=1))[path, Setting.CPU_QUOTA]
         if held < need and not await within(deadline, self.queue.settled([path])):
-            kernel, writes = self.look(path)
+            kernel, writes = self._look_and_commit(path)
             if (quota := writes.amount(Setting.CPU_QUOTA)) > kernel.amount(Setting.CPU_QUOTA):
                 self._untold[path] = self._untold.get(path, frozenset()) | {Setting.CPU_QUOTA}
                 self.queue.add(path)
@@ -64,23 +64,29 @@ class AncestorWriter:
         if (path := pod_cgroup(sandbox)) and self._host.cgroups.read(at(path), [Setting.CPU_BURST]).cpu_burst:
             await within(deadline, self.queue.settled([path]))
 
-    def look(self, path: str) -> tuple[Values, Values]:
-        """What the kernel holds, and what is still to be written."""
-        ancestors, before = self._ledger.ancestors, self._ledger.ancestors.record(path)
+    def look(self, path: str) -> tuple[Values, Values, dict[Setting, Holding]]:
+        """Returns the kernel's values, the values still to be written, and the holdings. It changes nothing."""
+        ancestors = self._ledger.ancestors
         kernel = self._host.read_ancestor(path, ancestors.needs_bandwidth(path) or path in self._untold)
         if kernel is None:
-            ancestors.forget(path)  # a slice that has gone is already released
-        writes = NOTHING if kernel is None else ancestors.step(path, kernel, self._ledger.node.kubelet.memory_qos)
+            return NOTHING, NOTHING, {}  # The cgroup has gone, so there is nothing to restore.
+        return kernel, *ancestors.compute(path, kernel, self._ledger.node.kubelet.memory_qos)
+
+    def _look_and_commit(self, path: str) -> tuple[Values, Values]:
+        """Does `look`, and stores the holdings in the ledger and in the ancestor's record."""
+        ancestors, before = self._ledger.ancestors, self._ledger.ancestors.record(path)
+        kernel, writes, holdings = self.look(path)
+        ancestors.commit(path, holdings)
         if ancestors.record(path) != before:
             self._records.mark(AncestorRecord, path, ancestors.record)
-        return kernel or NOTHING, writes
+        return kernel, writes
 
     def _recheck_pod(self, change: Resized) -> None:
         if path := pod_cgroup(change.sandbox):
             self.queue.add_after(path, _AFTER_RESIZE)
 
     async def _reconcile(self, path: str) -> bool:
-        kernel, writes = self.look(path)
+        kernel, writes = self._look_and_commit(path)
         writes = kernel.only(self._untold.pop(path, ())) | writes
         if not writes:
             return True
@@ -92,7 +98,7 @@ class AncestorWriter:
                 log.warning("cannot set an ancestor", {"cgroup": path, "error": error})
                 self._untold[path] = writes.settings()
                 return False
-        kernel, _ = self.look(path)
+        kernel, _ = self._look_and_commit(path)
         if kernel and kernel.only(writes.settings()) != writes:
             held = show_all(kernel.only(writes.settings()))
             log.warning("an ancestor did not take its values", {"cgroup": path, **held})

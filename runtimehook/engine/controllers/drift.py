@@ -69,9 +69,14 @@ class DriftDetector:
                             about = {**slot.log_fields(), "settings": ",".join(faults)}
                             found(slot, "container", about, partial(self._updates.add, slot))
         async for paths in in_slices(ledger.ancestors.paths() if ledger.grants.is_open else ()):
-            for path in paths:
+            for path in filter(ancestors.queue.at_rest, paths):
                 with guard({"cgroup": path}):
-                    if ancestors.queue.at_rest(path) and (writes := ancestors.look(path)[1]):
+                    _, writes, holdings = ancestors.look(path)
+                    if writes:
                         about = {"cgroup": path, "settings": ",".join(sorted(writes.settings()))}
                         found(path, "ancestor", about, partial(ancestors.queue.add, path))
+                    elif not ledger.ancestors.is_committed(path, holdings):
+                        # This is not drift: the cgroup has gone, or somebody wrote a value that is high enough.
+                        # The ancestor writer only has to bring its record up to date.
+                        ancestors.queue.add(path)
         self._conflicts = conflicts

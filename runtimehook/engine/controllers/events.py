@@ -1,8 +1,10 @@
 """Says what has become of a container's settings: to the log, and to the pod's owner through Kubernetes Events."""
 
 import logging
-from collections import OrderedDict, deque
+from collections import deque
 from dataclasses import dataclass
+
+from boltons.cacheutils import LRI
 
 from runtimehook.clients.kubernetes import Api, ApiFailure
 from runtimehook.engine.workqueue import WorkQueue, after
@@ -59,7 +61,7 @@ class EventRecorder:
         self._decisions: deque[tuple[Slot, Settings, Plan]] = deque()
         self._pending: deque[Notice] = deque(maxlen=_MOST_PENDING)
         # For a pod's UID, its bucket; for a message, when it may be said again.
-        self._times: OrderedDict[object, float] = OrderedDict()
+        self._times: dict[object, float] = LRI(_REMEMBERED)
         self._node_buckets = {False: 0.0, True: 0.0}  # by whether the reason is routine
         self.queue: WorkQueue[None] = WorkQueue("events", self._send)
         self.reporting: WorkQueue[None] = WorkQueue("decisions", self._report, lazy=True)
@@ -79,13 +81,8 @@ class EventRecorder:
 
     def pool_at_least(self, pool: str, members: list[Slot]) -> None:
         for slot in members[:_PODS_TOLD]:
-            self.post(
-                slot.sandbox.pod,
-                slot.name,
-                "PoolAtMinimum",
-                f"other load has taken the pool {pool} down to its min",
-                False,
-            )
+            text = f"other load has taken the pool {pool} down to its min"
+            self.post(slot.sandbox.pod, slot.name, "PoolAtMinimum", text, False)
 
     def _startup_ended(self, change: StartupEnded) -> None:
         slot = change.slot
@@ -109,9 +106,7 @@ class EventRecorder:
     def _review(self, change: TargetChanged) -> None:
         """Announces what has changed for a container since its pod's owner was last told."""
         slot = change.slot
-        provisional = slot.recalled or slot.run.progress.before_update or slot.sandbox in self._ledger.outdated
-        provisional = provisional or not self._ledger.grants.is_open
-        if provisional or not slot.run.state.live or not (slot.settings.asks or slot.told_values):
+        if not self._can_announce(slot):
             return
         ledger, plan = self._ledger, self._ledger.plan(slot)
         pod, grant, refusals, enforce = slot.sandbox.pod, ledger.grant(slot), plan.refusals(), ledger.limits.enforce
@@ -132,6 +127,12 @@ class EventRecorder:
             self.post(pod, slot.name, "SettingRefused", f"{annotation_name(setting)}: {refusals[setting]}")
         ledger.note_told(slot)
 
+    def _can_announce(self, slot: Slot) -> bool:
+        """Whether the container is live, has settings now or had some, and its plan is no longer provisional."""
+        provisional = slot.recalled or slot.run.progress.before_update or slot.sandbox in self._ledger.outdated
+        final = self._ledger.grants.is_open and not provisional
+        return final and slot.run.state.live and bool(slot.settings.asks or slot.told_values)
+
     def post(self, pod: Pod, container: str, reason: str, text: str, warning: bool = True) -> None:
         if self._api is None or not self._ledger.limits.enforce:
             return
@@ -140,18 +141,12 @@ class EventRecorder:
         # CPUs that come and go are news each time.
         if self._times.get(said, 0) > now and not reason.startswith("Exclusive"):
             return
-        own, node = (
-            _PER_POD.take(self._times.get(pod.uid, 0), now),
-            _PER_NODE.take(self._node_buckets[reason in _ROUTINE], now),
-        )
+        own = _PER_POD.take(self._times.get(pod.uid, 0), now)
+        node = _PER_NODE.take(self._node_buckets[reason in _ROUTINE], now)
         if own is None or node is None:
             return
         self._node_buckets[reason in _ROUTINE] = node
-        for key, time in ((pod.uid, own), (said, now + _REPEAT_AFTER)):
-            self._times[key] = time
-            self._times.move_to_end(key)
-        while len(self._times) > _REMEMBERED:
-            self._times.popitem(last=False)
+        self._times[pod.uid], self._times[said] = own, now + _REPEAT_AFTER
         self._pending.append(Notice(pod, reason, message, warning))
         self.queue.add(None)
 

@@ -16,22 +16,17 @@ from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.records import container_record
 from runtimehook.plan.slots import Slot
 
-# The calls that may be under way at once. All lanes take from one queue, so a call that hangs blocks only its own.
-_LANES = range(10)
+_AT_ONCE = 10
 
 
 class Describer:
     def __init__(self, ledger: Ledger, cgroups: ContainerCgroups, runtime: Runtime, relist: Callable[[], None]) -> None:
         self._ledger, self._cgroups, self._runtime, self._relist = ledger, cgroups, runtime, relist
-        self._pending: dict[Slot, None] = {}  # the last comes first: somebody may be waiting for it
-        self._failed: list[Slot] = []
-        self.queue: WorkQueue[int] = WorkQueue("descriptions", self._drain, longest_retry=2)
+        # The newest goes first because a call may be waiting for it, while the older ones are a backlog.
+        self.queue: WorkQueue[Slot] = WorkQueue(
+            "descriptions", self._reconcile, longest_retry=2, limit=_AT_ONCE, newest_first=True
+        )
         ledger.subscribe(PhaseChanged, lambda change: self._consider(change.slot))
-
-    def retry(self) -> None:
-        """Asks again now about those that the runtime has failed to describe."""
-        if self._failed:
-            self.queue.add(_LANES[0])
 
     def _due(self, slot: Slot) -> bool:
         # While a call is under way the spec is about to change. The end of the call brings the slot here again.
@@ -42,23 +37,18 @@ class Describer:
             return
         if slot.run.state is State.CREATING:
             self._relist()  # only a list shows whether it was made, and under which id
-        self._pending[slot] = None
-        if len(self._pending) <= len(_LANES):
-            self.queue.add(next((lane for lane in _LANES if not self.queue.busy(lane)), _LANES[0]))
+        self.queue.add(slot)
 
-    async def _drain(self, _: int) -> bool:
-        self._pending, self._failed = dict.fromkeys(self._failed) | self._pending, []
-        while self._pending:
-            slot, _none = self._pending.popitem()
-            with guard(slot.log_fields()):
-                try:
-                    await self._describe(slot)
-                except NotFound:
-                    self._failed.append(slot)
-                    self._relist()
-                except RuntimeFailure:
-                    self._failed.append(slot)
-        return not self._failed
+    async def _reconcile(self, slot: Slot) -> bool:
+        with guard(slot.log_fields()):
+            try:
+                await self._describe(slot)
+            except NotFound:
+                self._relist()
+                return False
+            except RuntimeFailure:
+                return False
+        return True
 
     async def _describe(self, slot: Slot) -> None:
         while self._due(slot) and slot.run.state is not State.CREATING and not slot.run.progress.writing:

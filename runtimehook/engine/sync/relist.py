@@ -98,37 +98,8 @@ class Relister:
 
     async def _relist_once(self, _: None) -> bool:
         self._news, self._complete, breaks = set(), True, self._breaks
-        ledger = self._ledger
         try:
-            listing = await self._runtime.list()
-            # A sandbox whose pause process has died still has running containers to look after.
-            live = {pod.id for pod in listing.pods.values() if pod.ready}
-            live |= {listed.pod_id for listed in listing.containers if listed.state is State.RUNNING}
-            unknown = [one for one in _current(listing) if one.pod_id in live and self._unknown(one)]
-            if not ledger.grants.is_open:
-                unknown += [one for one in _between_runs(listing) if one.pod_id in live and self._may_keep_cpus(one)]
-            if unknown:
-                await self._node.refresh_kubelet()
-            if not self.synced:
-                await self._recall(live, unknown)
-                unknown = [one for one in unknown if one.id not in ledger.by_id or one.state is State.EXITED]
-            pods, unread_pods = await self._describe(self._runtime.pod, live - ledger.sandboxes.keys())
-            containers, unread = await self._describe(self._runtime.container, [one.id for one in unknown])
-            with self._own_changes():
-                self._release(live, listing)
-            await self._add_pods(pods, unread_pods)
-            await self._adopt(containers, [one for one in unknown if one.id in unread])
-            missed = [one for one in unknown if one.id in unread or one.pod_id not in ledger.sandboxes]
-            self.unread = {one.id: one for one in missed if one.id not in ledger.by_id}
-            self._complete &= not self.unread
-            await self._release_finished(listing)
-            self._partial_passes += not self._complete
-            if self._complete or self._partial_passes >= _PARTIAL_PASSES:
-                self.synced, self.in_step = True, breaks == self._breaks
-                if not ledger.grants.is_open and not any(map(self._may_hold_cpus, self.unread.values())):
-                    self._open()
-            self.error = ""
-            return self._complete
+            await self._apply(await self._runtime.list())
         except RuntimeFailure as error:
             if not self.error:
                 log.warning("the runtime does not answer; retrying", {"error": error})
@@ -136,6 +107,43 @@ class Relister:
             return False
         finally:
             self._news = None
+        self._partial_passes += not self._complete
+        if self._complete or self._partial_passes >= _PARTIAL_PASSES:
+            self.synced, self.in_step = True, breaks == self._breaks
+            if not self._ledger.grants.is_open and not any(map(self._may_hold_cpus, self.unread.values())):
+                self._open()
+        self.error = ""
+        return self._complete
+
+    async def _apply(self, listing: Listing) -> None:
+        """Drops from the ledger what the list no longer has, and adds what the ledger lacks."""
+        ledger = self._ledger
+        # A sandbox whose pause process has died still has running containers to look after.
+        live = {pod.id for pod in listing.pods.values() if pod.ready}
+        live |= {listed.pod_id for listed in listing.containers if listed.state is State.RUNNING}
+        unknown = await self._find_unknown(listing, live)
+        pods, unread_pods = await self._describe(self._runtime.pod, live - ledger.sandboxes.keys())
+        containers, unread = await self._describe(self._runtime.container, [one.id for one in unknown])
+        with self._own_changes():
+            self._release(live, listing)
+        await self._add_pods(pods, unread_pods)
+        await self._adopt(containers, [one for one in unknown if one.id in unread])
+        missed = [one for one in unknown if one.id in unread or one.pod_id not in ledger.sandboxes]
+        self.unread = {one.id: one for one in missed if one.id not in ledger.by_id}
+        self._complete &= not self.unread
+        await self._release_finished(listing)
+
+    async def _find_unknown(self, listing: Listing, live: set[str]) -> list[ListedContainer]:
+        """Returns the containers that the runtime must describe. At start-up, the stored records answer for most."""
+        unknown = [one for one in _current(listing) if one.pod_id in live and self._unknown(one)]
+        if not self._ledger.grants.is_open:
+            unknown += [one for one in _between_runs(listing) if one.pod_id in live and self._may_keep_cpus(one)]
+        if unknown:
+            await self._node.refresh_kubelet()
+        if self.synced:
+            return unknown
+        await self._recall(live, unknown)
+        return [one for one in unknown if one.id not in self._ledger.by_id or one.state is State.EXITED]
 
     @contextmanager
     def _own_changes(self) -> Iterator[None]:
@@ -274,8 +282,14 @@ class Relister:
             for one in listed:
                 if (sandbox := ledger.sandboxes.get(one.pod_id)) and (record := self._record(one.pod_id, one.id)):
                     found.append((sandbox, Recollection.of_record(sandbox.pod, record, one.state)))
-        # All possible holders come at once, for the ledger to judge between them; then those with memory.min.
-        pids, reserved = {seen.id: seen.pid for seen in containers}, ledger.grants.reserved
+        await self._take_in_order(found, {seen.id: seen.pid for seen in containers})
+
+    async def _take_in_order(self, found: list[tuple[Sandbox, Recollection]], pids: dict[str, int]) -> None:
+        """Adds all pods that may hold a grant in one step, so that the ledger can settle conflicts between them.
+
+        The containers that have a memory.min come next, so that they keep their share of the budget.
+        """
+        reserved = self._ledger.grants.reserved
         holders = {sandbox for sandbox, memory in found if memory.grant(reserved)[0]}
         self._take([one for one in found if one[0] in holders], pids)
         others = sorted((one for one in found if one[0] not in holders), key=lambda one: not one[1].spec.memory_min)

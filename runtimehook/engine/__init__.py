@@ -1,1 +1,1 @@
-"""The container lifecycle, every write, and reconciliation."""
+"""The daemon's core: it answers the front ends' calls, and keeps the node in line with the ledger."""

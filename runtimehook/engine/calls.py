@@ -1,4 +1,4 @@
-"""What front ends tell the engine, and what they are told."""
+"""The events that a front end reports to the engine, and the decisions that the engine returns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,10 +8,13 @@ from runtimehook.model.workload import Pod, Resources
 
 @dataclass(frozen=True, slots=True)
 class Deadlines:
-    # Seconds for which a call may wait for facts, and a start for its barrier.
+    """How long the engine may wait during a front end's calls, in seconds."""
+
+    # `lookup` limits the wait for facts from the runtime or the API server. `start` limits how long a container's start
+    # is delayed while its settings are put in place.
     lookup: float
     start: float
-    # Seconds after which a create, start or update with no outcome is asked about.
+    # If no outcome of a create, start or update is reported for this long, the engine asks the runtime.
     patience: float
 
 
@@ -20,12 +23,14 @@ class Frontend:
     """The ways in which front ends differ, as far as the engine must know."""
 
     name: str
-    deadlines: Deadlines  # NRI learns its own when it connects
-    # The runtime runs no update while it waits for our answer, and shows us our own updates.
+    deadlines: Deadlines  # The NRI plugin replaces these when it connects and learns the runtime's timeout.
+    # True for NRI: the runtime applies no update while it waits for our answer, and it passes our own updates through
+    # us.
     inside_runtime: bool = False
-    # It learns how each call ended, and of every removal. Without that a grant could leak.
+    # True if the front end learns how each call ended, and of every removal. Otherwise the engine grants no exclusive
+    # CPUs, because it might never get them back.
     sees_outcomes: bool = True
-    endpoint: str = ""  # where it listens
+    endpoint: str = ""  # The socket on which the front end listens.
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,47 +39,60 @@ class Decision:
 
     patch: Resources | None = None
     stamp: str = ""
-    # Names this create in its outcome, which may come when there is no container id yet.
+    # The front end hands this back in `Created` or `CreateFailed`, because the container may have no id yet.
     ticket: object = None
-    # The cgroup in which the container must be put, by a plain path, because the runtime would put it elsewhere.
+    # If set, the front end must put the container under this cgroup by a plain path, because the runtime would
+    # otherwise put it outside its pod.
     parent: str = ""
     # Updates to other containers, by id, for a front end whose reply can carry them.
     neighbours: Mapping[str, Resources] = field(default_factory=dict)
-    # For the OCI runtime, where the front end can edit the container's spec.
+    # Annotations for the OCI runtime. Only a front end that can edit the container's spec passes them on.
     annotations: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
 class SandboxUp:
+    """A pod's sandbox has started. `pid` is its pause process, if the front end knows it."""
+
     pod: Pod
     pid: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class SandboxDown:
+    """A pod's sandbox has stopped or been removed."""
+
     id: str
 
 
 @dataclass(frozen=True, slots=True)
 class Created:
+    """The runtime has created the container."""
+
     id: str
     ticket: object = None
 
 
 @dataclass(frozen=True, slots=True)
 class CreateFailed:
+    """A create has ended with an error."""
+
     ticket: object
-    # The call was cut off, so the container may exist all the same.
+    # True if the call was cut off, so that the runtime may have created the container all the same.
     maybe: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Started:
+    """The container is running."""
+
     id: str
 
 
 @dataclass(frozen=True, slots=True)
 class Updated:
+    """The runtime has accepted or rejected an update of the container's resources."""
+
     id: str
     accepted: bool = True
 
@@ -88,14 +106,14 @@ class Exited:
 
 @dataclass(frozen=True, slots=True)
 class Unsure:
-    """Only the runtime knows how a call about this container ended; with no id, anything may have been missed."""
+    """The front end does not know how a call about this container ended. With no id, it may have missed any event."""
 
     id: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class Changed:
-    """Something has come or gone, which a list of the runtime will show."""
+    """A pod or container has come or gone, and the engine must list the runtime to find out which."""
 
 
 Event = Changed | SandboxUp | SandboxDown | Created | CreateFailed | Started | Updated | Exited | Unsure

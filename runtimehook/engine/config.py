@@ -15,18 +15,21 @@ from runtimehook.store._last_good import LastGood
 from runtimehook.store.config_file import ConfigFile, digest
 
 log = logging.getLogger(__name__)
-# A file caught half written can be a valid config with fewer rules, so it must read the same twice, this far apart.
+# A half-written file can be a valid config with fewer rules. So a changed file is used only after two reads, this many
+# seconds apart, have returned the same bytes.
 _STEADY_FOR = 0.1
 
 
 class Configuration:
+    """Loads the config file, and falls back on the last good config while the file is unusable."""
+
     def __init__(self, file: ConfigFile, last_good: LastGood | None = None) -> None:
         self._file, self._last_good = file, last_good
         self._data: bytes | None = None
-        self.config: Config | None = None  # the whole file, with its node groups
+        self.config: Config | None = None  # This is the whole file, before a node group is chosen.
         self.digest = ""
         self.error = ""
-        # The file has not been usable since the daemon started, and `config` is the copy that was kept on disk.
+        # True if the file has not been usable since the daemon started, so that `config` is the copy kept on disk.
         self.from_copy = False
         self.queue: WorkQueue[None] = WorkQueue("last good config", self._keep)
 
@@ -62,7 +65,10 @@ class Configuration:
         return data
 
     async def _check_blank(self) -> None:
-        """A full disk or a tool that rewrites the file leaves it blank. That must not take every setting away."""
+        """Raises OperatorError if a blank file would replace a config that has settings.
+
+        A full disk, or a tool that rewrites the file, can leave it blank. That must not take every setting away.
+        """
         previous = self.config
         if previous is None and (copy := await self._load_copy()):
             previous = copy[1]
@@ -96,7 +102,11 @@ class Configuration:
 
 
 def policy_of(config: Config) -> Policy:
-    """Remembers its last answer: a create asks which facts it needs, and the ledger then asks the same again."""
+    """Returns the function that gives a container's settings under this config.
+
+    The function caches its last answer, because each create asks twice: once to learn which facts it needs, and once
+    when the ledger decides.
+    """
     question: tuple[Pod, Container] | None = None
     answer = Settings()
 
@@ -110,7 +120,10 @@ def policy_of(config: Config) -> Policy:
 
 
 def _settings_for(config: Config, pod: Pod, container: Container) -> Settings:
-    """Total: if the policy fails, a container gets nothing, and is refused only if it required something."""
+    """Never raises.
+
+    After a bug in the policy the container gets no settings, and is refused only if it required one.
+    """
     about = {"pod": str(pod), "container": container.name}
     with guard(about):
         return resolve.settings_for(config, pod, container)

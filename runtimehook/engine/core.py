@@ -38,6 +38,8 @@ log = logging.getLogger(__name__)
 
 
 class Engine:
+    """Answers the front ends' calls, and owns the config, the ledger and the controllers."""
+
     def __init__(
         self,
         frontend: Frontend,
@@ -50,10 +52,10 @@ class Engine:
         startup_taint: str = "",
     ) -> None:
         self.frontend, self._host, self._runtime, self._store = copy(frontend), host, runtime, store
-        # Set by a front end that must connect to be called: why it is not connected.
+        # A front end that must connect to the runtime, as NRI does, says here why it is not connected.
         self._link_error = ""
         self.configuration = Configuration(config, LastGood(host.root) if config.in_force else None)
-        self.context: Wiring | None = None  # None until there is a config
+        self.context: Wiring | None = None  # This is None until there is a config.
         self._node = NodeReader(host, no_grants(frontend), self._node_read)
         self._counts, self._api = Counts(), api
         self._node_controller = (
@@ -76,7 +78,7 @@ class Engine:
         self._review_node()
 
     async def sandbox(self, pod: Pod) -> Decision:
-        """Before RunPodSandbox. Only `parent` is ever set."""
+        """Call this before RunPodSandbox. The decision only ever sets `parent`."""
 
         async def decide(parts: Wiring) -> Decision:
             repaired = await parts.repairer.decide(pod, self._lookup_deadline())
@@ -85,7 +87,7 @@ class Engine:
         return await self._decide("sandbox", {"pod": str(pod)}, decide)
 
     async def create(self, pod: Pod, container: Container, sandbox_pid: int = 0) -> Decision:
-        """Raises Refused."""
+        """Decides a new container's settings. Raises Refused if a required setting cannot be given."""
 
         async def decide(parts: Wiring) -> Decision:
             # cgroup v1 fails a start whose cpuset names an offline CPU, so a create cannot wait for the next tick.
@@ -98,7 +100,7 @@ class Engine:
     async def start(
         self, container_id: str, pid: int = 0, describe: Callable[[], tuple[Pod, str]] | None = None
     ) -> None:
-        """The barrier before a container's first instruction. Raises Refused.
+        """Delays a container's start until its settings are in place. Raises Refused if a required one is not.
 
         `describe` gives the container's pod and name, where the front end knows them.
         """
@@ -128,12 +130,12 @@ class Engine:
                 self.context.ledger.resize_pod(sandbox, resources)
 
     def known_pod(self, pod_id: str) -> Pod | None:
-        """Spares a front end from decoding a pod again for each of its containers."""
+        """Returns the ledger's copy of a pod, so that a front end need not decode it again for each container."""
         sandbox = self.context.ledger.sandboxes.get(pod_id) if self.context else None
         return sandbox.pod if sandbox else None
 
     def observe(self, event: Event) -> None:
-        """Idempotent, for events in any order. Never waits."""
+        """Takes an event from a front end, without waiting. Events may be repeated, and may come in any order."""
         if self.context:
             with guard({"event": type(event).__name__}):
                 self.context.lifecycle.observe(event)
@@ -165,7 +167,7 @@ class Engine:
         return relister.error or (self.link_error if relister.synced else "the runtime has not been listed yet")
 
     def figures(self) -> Figures:
-        """A copy, which a thread may read."""
+        """Returns a snapshot of the metrics, which another thread may safely read."""
         state, config, node = self.configuration, self._groups.config, None
         if self.context and config:
             parts, rules = self.context, (rule.name for rule in config.rules)
@@ -177,7 +179,7 @@ class Engine:
         return Figures(self.frontend.name, mode, digest, not state.error, ready, tasks, counts, node, api_cause)
 
     async def run(self, interval: float) -> None:
-        """Owns every task until it is cancelled. With an interval of 0 there is no timer."""
+        """Runs the background work until it is cancelled, and resyncs every `interval` seconds unless that is 0."""
         try:
             with guard({"in": "start"}):
                 await self._refresh()
@@ -254,12 +256,13 @@ class Engine:
             await self._api.monitor()
 
     def _api_failure(self) -> tuple[str, str]:
-        """The cause and the message; both are empty while requests to the API server succeed."""
+        """Returns the cause and message of the API server's current failure, or two empty strings if there is none."""
         failure = self._api.health.failure if self._api else None
         return (failure.cause.value, str(failure)) if failure else ("", "")
 
     def _api_changed(self) -> None:
-        if self._loaded.is_set():  # an earlier write would hide from `_wire` that the records were lost
+        # A record written before `_wire` has loaded the store would hide the fact that the records were lost.
+        if self._loaded.is_set():
             self._mark_record()
 
     def _node_read(self, node: Node) -> None:
@@ -267,6 +270,7 @@ class Engine:
             self.context.ledger.change_node(node)
 
     async def _refresh(self) -> None:
+        """Reads the node and the config, and applies any change. The first usable config builds the controllers."""
         await self._node.read()
         await self.configuration.refresh()
         before, node = self._groups.config, self._node.node
@@ -318,6 +322,7 @@ class Engine:
         )
 
     async def _tick(self, _: None) -> bool:
+        """Does the periodic resync: it reloads the config, lists the runtime, and checks the kernel and the records."""
         await self._loaded.wait()
         await self._refresh()
         if self.context:

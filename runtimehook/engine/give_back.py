@@ -1,4 +1,4 @@
-"""Gives every container and ancestor kubelet's values back, with no daemon running."""
+"""Restores kubelet's values on every container and ancestor cgroup, at an uninstall, when no daemon is running."""
 
 import asyncio
 
@@ -14,7 +14,7 @@ _ROUNDS = 3
 
 
 async def give_back(host: Host, runtime: Runtime, config: ConfigFile, store: RecordStore) -> list[str]:
-    """Returns what could not be given back. The records of that stay."""
+    """Runs an engine in `mode: observe`, and returns what it could not restore. The records of those are kept."""
     engine = Engine(_FRONTEND, host, runtime, ObservingFile(config.path), store)
     running = asyncio.create_task(engine.run(interval=0))
     try:

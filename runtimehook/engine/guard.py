@@ -10,9 +10,10 @@ log = logging.getLogger(__name__)
 
 
 class guard(AbstractContextManager[None]):
-    """Keeps a fault of ours to the container or task that met it: the code after the block carries on.
+    """Logs and swallows an unexpected exception, so that a bug affects only one container or task.
 
-    A class, which is cheaper to enter than a generator: each drift check enters one for every cgroup.
+    The code after the block carries on. `Refused` is not a bug, and passes through. This is a class because that is
+    cheaper to enter than a generator, and each drift check enters one for every cgroup.
     """
 
     def __init__(self, about: Mapping[str, object]) -> None:

@@ -46,6 +46,8 @@ from runtimehook.store.records import Saved
 
 
 class Wiring:
+    """Holds one ledger with its handlers and controllers, and stops their background work together."""
+
     def __init__(
         self,
         ledger: Ledger,

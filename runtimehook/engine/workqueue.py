@@ -1,4 +1,4 @@
-"""Background work that is marked rather than queued: one run at a time for each key, on the state of that moment."""
+"""The work queue and the timers on which all of the engine's background work runs."""
 
 import asyncio
 import math
@@ -11,6 +11,7 @@ from runtimehook.engine.guard import guard
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
+# Seconds by which a lazy queue delays a run.
 _MOMENT = 0.005
 # How many runs begin, or entries of a big job are handled, before the loop turns to other work.
 SLICE = 32
@@ -18,6 +19,8 @@ SLICE = 32
 
 @dataclass(slots=True)
 class _Job:
+    """The state of one key. `marked` counts its adds, and `done` is how many of them a finished run has covered."""
+
     marked: int = 0
     done: int = 0
     failures: int = 0
@@ -51,10 +54,15 @@ class KeyedTimers:
 
 
 class WorkQueue(Generic[K]):
-    """`settle` returns False to be run again, after a delay that doubles up to `longest_retry` seconds.
+    """Calls `reconcile` for each key that is added, like client-go's work queue with its workers.
 
-    A `lazy` run begins a moment after its mark, or when somebody waits for it: the call that made it is answered first.
-    No run begins while `ready` says no; its owner calls `resume` when the answer may have changed.
+    A key has one run at a time, and any number of adds during a run cause one more. If `reconcile` returns False, the
+    key is retried after a delay that doubles from `first_retry` up to `longest_retry` seconds.
+
+    At most `limit` keys run at once. The others wait in order of arrival, or in reverse with `newest_first`. A `lazy`
+    queue starts a run a moment after the add, or as soon as somebody waits for it, so that the call which caused the
+    work is answered first. A key does not run while `ready` returns False for it, and the queue's owner must call
+    `resume` when that may have changed.
     """
 
     def __init__(
@@ -90,7 +98,10 @@ class WorkQueue(Generic[K]):
             self._timers.set(key, _MOMENT, lambda: self._advance(key, job))
 
     def add_after(self, key: K, delay: float) -> None:
-        """Marks after a delay, whatever runs meanwhile. Of overlapping delays, the earliest and the latest count."""
+        """Adds the key after a delay, even if it runs in the meantime.
+
+        If several delays overlap, the key is added when the earliest ends and again when the latest ends.
+        """
         due = after(delay)
         first, last = self._later.get(key, (math.inf, due))
         self._later[key] = min(first, due), max(last, due)
@@ -103,6 +114,7 @@ class WorkQueue(Generic[K]):
             self.add(key)
 
     def resume(self, key: K) -> None:
+        """Starts a run that was held back because the key was not ready."""
         if job := self._jobs.get(key):
             self._advance(key, job)
 
@@ -111,18 +123,18 @@ class WorkQueue(Generic[K]):
             self.resume(key)
 
     def busy(self, key: K) -> bool:
-        """A run is under way or due."""
+        """Whether a run for the key is under way or due."""
         return key in self._jobs and self._jobs[key].done < self._jobs[key].marked
 
     def failing(self, key: K) -> bool:
         return key in self._jobs and self._jobs[key].failures > 0
 
     def at_rest(self, key: K) -> bool:
-        """Nothing is under way, due or being retried, and a run could begin."""
+        """Whether the key is ready, and has no run under way, due or waiting for a retry."""
         return key not in self._jobs and self._ready(key)
 
     def running(self) -> list[asyncio.Task[None]]:
-        """Lazy runs that are due begin now."""
+        """Starts the lazy runs that are due, and returns the tasks of all runs under way."""
         for key in list(filter(self.busy, self._jobs)):
             self._advance(key, self._jobs[key])
         return [job.task for job in self._jobs.values() if job.task]
@@ -133,7 +145,7 @@ class WorkQueue(Generic[K]):
         await self.settled([key])
 
     async def settled(self, keys: Iterable[K]) -> None:
-        """Waits until each key has had a run that began after its latest mark. A failing key is tried again now."""
+        """Waits until each key has had a run that began after its latest add. A failing key is retried now."""
         goals = []
         for key in keys:
             if self.failing(key) and not self.busy(key):
@@ -147,7 +159,7 @@ class WorkQueue(Generic[K]):
                 await job.progress.wait()
 
     async def paused(self, key: K) -> None:
-        """Waits for the run under way on a key that is no longer ready."""
+        """Waits until the key's current run has ended. The caller has made the key not ready, so no other follows."""
         if (job := self._jobs.get(key)) and job.task:
             await asyncio.wait([job.task])
 
@@ -184,6 +196,7 @@ class WorkQueue(Generic[K]):
             self._timers.set(key, delay, lambda: self.add(key))
 
     async def _run(self, key: K, job: _Job) -> None:
+        # Only SLICE runs begin in each turn of the event loop, so that a burst of work does not delay calls.
         if len(self._jobs) > SLICE:
             async with self._starts:
                 await asyncio.sleep(0)
@@ -203,7 +216,10 @@ class WorkQueue(Generic[K]):
 
 
 async def within(deadline: float, waiting: Awaitable[object]) -> bool:
-    """Waits until a time on the loop's clock. Work that was only being watched carries on after it."""
+    """Waits until `deadline` on the loop's clock at most, and returns whether `waiting` finished in time.
+
+    A timeout cancels `waiting`. If that only waited for a work queue, the queue's run carries on.
+    """
     try:
         async with asyncio.timeout_at(deadline):
             await waiting
@@ -213,7 +229,7 @@ async def within(deadline: float, waiting: Awaitable[object]) -> bool:
 
 
 async def in_slices(items: Iterable[T]) -> AsyncIterator[list[T]]:
-    """A big job in parts, between which the loop answers calls."""
+    """Yields the items in small batches, and lets the event loop answer calls between them."""
     remaining = iter(list(items))
     while part := list(islice(remaining, SLICE)):
         yield part
@@ -221,4 +237,5 @@ async def in_slices(items: Iterable[T]) -> AsyncIterator[list[T]]:
 
 
 def after(seconds: float) -> float:
+    """Returns the time on the loop's clock that is this many seconds from now."""
     return asyncio.get_running_loop().time() + seconds

@@ -1,1 +1,1 @@
-"""What talks to the API server: the watch, pods, the Node and node groups."""
+"""The controllers that talk to the API server, about pods, the Node and its node group."""

@@ -25,16 +25,21 @@ def _may_enforce(whole: Config, identity: NodeIdentity) -> bool:
 
 
 class NodeGroupSelector:
+    """Matches the node's name, CPU count and labels against the config's node groups."""
+
     def __init__(self, host: Host, node_name: str, node_controller: NodeController | None) -> None:
         self._host, self._given_name, self._node_controller = host, node_name, node_controller
         self._name = ""
         self.config: Config | None = None
-        self.digest = ""  # of the file that `config` came from
+        self.digest = ""  # This is the digest of the file that `config` came from.
         self.error = ""
-        self._guessed = False  # `config` was chosen without the labels that decide
+        self._guessed = False  # True if `config` was chosen without knowing the labels on which the choice depends.
 
     async def choose(self, whole: Config, digest: str, node: Node) -> None:
-        """While the labels that decide are unknown, a config that was chosen with all it needed stays in force."""
+        """Sets `config`.
+
+        If the choice depends on labels that are unknown, an earlier, certain choice stays in force.
+        """
         if whole.groups or self._node_controller:
             self._name = self._given_name or await asyncio.to_thread(self._find_name)
         identity, node_controller = NodeIdentity(self._name, len(node.topology.present)), self._node_controller

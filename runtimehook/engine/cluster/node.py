@@ -1,4 +1,4 @@
-"""The controller for this node's Node object: its labels come in; the resource and the condition go out."""
+"""The controller for this node's Node object."""
 
 import asyncio
 import logging
@@ -27,7 +27,7 @@ _STOPPED = Condition(False, "Stopped", "the daemon has stopped; running containe
 
 @dataclass(frozen=True, slots=True)
 class DaemonStatus:
-    """How the daemon stands at one moment."""
+    """The daemon's config and readiness at one moment, from which the Node's status is computed."""
 
     config: Config
     ledger: Ledger
@@ -37,6 +37,11 @@ class DaemonStatus:
 
 
 class NodeController:
+    """Reads the Node's labels, publishes its extended resource and condition, and removes the start-up taint.
+
+    It also starts and stops the pod watch and the Node watch.
+    """
+
     def __init__(
         self,
         api: Api,
@@ -58,14 +63,20 @@ class NodeController:
         self._node.listeners.append(self._node_changed)
 
     async def named(self, name: str) -> None:
-        """Call this first, and again if the name changes."""
+        """Sets the node's name and loads its record.
+
+        Call this before any other method, and again if the name changes.
+        """
         if name != self._record.name:
             await self.close()
             self._saved = await asyncio.to_thread(self._file.load)
             self._record = self._saved if self._saved.name == name else NodeRecord(1, name)
 
     async def labels(self, needed: bool) -> dict[str, str] | None:
-        """The last that were seen. If they are `needed` and have never been seen, the API server is asked."""
+        """Returns the Node's last known labels.
+
+        If they are `needed` and unknown, it waits briefly for the API server.
+        """
         if needed:
             self._node.start({"metadata.name": self._record.name})
             if self._record.labels is None:
@@ -90,7 +101,10 @@ class NodeController:
             self.queue.add(None)
 
     async def leave(self) -> None:
-        """The daemon is stopping. The resource stays as it is, which no pod on the node exceeds."""
+        """Sets the Node's condition to Stopped, and ends the watches.
+
+        The extended resource keeps its value, which is safe because it covers the requests of the pods on the node.
+        """
         if self._node.current:
             self._stopping = True
             await within(after(_FOR_LAST_STATUS), self.queue.run_once(None))
@@ -140,12 +154,13 @@ class NodeController:
         if not now.config.cluster.advertise:
             return None
         if now.config.limits.enforce and not (self.pods.current and now.ledger.grants.is_open):
-            return node.advertised  # no figure is safe without every pod's request
+            # We keep the old value, because a new one can be computed only when every pod's request is known.
+            return node.advertised
         count = to_advertise(now.ledger, self.pods.objects.values())
         return None if count is None else str(count)
 
     def _condition(self, now: DaemonStatus) -> Condition | None:
-        """`kubectl runtimehook nodes` reads the message's KEY=VALUE words."""
+        """Returns the Node's condition. `kubectl runtimehook nodes` parses the KEY=VALUE words in its message."""
         if not now.config.cluster.conditions:
             return None
         if self._stopping:

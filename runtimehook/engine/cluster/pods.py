@@ -1,4 +1,4 @@
-"""The controller between the pod watch and the ledger: facts come in, and each pod's condition goes out."""
+"""The controller between the pod watch and the ledger."""
 
 import logging
 from collections.abc import Callable
@@ -27,10 +27,12 @@ def _key(pod: Pod) -> str:
 
 
 class PodController:
+    """Passes each pod's edits, requests and readiness to the ledger, and publishes the pod's conditions."""
+
     def __init__(self, ledger: Ledger, api: Api, watch: Watch[ApiPod], config: Callable[[], Config]) -> None:
         self._ledger, self._api, self._watch, self._config = ledger, api, watch, config
-        self._sandboxes: dict[str, Sandbox] = {}  # the newest of each pod, by `pod_key`
-        self._keys: dict[str, str] = {}  # by sandbox id
+        self._sandboxes: dict[str, Sandbox] = {}  # The newest sandbox of each pod, by `pod_key`.
+        self._keys: dict[str, str] = {}  # The `pod_key` of each sandbox, by its id.
         self.queue: WorkQueue[str] = WorkQueue(
             "pod conditions", self._publish, longest_retry=60, first_retry=1, lazy=True, limit=_AT_ONCE
         )
@@ -39,13 +41,17 @@ class PodController:
         watch.listeners.append(self.review)
 
     def review(self, key: str = "") -> None:
-        """One pod, or with no key all of them."""
+        """Brings the ledger and the pod's conditions up to date for one pod, or for all pods if there is no key."""
         for one in [key] if key else list(self._sandboxes):
             self._learn(one)
             self._mark(one)
 
     async def wait(self, sandbox: Sandbox, deadline: float) -> None:
-        """kubelet's own watch may be a moment ahead of ours. A static pod may have no mirror."""
+        """Waits briefly for the watch to deliver a new pod, if its settings depend on the pod's spec.
+
+        kubelet's own watch may be a moment ahead of ours. A static pod is not waited for, since it may have no mirror
+        pod.
+        """
         pod = sandbox.pod
         if self._watch.running and not pod.watched and not sandbox.slots and not pod.is_static and self._depends(pod):
             await within(min(deadline, after(LONGEST_WAIT)), self._watch.wait_for(_key(pod)))
@@ -78,7 +84,10 @@ class PodController:
             self._end_startups(sandbox, found)
 
     def _end_startups(self, sandbox: Sandbox, found: ApiPod) -> None:
-        """By id, since the status may still be that of the run before a restart."""
+        """Ends the start-up quota of each container that is ready.
+
+        Containers are matched by id, because after a restart the pod's status may still describe the previous one.
+        """
         for slot in sandbox.slots.values():
             if slot.run.starting_up and slot.run.id in found.ready:
                 self._ledger.end_startup(slot)

@@ -1,4 +1,4 @@
-"""Memory requests from the Kubernetes API: one fetch for a sandbox that needs them, and one at each resize."""
+"""Fetches memory requests from the Kubernetes API, because CRI does not carry them."""
 
 import logging
 from collections.abc import Callable
@@ -19,6 +19,8 @@ _AFTER_PENDING = 5.0
 
 
 class RequestFetcher:
+    """Without the pod watch, fetches a pod's requests once if its settings need them, and again at each resize."""
+
     def __init__(self, ledger: Ledger, api: Api | None, needed: Callable[[Pod], bool]) -> None:
         self._ledger, self._api, self._needed = ledger, api, needed
         self._look_again: set[Sandbox] = set()
@@ -32,21 +34,24 @@ class RequestFetcher:
             self.consider(sandbox)
 
     def consider(self, sandbox: Sandbox) -> None:
+        """Starts a fetch if the pod needs its requests and none has been started for it."""
         if self._api and sandbox.requests_due is None and self._needed(sandbox.pod):
             self._ledger.ask_requests(sandbox, after(LONGEST_WAIT))
             self.queue.add(sandbox)
 
     def refresh(self, sandbox: Sandbox) -> None:
+        """Fetches the pod's requests again, because kubelet is resizing it."""
         self._ledger.ask_requests(sandbox, None)
         self.consider(sandbox)
         if sandbox.requests_due:
             self._look_again.add(sandbox)
 
     async def wait(self, sandbox: Sandbox, deadline: float) -> None:
+        """Waits briefly for a fetch that is under way, unless the API server is known to be failing."""
         self.consider(sandbox)
         due = sandbox.requests_due
         if due and not self.failing and self.queue.busy(sandbox) and due > after(0):
-            # A server that hangs must cost no more than one that refuses.
+            # A timeout counts as a failure, so that a server which hangs does not delay every later create too.
             self.failing = not await within(min(due, deadline), self.queue.settled([sandbox])) or self.failing
 
     async def _fetch(self, sandbox: Sandbox) -> bool:

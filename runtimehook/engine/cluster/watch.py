@@ -1,4 +1,4 @@
-"""A copy of some API objects that one watch keeps current, and that stays as it is while the API server is away."""
+"""Keeps a local copy of some API objects. The copy stays as it is while the API server is unreachable."""
 
 import asyncio
 import logging
@@ -15,20 +15,24 @@ from runtimehook.model._cluster import ApiCause
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-# The back-off of client-go's reflector. It starts afresh after a time with no need for it.
+# These are the back-off times of client-go's reflector, in seconds. The delay returns to its first value after `_CALM`
+# seconds without a retry.
 _FIRST_RETRY, _LONGEST_RETRY, _CALM = 0.8, 30.0, 120.0
 
 
 class Watch(Generic[T]):
+    """Lists and then watches one kind of object, like client-go's reflector, and tells its listeners of each change."""
+
     def __init__(self, api: Api, kind: str, key: Callable[[Json], str], convert: Callable[[Json], T]) -> None:
         self._api, self._kind, self._key, self._convert = api, kind, key, convert
         self.objects: dict[str, T] = {}
-        # Called with the key of each object that has changed or gone, and with "" when `current` has changed.
+        # Each listener is called with the key of an object that has changed or gone, or with "" when `current` or
+        # `error` has changed.
         self.listeners: list[Callable[[str], None]] = []
-        self.current = False  # it has been listed, and the watch has not broken since
+        self.current = False  # True if the objects have been listed and the watch has not broken since.
         self.error = ""
-        self._version = ""  # from which to watch; with none, the next attempt lists first
-        self._newest = "0"  # a list must not be older than this, or the copy would go back in time
+        self._version = ""  # The resource version from which to watch. If it is empty, the next attempt lists first.
+        self._newest = "0"  # The newest version seen. A list must not be older, or the copy would go back in time.
         self._listed: set[str] = set()
         self._task: asyncio.Task[None] | None = None
         self._news = asyncio.Event()
@@ -48,12 +52,12 @@ class Watch(Generic[T]):
             self.objects, self._version, self._newest = {}, "", "0"
 
     async def wait_for(self, key: str = "") -> None:
-        """Until the object, or with no key the list, is known, or the watch has failed. Give it a deadline."""
+        """Waits until the list is current and has `key`, if one is given, or the watch fails. Give it a deadline."""
         while self.running and not self.error and not (self.current and (not key or key in self.objects)):
             await self._news.wait()
 
     def assume(self, key: str, before: T, patched: T) -> None:
-        """After a patch of ours, whose event may come later: the patch is then not sent twice."""
+        """Puts our own patch into the copy before its event arrives, so that the patch is not sent twice."""
         if self.objects.get(key) is before:
             self.objects[key] = patched
 
@@ -67,11 +71,15 @@ class Watch(Generic[T]):
             if clock() - last_pause > _CALM:
                 delay = _FIRST_RETRY
             last_pause = clock()
-            await asyncio.sleep(delay * random.uniform(1, 2))  # so that 200 nodes do not come back at once
+            # The jitter keeps a cluster's nodes from all reconnecting at once.
+            await asyncio.sleep(delay * random.uniform(1, 2))
             delay = min(delay * 2, _LONGEST_RETRY)
 
     async def _follow(self, fields: dict[str, str]) -> bool:
-        """One watch, after a list if that is needed. True: it ran its course, and can be renewed at once."""
+        """Runs one watch, after a list if one is needed.
+
+        Returns True if it ended normally and can be renewed at once.
+        """
         clock = asyncio.get_running_loop().time
         began, self._listed = clock(), set()
         try:
@@ -82,7 +90,8 @@ class Watch(Generic[T]):
         except ApiFailure as error:
             if not self.error:
                 log.warning(f"the {self._kind} watch has broken; retrying", {"error": error})
-            # Only a list shows when the copy has caught up. But a server that sheds load should not be asked for one.
+            # The next attempt lists, because only a list shows when the copy has caught up. But a server that is
+            # throttling us should not be asked for one, so then the watch resumes.
             if error.cause is not ApiCause.THROTTLED:
                 self._version = ""
             self._set_state(False, str(error))
@@ -91,7 +100,8 @@ class Watch(Generic[T]):
 
     def _take(self, event: str, found: Json) -> None:
         if event == EXPIRED:
-            if not self._version:  # it was the list that could not be served, so the next one asks for the latest
+            # The server could not serve the list at that version, so the next list asks for the latest.
+            if not self._version:
                 self._newest = ""
             self._version = ""
             self._set_state(False, self.error)
@@ -105,7 +115,8 @@ class Watch(Generic[T]):
         else:
             with guard({"in": f"{self._kind} watch", "name": found["metadata"].get("name")}):
                 self._keep(self._key(found), None if event == "DELETED" else self._convert(found))
-        if self._version or event == LISTED:  # the versions within a list are in no order
+        # The objects within a list are not ordered by version, so only the end of the list sets it.
+        if self._version or event == LISTED:
             self._version = self._newest = found["metadata"]["resourceVersion"]
 
     def _set_state(self, current: bool, error: str) -> None:

@@ -1,1 +1,1 @@
-"""What writes: containers, ancestors, isolation, elastic pools, start-up quotas, records and Events."""
+"""The controllers, which write containers, ancestors, isolation, elastic pools, records and Events."""

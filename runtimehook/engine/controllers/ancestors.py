@@ -16,14 +16,18 @@ from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Sandbox
 
 log = logging.getLogger(__name__)
-# When a pod shrinks, kubelet writes the pod's own cgroup just after its containers, and tells nobody.
+# When a pod shrinks, kubelet writes the pod's own cgroup just after its containers, and no event reports it. So we
+# check the pod's cgroup again this many seconds after a resize.
 _AFTER_RESIZE = 2.0
 
 
 class AncestorWriter:
+    """Gives the cgroups of pods, QoS classes and kubepods the protection and quota that their containers need."""
+
     def __init__(self, ledger: Ledger, host: Host, records: RecordWriter) -> None:
         self._ledger, self._host, self._records = ledger, host, records
-        # Values that are in the files but not in systemd's unit, which would put its old ones back one day.
+        # For each cgroup, the settings that systemd's unit may lack although the files have them. They must be sent
+        # again, or systemd would put its old values back at its next reload.
         self._untold: dict[str, frozenset[Setting]] = {}
         self.queue: WorkQueue[str] = WorkQueue("ancestors", self._reconcile, longest_retry=60, lazy=True)
         ledger.subscribe(AncestorChanged, lambda change: self.queue.add(change.path))
@@ -36,7 +40,7 @@ class AncestorWriter:
         return [*paths, pod] if pod and pod not in paths else paths
 
     def needs(self, sandbox: Sandbox, values: Values) -> dict[tuple[str, Setting], tuple[int, int]]:
-        """What each of those ancestors holds, and what it must."""
+        """Maps each ancestor and setting that these values depend on to the kernel's value and the one needed."""
         found = {}
         for path in self.above(sandbox, values):
             kernel = self._host.read_ancestor(path) or NOTHING
@@ -46,7 +50,10 @@ class AncestorWriter:
         return found
 
     async def raise_pod_quota(self, sandbox: Sandbox, deadline: float) -> None:
-        """Waits only if the pod's quota is too low for its containers. If systemd is too slow, writes the file."""
+        """Waits for the pod's quota to be raised, if it is too low for its containers.
+
+        If systemd has not done it by the deadline, this writes the cgroup file directly.
+        """
         path = pod_cgroup(sandbox)
         if path is None or self.queue.at_rest(path):
             return
@@ -60,7 +67,7 @@ class AncestorWriter:
                     self._host.cgroups.write(at(path), Setting.CPU_QUOTA, quota)
 
     async def lower_pod_burst(self, sandbox: Sandbox, deadline: float) -> None:
-        """The kernel would refuse kubelet a pod quota below the pod's burst."""
+        """Waits for the pod's burst to be lowered before a resize, since the kernel refuses a quota below the burst."""
         if (path := pod_cgroup(sandbox)) and self._host.cgroups.read(at(path), [Setting.CPU_BURST]).cpu_burst:
             await within(deadline, self.queue.settled([path]))
 

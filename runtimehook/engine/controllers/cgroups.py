@@ -25,6 +25,8 @@ _NO_QUOTA_FOR_CRUN = -(2**58) + 8192 * 1_000_000
 
 
 class ContainerCgroups:
+    """Reads and writes a container's cgroup files on behalf of the handlers and controllers."""
+
     def __init__(self, ledger: Ledger, host: Host, on_gone: Callable[[], None]) -> None:
         """`on_gone` is called when a container's cgroup has disappeared."""
         self._ledger, self._host, self._cgroups, self._on_gone = ledger, host, host.cgroups, on_gone
@@ -46,7 +48,7 @@ class ContainerCgroups:
             return
         scope, target = cgroup.outer, self._ledger.target(slot)
         kernel = self._cgroups.read(scope, [Setting.CPU_QUOTA, Setting.CPU_BURST])
-        with suppress(OSError):  # the read-back reports it
+        with suppress(OSError):  # A failed write is reported when the values are read back.
             if target.cpu_burst not in (None, kernel.cpu_burst):
                 self._cgroups.write(scope, Setting.CPU_BURST, target.amount(Setting.CPU_BURST))
             if target.cpu_quota == UNLIMITED and kernel.cpu_quota not in (None, UNLIMITED):
@@ -60,7 +62,7 @@ class ContainerCgroups:
         return bool(target) and (run.progress.stale or run.sent | target != run.sent)
 
     def faults(self, slot: Slot) -> dict[Setting, str]:
-        """Where the kernel differs from the target. Nothing can be said without a cgroup."""
+        """Returns why each setting differs between the kernel and the target. It is empty if the cgroup is unknown."""
         cgroup, target = slot.run.cgroup, self._ledger.target(slot)
         if cgroup is None or not target:
             return {}
@@ -79,7 +81,7 @@ class ContainerCgroups:
         return self.faults(slot).get(setting, "")
 
     def locate(self, slot: Slot, pid: int) -> None:
-        """Raises ProcessGone."""
+        """Finds the container's cgroup from its process, and tells the ledger. Raises ProcessGone."""
         cgroup, pod = self._host.locate(pid, slot.run.id), slot.sandbox.pod
         # CRI-O's status does not show a pod's cgroup, by which we know its QoS class.
         parent = posixpath.dirname(cgroup.of("cpu") or "") if cgroup and not pod.cgroup_parent else ""

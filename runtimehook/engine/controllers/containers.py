@@ -27,6 +27,8 @@ _FOR_ISOLATION = 5.0
 
 
 class ContainerWriter:
+    """Sends our updates to the runtime, and checks that the kernel then shows them."""
+
     def __init__(
         self,
         ledger: Ledger,
@@ -40,6 +42,8 @@ class ContainerWriter:
         """`on_gone` is called when a container may have exited unseen."""
         self._ledger, self._cgroups, self._runtime, self._records = ledger, cgroups, runtime, records
         self._ancestors, self._isolator, self._on_gone = ancestors, isolator, on_gone
+        # This limits only the calls to the runtime. A limit on the queue would also count the runs that wait for
+        # systemd, and a slow systemd would then hold up every container.
         self._turns = asyncio.Semaphore(_AT_ONCE)
         self.queue: WorkQueue[Slot] = WorkQueue("containers", self._reconcile, ready=self._ready)
         ledger.subscribe(TargetChanged, self._target_changed)
@@ -56,13 +60,15 @@ class ContainerWriter:
             self.queue.add(slot)
 
     def _writable(self, slot: Slot) -> bool:
-        # When another's call ends, or the runtime has described the container, the ledger marks the slot again.
+        # A container that is skipped here is queued again when kubelet's call ends or the runtime has described it.
         return slot.run.state in _WRITABLE and self._ready(slot)
 
     async def _reconcile(self, slot: Slot) -> bool:
         run = slot.run
         if self._writable(slot) and not run.described and self._gives_back_unified(slot):
-            self._ledger.doubt([slot])  # before NRI 0.10, only CRI shows kubelet's `unified` values, to give back
+            # Before NRI 0.10, only CRI shows the `unified` values that kubelet set. We need them in order to restore
+            # them, so the runtime must describe the container first.
+            self._ledger.doubt([slot])
             return True
         try:
             located = await self._locate(slot)

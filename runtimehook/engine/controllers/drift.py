@@ -16,16 +16,20 @@ from runtimehook.plan.slots import Slot
 
 log = logging.getLogger(__name__)
 _REPAIRS_IN_A_ROW = 3
-_LONGEST_PAUSE = 32  # passes
+_LONGEST_PAUSE = 32  # This is counted in drift checks.
 
 
 @dataclass(slots=True)
 class _Conflict:
+    """Counts how often in a row one cgroup has been repaired, and how many checks to skip before the next repair."""
+
     repairs: int = 0
     pause: int = 0
 
 
 class DriftDetector:
+    """Compares the kernel with the ledger at each resync, and queues each cgroup that differs for its writer."""
+
     def __init__(
         self,
         ledger: Ledger,
@@ -36,11 +40,12 @@ class DriftDetector:
     ) -> None:
         self._ledger, self._cgroups, self._updates = ledger, cgroups, updates
         self._ancestors, self._counts = ancestors, counts
-        # Whatever differed at the last pass.
+        # The containers and ancestor paths that differed at the last check.
         self._conflicts: dict[Slot | str, _Conflict] = {}
 
     @property
     def contested(self) -> int:
+        """The number of cgroups in which another writer keeps undoing our values."""
         return sum(conflict.repairs > _REPAIRS_IN_A_ROW for conflict in self._conflicts.values())
 
     async def check(self) -> None:

@@ -1,7 +1,8 @@
 """The controller that sizes elastic pools.
 
-A member's spec has the most that its pool may have, and changes only with the grants. This controller narrows that in
-the cgroup's own file, which costs no runtime call. So whoever writes the spec's value again can never reach a grant.
+A member is a container that runs in the pool. Its spec in the runtime names all the CPUs that the pool may grow to, and
+changes only when the grants do. This controller narrows the cpuset in the cgroup file, which needs no runtime call. If
+the runtime or systemd writes the spec's value again, the member still cannot reach any exclusive CPU.
 """
 
 import logging
@@ -22,19 +23,22 @@ from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
 
 log = logging.getLogger(__name__)
-_SAMPLE_EVERY = 0.24  # seconds; with the sample's own time, four a second
-# Members whose cpuset is read back at each sample, in turn. A reload of systemd widens them all, so any one shows it.
+_SAMPLE_EVERY = 0.24  # Seconds between samples. With the time that a sample takes, this makes four a second.
+# Each sample reads back the cpusets of this many members, in rotation. A few are enough, because a reload of systemd
+# widens all of them at once.
 _CHECKED = 4
 
 
 class ElasticPoolController:
+    """Measures the load from outside each elastic pool, and shrinks or grows the pool to make room for it."""
+
     def __init__(self, ledger: Ledger, host: Host, counts: Counts, on_least: Callable[[str, list[Slot]], None]) -> None:
-        """`on_least` is called when load has taken a pool down to its least."""
+        """`on_least` is called when other load has shrunk a pool to its minimum size."""
         self._ledger, self._host, self._counts, self._on_least = ledger, host, counts, on_least
-        self._meter: LoadMeter | None = None  # None while no pool has members
+        self._meter: LoadMeter | None = None  # This is None while no pool has members.
         self._members: deque[Slot] = deque()
         self._terms: dict[str, int] = {}
-        self._outdated = False  # the two above
+        self._outdated = False  # True if `_members` and `_terms` must be computed again.
         self._sizings: dict[str, Sizing] = {}
         self.sampling: WorkQueue[None] = WorkQueue("elastic pools", self._sample, longest_retry=_SAMPLE_EVERY)
         self.queue: WorkQueue[str] = WorkQueue("elastic members", self._narrow_pod)
@@ -42,7 +46,7 @@ class ElasticPoolController:
         ledger.subscribe(LedgerOpened, self._opened)
 
     def cpus(self, pool: str) -> CpuSet:
-        """Where the pool is now."""
+        """Returns the CPUs that the pool has at its current size."""
         steps = self._ledger.grants.supply.elastic[pool]
         most = self._sizings[pool].cpus if pool in self._sizings else len(steps[-1])
         return next((cpus for cpus in reversed(steps) if len(cpus) <= most), steps[0])
@@ -57,7 +61,7 @@ class ElasticPoolController:
             self.queue.add(pod_id)
 
     def _pod_changed(self, change: PodChanged) -> None:
-        """Each update through the runtime changes the pod's record, and has written the spec's cpuset again."""
+        """Narrows the pod's members again, since an update through the runtime restores the spec's wider cpuset."""
         if self._ledger.limits.elastic or self._meter:
             self._outdated = True
             self.queue.add(change.pod_id)
@@ -71,7 +75,8 @@ class ElasticPoolController:
         for slot in filter(self._is_member, sandbox.slots.values() if sandbox and self._ledger.grants.is_open else ()):
             pool = self._ledger.plan(slot).pool
             if pool not in self._sizings:
-                # It begins where its members are, so that a restart of the daemon moves nothing.
+                # A pool starts at the size that its members have in the kernel, so that a restart of the daemon moves
+                # nothing.
                 members = (one for one in self._ledger.slots() if self._is_member(one))
                 found = (self._found(one) for one in members if self._ledger.plan(one).pool == pool)
                 self._sizings[pool] = Sizing(min(map(len, filter(None, found)), default=0))
@@ -106,6 +111,7 @@ class ElasticPoolController:
         return True
 
     def _survey(self) -> None:
+        """Finds the pools' members, and the cgroups whose CPU usage the load meter must read."""
         members: list[Slot] = []
         paths: tuple[list[str], list[str]] = ([], [])
         for slot in self._ledger.slots():
@@ -122,6 +128,7 @@ class ElasticPoolController:
         self._sizings = {pool: sizing for pool, sizing in self._sizings.items() if pool in pools}
 
     def _resize(self, pool: str, shared: int, others: float) -> bool:
+        """Chooses the pool's next size, and returns whether it has changed."""
         sizes = [len(cpus) for cpus in self._ledger.grants.supply.elastic[pool]]
         before = largest(sizes, self._sizings[pool].cpus)
         buffer = self._ledger.limits.elastic[pool].idle_buffer
@@ -137,12 +144,12 @@ class ElasticPoolController:
         return (self._host.cgroups.read(cgroup, [Setting.CPUSET]).cpuset if cgroup else None) or EMPTY
 
     def _narrow(self, slot: Slot) -> bool:
-        """Returns whether it had to write."""
+        """Writes the pool's current CPUs to a member's cgroup, and returns whether that changed its cpuset."""
         if not (self._is_member(slot) and slot.run.cgroup and (most := self._ledger.target(slot).cpuset)):
             return False
         cpus = self.cpus(self._ledger.plan(slot).pool) & most or most
         if (found := self._found(slot)) in (cpus, EMPTY):
             return False
-        with suppress(OSError):  # it has just exited, or the next check tries again
+        with suppress(OSError):  # Either the container has just exited, or the next check tries again.
             self._host.cgroups.write(slot.run.cgroup, Setting.CPUSET, cpus)
         return self._found(slot) != found

@@ -22,19 +22,21 @@ log = logging.getLogger(__name__)
 _MOST_PENDING = 100
 _REMEMBERED = 2000
 _REPEAT_AFTER = 1800
-# A node full of batch jobs has many of these, and they must not use up the allowance for warnings.
+# A node full of batch jobs posts many Events with these reasons. They have a rate limit of their own, so that they
+# cannot crowd out warnings.
 _ROUTINE = ("RunsInPool", "PoolAtMinimum", "StartupQuota", "StartupQuotaEnded")
-_PODS_TOLD = 10  # of a pool's
+_PODS_TOLD = 10  # At most this many of a pool's containers get an Event when it reaches its minimum.
 
 
 @dataclass(frozen=True, slots=True)
 class _Rate:
-    """A token bucket, kept as the time at which it will be full again."""
+    """A token bucket's size and refill rate. The caller keeps its state, as the time at which it will be full again."""
 
     burst: int
     seconds_each: float
 
     def take(self, full_at: float, now: float) -> float | None:
+        """Takes a token and returns the bucket's new state, or None if the bucket is empty."""
         then = max(full_at, now) + self.seconds_each
         return then if then - now <= self.burst * self.seconds_each else None
 
@@ -51,18 +53,25 @@ def _fields(slot: Slot, plan: Plan) -> dict[str, object]:
 
 
 def _only_startup_ended(slot: Slot, plan: Plan) -> bool:
-    """That has an Event of its own."""
+    """Whether the container's start-up quota has just ended.
+
+    That has its own Event, so SettingsChanged is not posted.
+    """
     return not plan.has_startup_quota and bool(slot.told_values and Setting.STARTUP_CPU_QUOTA in slot.told_values[1])
 
 
 class EventRecorder:
+    """Logs each decision and posts Events on pods, with rate limits and without repeating itself."""
+
     def __init__(self, ledger: Ledger, counts: Counts, api: Api | None) -> None:
         self._ledger, self._counts, self._api = ledger, counts, api
         self._decisions: deque[tuple[Slot, Settings, Plan]] = deque()
         self._pending: deque[Notice] = deque(maxlen=_MOST_PENDING)
-        # For a pod's UID, its bucket; for a message, when it may be said again.
+        # A pod's UID maps to the state of its token bucket. A (UID, message) pair maps to the time at which that
+        # message may be posted again. When the cache is full, the entry that was written longest ago goes.
         self._times: dict[object, float] = LRI(_REMEMBERED)
-        self._node_buckets = {False: 0.0, True: 0.0}  # by whether the reason is routine
+        # The node has one bucket for routine Events (True) and one for all others (False).
+        self._node_buckets = {False: 0.0, True: 0.0}
         self.queue: WorkQueue[None] = WorkQueue("events", self._send)
         self.reporting: WorkQueue[None] = WorkQueue("decisions", self._report, lazy=True)
         ledger.subscribe(TargetChanged, self._review)
@@ -71,6 +80,7 @@ class EventRecorder:
         ledger.subscribe(StartupEnded, self._startup_ended)
 
     def decided(self, slot: Slot) -> None:
+        """Queues a create's decision, to be logged and counted after the call has been answered."""
         self._decisions.append((slot, slot.settings, self._ledger.plan(slot)))
         self.reporting.add(None)
 
@@ -110,7 +120,7 @@ class EventRecorder:
             return
         ledger, plan = self._ledger, self._ledger.plan(slot)
         pod, grant, refusals, enforce = slot.sandbox.pod, ledger.grant(slot), plan.refusals(), ledger.limits.enforce
-        # A container that is not running yet has had its line at its create.
+        # A container that is not running yet needs no announcement, because its create has logged its settings.
         news = slot.run.state is State.RUNNING and (enforce, plan.summary()) != slot.told_values
         if not enforce:
             if news and plan.outcomes:
@@ -138,7 +148,7 @@ class EventRecorder:
             return
         now, message = after(0), f"Container {container}: {text}"
         said = pod.uid, without_live_counts(message)
-        # CPUs that come and go are news each time.
+        # Every gain or loss of exclusive CPUs is posted, even if the same message was posted recently.
         if self._times.get(said, 0) > now and not reason.startswith("Exclusive"):
             return
         own = _PER_POD.take(self._times.get(pod.uid, 0), now)
@@ -176,7 +186,7 @@ class EventRecorder:
             try:
                 await self._api.post(notice)
             except ApiFailure as error:
-                if error.retry_after:  # the client holds the next attempt back for that long
+                if error.retry_after:  # The API client delays the next attempt for as long as the server asked.
                     self._pending.appendleft(notice)
                     return False
                 # Otherwise an Event is not worth a retry: the log and `status` have the same facts.

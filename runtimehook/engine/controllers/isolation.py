@@ -1,7 +1,9 @@
-"""The controller that closes isolated grants to the host: it writes the ancestors' exclusive lists and the masks.
+"""The controller that keeps the host's processes, interrupts and kernel work off isolated CPUs.
 
-It works from all grants each time, and records what it found before it writes. The container's own partition type goes
-through the runtime, like any other setting.
+It writes two things. The "lists" are the cpuset.cpus.exclusive files of the cgroups above an isolated container, which
+the kernel needs for a cpuset partition. The "masks" are the CPU affinities that masks.py writes. Each run works from
+all grants, and records the values that it found before it overwrites them. The container's own cpuset.cpus.partition is
+written by the runtime, like any other setting.
 """
 
 import asyncio
@@ -36,11 +38,15 @@ _FOR_KERNEL, _POLL = 2.0, 0.02
 
 
 class Job(Enum):
+    """The two keys of the isolation controller's work queue."""
+
     LISTS = auto()
     MASKS = auto()
 
 
 class IsolationController:
+    """Prepares the node for each isolated container, watches its partition, and restores the node afterwards."""
+
     def __init__(
         self, ledger: Ledger, host: Host, cgroups: ContainerCgroups, records: RecordWriter, saved: Saved, counts: Counts
     ) -> None:
@@ -56,14 +62,15 @@ class IsolationController:
 
     @property
     def left(self) -> list[str]:
-        """What has not been given back."""
+        """The exclusive lists and masks that have not been restored to their original values yet."""
         return [*self._lists, *(self._masks.failures or (["the host's CPU masks"] if self._masks.in_use else []))]
 
     async def prepare(self, slot: Slot, deadline: float, masks: bool = False) -> None:
         """Call this before the runtime gives a container its cpuset. Afterwards `obstacle` says what is missing."""
         if not self._ledger.wanted(slot).cpu_isolation:
             if self._lists and self._ledger.grant(slot):
-                await within(deadline, self.queue.settled([Job.LISTS]))  # its CPUs may be a victim's partition
+                # The CPUs may have been preempted from an isolated container, whose partition must end first.
+                await within(deadline, self.queue.settled([Job.LISTS]))
             return
         deadline_for_kernel = min(deadline, after(_FOR_KERNEL))
         await within(deadline, self.queue.settled(Job if masks or not self._partitions.supported else [Job.LISTS]))
@@ -90,9 +97,10 @@ class IsolationController:
 
     def _changed(self, _: object) -> None:
         if not self._ledger.grants.is_open:
-            return  # a container that has not been read yet may be isolated
+            return  # Nothing may be restored yet, because a container that has not been read may be isolated.
         isolated = self._ledger.isolated
         if self._record_lost:
+            # With no record, a partition that is already valid shows that an earlier daemon narrowed the masks.
             running = (slot for slot in isolated.owners if slot.run.state is State.RUNNING and slot.run.sent.cpuset)
             found = (slot for slot in running if not self._cgroups.fault(slot, Setting.CPU_ISOLATION))
             self._masks.unrecorded, self._record_lost = CpuSet.union(map(self._ledger.grant, found)), False
@@ -132,6 +140,7 @@ class IsolationController:
             await self._save()
 
     def _watch_owners(self) -> None:
+        """Finds running containers whose partition has broken, and has the container writer set it again."""
         for slot in self._ledger.isolated.owners:
             run = slot.run
             settled = run.state is State.RUNNING and run.progress.free and not self._cgroups.unsent(slot)
@@ -147,7 +156,11 @@ class IsolationController:
                 self._ledger.found_changed(slot, {Setting.CPU_ISOLATION: why})
 
     async def _move_siblings(self, owner: Slot, deadline: float) -> None:
-        """A container of the same pod that names the CPUs makes the partition invalid, so it cannot wait its turn."""
+        """Moves the pod's other containers off the owner's CPUs now, by writing their cgroup files.
+
+        The kernel makes a partition invalid if a sibling's cpuset names its CPUs, so this cannot wait for an update
+        through the runtime.
+        """
         claimed, scopes = self._ledger.claimed(owner), {}
         for slot in list(owner.sandbox.slots.values()):
             path = slot.run.cgroup.of(V2) if slot.run.cgroup and slot.run.state.live else None
@@ -159,7 +172,7 @@ class IsolationController:
                 target = self._ledger.target(slot).only({Setting.CPUSET})
                 self._cgroups.write(slot, target, resend=True)
                 scopes[posixpath.basename(path)] = target.cpuset
-        # systemd may write a scope's old CPUs again at any change in its slice.
+        # systemd is told too, because it may write a scope's old CPUs again at any change in its slice.
         for unit, cpus in scopes.items():
             if cpus and unit.endswith(".scope"):
                 with suppress(OSError):
@@ -168,8 +181,9 @@ class IsolationController:
     def _end_if_unsafe(self, slot: Slot) -> None:
         """Ends a partition that is broken or about to grow. The runtime's next update begins it again.
 
-        In Linux 6.12 a remote partition that meets a sibling's CPUs turns invalid and yet keeps its own. If the runtime
-        then writes its type, the node loses those CPUs until a reboot. Only `member` gives them back.
+        In Linux 6.12, a remote partition whose CPUs overlap a sibling's becomes invalid but does not release its CPUs.
+        If the runtime then writes the partition type again, the node loses those CPUs until a reboot. Only writing
+        `member` to cpuset.cpus.partition releases them.
         """
         if slot.run.state is State.RUNNING and (path := slot.run.cgroup and slot.run.cgroup.leaf.of(V2)):
             level, named = self._partitions.level(path), self._partitions.named(path)
@@ -184,7 +198,7 @@ class IsolationController:
         return self._ledger.node.topology.online
 
     def _blocked(self, slot: Slot) -> str:
-        """Why the kernel would make the container's partition invalid."""
+        """Returns why the kernel would make the container's partition invalid, or an empty string if it would not."""
         partitions, grant, pod = self._partitions, self._ledger.grant(slot), pod_path(slot)
         for path in above_partition(slot):
             if missing := grant - (partitions.listed(path) or EMPTY):

@@ -1,4 +1,8 @@
-"""Keeps the host's CPU masks off the isolated CPUs, and puts back what it found. `_isolation` says when."""
+"""Keeps the host's CPU masks off the isolated CPUs. The isolation controller decides when this runs.
+
+A mask is the set of CPUs that an interrupt, the kernel's work queues or a systemd unit may use. irqbalance's list of
+banned CPUs is handled here too.
+"""
 
 import asyncio
 import errno
@@ -16,25 +20,29 @@ log = logging.getLogger(__name__)
 
 
 class MaskWriter:
+    """Removes the isolated CPUs from each mask, and restores the original mask when the isolation ends."""
+
     def __init__(
         self, ledger: Ledger, host: Host, saved: IsolationRecord | None, save: Callable[[], Awaitable[None]]
     ) -> None:
         self._ledger, self._host, self._save = ledger, host, save
+        # For each mask, the value that we found there and the values that we have written.
         self.held = dict(saved.masks) if saved else {}
+        # The interrupts that the kernel refuses to move.
         self.unmovable = set(saved.unmovable) if saved else set()
         # The CPUs that an earlier daemon isolated, if its record is lost.
         self.unrecorded = EMPTY
         self.failures: dict[str, OSError] = {}
-        self.written_for = EMPTY  # the isolated CPUs of the last pass that ended
-        self._bans: dict[str, CpuSet] = {}  # what each irqbalance was last sent
+        self.written_for = EMPTY  # The CPUs that were isolated when the masks were last written.
+        self._bans: dict[str, CpuSet] = {}  # The banned CPUs that were last sent to each irqbalance process.
 
     @property
     def in_use(self) -> bool:
-        """Whether any mask may still lack what was found there."""
+        """Whether any mask may still differ from its original value."""
         return any(not key.startswith(IRQBALANCE) for key in self.held) or bool(self.failures)
 
     async def write(self) -> int:
-        """Returns how many masks it has changed."""
+        """Brings every mask in line with the isolated CPUs, and returns how many it has changed."""
         isolated = self._ledger.isolated.cpus
         if not (isolated or self.in_use or self.unrecorded or self.held.keys() - self._bans.keys()):
             return 0
@@ -54,7 +62,9 @@ class MaskWriter:
         self.failures, self.written_for = failures, isolated
         for key, one in list(self.held.items()):
             if key.startswith(IRQBALANCE) or key in failures:
-                continue  # irqbalance reports an old ban for a while, which must not pass for the administrator's
+                # We keep our earlier values for these. irqbalance goes on reporting an old ban for a while, and we must
+                # not mistake that for one that the administrator set.
+                continue
             self.held[key] = Narrowed(one.found, (kernel[key] if key in self.unmovable else one.ours[-1],))
             if not isolated:
                 del self.held[key]
@@ -97,7 +107,8 @@ class MaskWriter:
                 if cpus == self._ledger.node.topology.present:
                     await self._host.systemd.allow_cpus(unit, EMPTY)
             except OSError as error:
-                if "NoSuchUnit" not in str(error):  # a transient unit takes its properties with it when it stops
+                # NoSuchUnit is no failure: a transient unit that has stopped has no properties left to restore.
+                if "NoSuchUnit" not in str(error):
                     failures[key] = error
         self._bans |= {key: cpus for key, cpus in files.items() if key.startswith(IRQBALANCE) and key not in failures}
         for key, refusal in list(failures.items()):

@@ -1,4 +1,4 @@
-"""Keeps the records current, from a thread, so that a slow or full disk holds up nothing else."""
+"""Writes the daemon's records, its checkpoint on disk, from a thread, so that a slow disk holds up nothing else."""
 
 import asyncio
 import logging
@@ -10,11 +10,15 @@ from runtimehook.model.records import Record, encode
 from runtimehook.store.records import RecordStore
 
 log = logging.getLogger(__name__)
-_GATHER = 0.1  # a create, its start and its check then cost one write, after the reply has gone
+# Seconds for which changes are collected. A container's create, start and read-back then share one write, which comes
+# after the reply to the call.
+_GATHER = 0.1
 _LONGEST_WAIT = 0.2
 
 
 class RecordWriter:
+    """Collects changed records and writes them in batches, skipping those whose content is the same."""
+
     def __init__(self, store: RecordStore) -> None:
         self._store = store
         self._marked: dict[tuple[type[Record], str], Callable[[str], Record | None]] = {}
@@ -23,7 +27,10 @@ class RecordWriter:
         self.queue: WorkQueue[None] = WorkQueue("records", self._write, longest_retry=10)
 
     def mark(self, kind: type[Record], key: str, make: Callable[[str], Record | None]) -> None:
-        """`make` is called with the key when the write is due. None removes the record."""
+        """Schedules a write.
+
+        `make` is called with the key when the write is due, and returns None to remove the record.
+        """
         self._marked[kind, key] = make
         self.queue.add_after(None, _GATHER)
 
@@ -31,18 +38,21 @@ class RecordWriter:
         self.mark(kind, key, lambda _: None)
 
     def discard(self, path: Path) -> None:
-        """Removes a file, unless a record of ours takes its place."""
+        """Schedules a file to be written again if we have a record for that path, and to be removed if we have none."""
         self._unwritten.add(path)
         self.queue.add_after(None, _GATHER)
 
     async def flush(self) -> None:
-        """Called before a change, so that a crash cannot leave it unrecorded. A bad disk only delays it briefly."""
+        """Writes the pending records now, and waits only briefly if the disk is slow.
+
+        Call this before changing a cgroup, so that a crash cannot leave the change unrecorded.
+        """
         if self._marked or self._unwritten:
             self.queue.add(None)
         await within(after(_LONGEST_WAIT), self.queue.settled([None]))
 
     async def audit(self) -> None:
-        """Writes again whatever has been deleted or cut short."""
+        """Writes again each record whose file has been deleted or cut short."""
         sizes = {path: len(data) for path, data in self._contents.items()}
         for path in await asyncio.to_thread(self._store.spoiled, sizes):
             self.discard(path)

@@ -7,6 +7,8 @@ from runtimehook.plan.ledger import Ledger
 
 
 class StartupQuotaController:
+    """Keeps a timer for each running container that has a start-up quota, and tells the ledger when it expires."""
+
     def __init__(self, ledger: Ledger, timers: KeyedTimers) -> None:
         self._ledger, self._timers = ledger, timers
         ledger.subscribe(TargetChanged, self._review)

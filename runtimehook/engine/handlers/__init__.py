@@ -1,1 +1,1 @@
-"""What answers a call from a front end: create, start, resize and stop, and how the front ends differ."""
+"""The handlers, which answer a front end's calls to create, start, resize and stop a container."""

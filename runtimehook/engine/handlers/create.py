@@ -1,4 +1,4 @@
-"""A container's create: gather the facts, then decide once, with no waiting."""
+"""Handles a container's create. It first waits for the facts that it needs, and then decides without any waiting."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -25,28 +25,30 @@ from runtimehook.plan.cpuset import asks_for_grant, depends_on_reserved
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Run, Sandbox, Slot
 
-# A partition in crun's child cgroup could begin only after the start, once its new parent lists the CPUs too.
+# This annotation stops crun from putting the container in a child cgroup of its scope. A partition in that child could
+# begin only after the start, because the scope would have to list the CPUs as exclusive first.
 _NO_CHILD_CGROUP = {"run.oci.systemd.subgroup": ""}
 
 
 @dataclass(frozen=True, slots=True)
 class Ticket:
-    """Names one create, which has no container id yet in proxy mode."""
+    """Identifies one create until its outcome is known. In proxy mode the container has no id before then."""
 
     slot: Slot
     run: Run
 
     @property
     def open(self) -> bool:
+        """Whether this create is still waiting for its outcome."""
         return self.slot.run is self.run and self.run.state is State.CREATING
 
 
 @dataclass(frozen=True, slots=True)
 class Ended:
-    """The pod's other containers that have exited, where that matters to a create."""
+    """The pod's other containers that may have finished, and whose exclusive CPUs the new container could reuse."""
 
-    succeeded: list[Slot] = field(default_factory=list)  # init containers
-    unread: list[Slot] = field(default_factory=list)  # the runtime has not said how
+    succeeded: list[Slot] = field(default_factory=list)  # These have exited with code 0, as an init container does.
+    unread: list[Slot] = field(default_factory=list)  # The runtime has not said whether or how these have exited.
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,8 +66,9 @@ class CreatePreparer:
     pods: PodController | None
 
     async def pod(self, pod: Pod, pid: int, deadline: float) -> Pod | None:
-        """The pod, with its sandbox id. None: the runtime has no such sandbox."""
-        # The runtime's copy of the pod comes first: a later create may carry annotations edited since.
+        """Returns the pod with its sandbox id, or None if the runtime has no such sandbox."""
+        # An unknown sandbox is read from the runtime first. The runtime has the annotations with which the pod began,
+        # while this request may carry ones that were edited later.
         if pod.id not in self.ledger.sandboxes and not pid:
             await within(deadline, self.relister.run_once())
         elif not self.relister.synced:
@@ -75,6 +78,7 @@ class CreatePreparer:
         return next((one.pod for one in reversed(self.ledger.sandboxes.values()) if one.pod.uid == pod.uid), None)
 
     async def gather(self, sandbox: Sandbox, container: Container, deadline: float) -> Ended:
+        """Waits, until the deadline at most, for each fact that this container's settings depend on."""
         ledger = self.ledger
         repaired = sandbox.repaired
         if not repaired and self.strategy.repairs_at_create(sandbox):
@@ -93,14 +97,16 @@ class CreatePreparer:
         if holders := ledger.may_have_finished(sandbox, container):
             ended.unread.extend(holders)
             await within(deadline, self._find_finished(holders, ended))
-        # A holder may have gone without an event: containerd 1.7 reports no end of a sandbox that predates its restart.
+        # A pod that holds CPUs may have gone without an event: containerd 1.7 does not report the end of a sandbox that
+        # was created before containerd's last restart.
         idle = asks_for_grant(settings) and ledger.has_idle_grant(sandbox)
-        # Where the runtime has not described a container, its list still says whether that has exited.
+        # Even if the runtime has failed to describe a container, its list shows whether that container has exited.
         if ended.unread or (not ended.succeeded and (idle or ledger.runs_short(sandbox, container, settings))):
             await within(deadline, self.relister.run_once())
         return ended
 
     async def _find_finished(self, holders: list[Slot], ended: Ended) -> None:
+        """Asks the runtime how each of these containers has exited, and puts the answers in `ended`."""
         for slot in holders:
             run = slot.run
             try:
@@ -118,6 +124,8 @@ class CreatePreparer:
 
 @dataclass(frozen=True, slots=True)
 class CreateHandler:
+    """Admits a new container to the ledger, and returns the changes to make to its create request."""
+
     ledger: Ledger
     preparer: CreatePreparer
     strategy: ProxyStrategy
@@ -128,7 +136,7 @@ class CreateHandler:
     isolator: IsolationController
 
     async def create(self, asked: Pod, container: Container, pid: int, deadline: float) -> Decision:
-        """Raises Refused."""
+        """Raises Refused if a required setting cannot be given."""
         if (pod := await self.preparer.pod(asked, pid, deadline)) is None:
             return Decision()
         sandbox = self.ledger.sandboxes.get(pod.id)
@@ -136,17 +144,20 @@ class CreateHandler:
             sandbox = self.ledger.add_sandbox(pod, pid)
         ended = await self.preparer.gather(sandbox, container, deadline)
         sandbox = self.ledger.sandboxes.get(pod.id) or self.ledger.add_sandbox(pod, pid)
-        # The controllers hear of it two turns of the loop later, when the front end has sent its message.
+        # The ledger's changes reach the controllers two turns of the event loop later. By then the front end has sent
+        # its message, so their work does not delay it.
         loop = asyncio.get_running_loop()
         loop.call_soon(loop.call_soon, self.ledger.deliver)
         with self.ledger.undelivered():
             decision = self._decide(sandbox, container, ended)
         if decision.patch and not self.strategy.starts_before_runc and not self.ledger.node.cgroup_v2:
             self.ledger.deliver()
-            await self.ancestors.raise_pod_quota(sandbox, deadline)  # cgroup v1 refuses a quota above the pod's
+            # cgroup v1 refuses a container's quota if it is above the pod's.
+            await self.ancestors.raise_pod_quota(sandbox, deadline)
         if isinstance(ticket := decision.ticket, Ticket) and ticket.run.sent.cpu_isolation:
             self.ledger.deliver()
-            await self.isolator.prepare(ticket.slot, deadline)  # under NRI, runc has run by the time of the start
+            # This cannot wait for the start, because under NRI runc has made the cgroup by then.
+            await self.isolator.prepare(ticket.slot, deadline)
         return decision
 
     def _decide(self, sandbox: Sandbox, container: Container, ended: Ended) -> Decision:

@@ -19,11 +19,11 @@ _MOST_IN_REPLY = 32
 
 
 class ProxyStrategy:
-    """The proxy and the hook server. The runtime goes on serving our own updates while kubelet's call waits."""
+    """The strategy for the proxy and the hook server. The runtime serves our updates while kubelet's call waits."""
 
     # A create shows kubelet's `unified` keys.
     sees_unified = True
-    # The start barrier comes before runc writes the container's quota.
+    # Our start handler runs before runc writes the container's quota.
     starts_before_runc = True
 
     def __init__(self, ledger: Ledger, cgroups: ContainerCgroups, updates: WorkQueue[Slot]) -> None:
@@ -63,11 +63,11 @@ class ProxyStrategy:
         return bool(offered)
 
     def link_broke(self) -> None:
-        """Events may have been missed. Calls under way still report to us themselves."""
+        """Called when events may have been missed. A proxy has nothing to do, since it still sees how its calls end."""
 
 
 class NriStrategy(ProxyStrategy):
-    """NRI. The runtime holds a node-wide lock while it waits for our answer, so no update of ours can run."""
+    """The strategy for NRI. The runtime holds a node-wide lock while it waits for us, so no update of ours can run."""
 
     sees_unified = False
     starts_before_runc = False
@@ -115,6 +115,7 @@ class NriStrategy(ProxyStrategy):
 def strategy_for(
     frontend: Frontend, ledger: Ledger, cgroups: ContainerCgroups, updates: WorkQueue[Slot]
 ) -> ProxyStrategy:
+    """Returns the strategy for this kind of front end."""
     return (NriStrategy if frontend.inside_runtime else ProxyStrategy)(ledger, cgroups, updates)
 
 

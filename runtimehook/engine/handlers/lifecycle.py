@@ -25,23 +25,26 @@ from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
 
 _FULL_ID = 64
+# Seconds after the exit of a container with exclusive CPUs at which the runtime is listed again.
 _AFTER_EXIT = 3.0
 
 
 @dataclass(frozen=True, slots=True)
 class LifecycleHandler:
+    """Turns each event into a change to the ledger, or has the runtime listed if the event names nothing we know."""
+
     ledger: Ledger
     strategy: ProxyStrategy
     relister: Relister
 
     async def find(self, container_id: str, deadline: float) -> Slot | None:
-        """The live container with this id. One that we have not heard of is looked for in the runtime."""
+        """Returns the live container with this id. If the ledger lacks it, the runtime is listed first."""
         if self._live(container_id) is None:
             await within(deadline, self._look_for(container_id))
         return self._live(container_id)
 
     def check_unknown(self, container_id: str, pod: Pod | None, name: str) -> None:
-        """Raises Refused for the start of a container that we cannot read, if it requires anything."""
+        """Refuses the start of a container that the runtime has not described, if it requires any setting."""
         if (listed := self.relister.unread.get(container_id)) and listed.pod_id in self.ledger.sandboxes:
             pod, name = self.ledger.sandboxes[listed.pod_id].pod, listed.name
         if pod and (required := self.ledger.required_of(pod, name)):
@@ -60,7 +63,9 @@ class LifecycleHandler:
             case CreateFailed(ticket, maybe):
                 if isinstance(ticket, Ticket) and ticket.open:
                     self._create_failed(ticket.slot, maybe)
-                self.relister.request()  # its sandbox may be gone, or its name taken by a container unknown to us
+                # The create may have failed because its sandbox has gone, or because a container that we do not know of
+                # has its name.
+                self.relister.request()
             case Created(container_id, Ticket() as ticket) if ticket.open:
                 self.ledger.created(ticket.slot, container_id)
             case Unsure(""):
@@ -90,7 +95,8 @@ class LifecycleHandler:
             case Exited():
                 ledger.advance(slot, State.EXITED)
                 if ledger.grant(slot):
-                    # Its pod may be ending, and containerd 1.7 reports no end of a sandbox that predates its restart.
+                    # The pod may be ending, which frees its CPUs. containerd 1.7 does not report that for a sandbox
+                    # that was created before containerd's last restart.
                     self.relister.queue.add_after(None, _AFTER_EXIT)
             case Unsure():
                 ledger.lose_outcome([slot])
@@ -113,7 +119,7 @@ class LifecycleHandler:
 
 
 def _expand(prefix: str, known: Mapping[str, object]) -> str:
-    """containerd takes any unique prefix of an id, and crictl passes on what was typed."""
+    """Returns the full id for a unique prefix. containerd accepts prefixes, and crictl passes on what was typed."""
     if prefix in known or len(prefix) >= _FULL_ID:
         return prefix
     matches = [one for one in known if one.startswith(prefix)]

@@ -9,11 +9,13 @@ from runtimehook.model.workload import Resources, State
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
 
-# A container that has not passed its own barrier yet will get its cpuset there.
+# A container that has not started yet needs no move, because the start handler will give it its cpuset.
 _PAST_BARRIER = (State.STARTING, State.RUNNING)
 
 
 class Neighbours:
+    """Moves other containers off a new owner's exclusive CPUs, and checks that they have left."""
+
     def __init__(self, ledger: Ledger, cgroups: Cgroups, strategy: ProxyStrategy, relister: Relister) -> None:
         self._ledger, self._cgroups, self._strategy, self._relister = ledger, cgroups, strategy, relister
 
@@ -49,7 +51,7 @@ class Neighbours:
         return self._ledger.grant(owner) if self._ledger.limits.enforce else EMPTY
 
     def _others(self, owner: Slot) -> list[tuple[Slot, CpuSet]]:
-        """Those who must keep off the owner's CPUs, and where they belong."""
+        """Returns the containers that must keep off the owner's CPUs, each with the cpuset that it should have."""
         ledger, grant = self._ledger, self._grant(owner)
         if not grant:
             return []
@@ -60,7 +62,7 @@ class Neighbours:
         return [(slot, cpus) for slot in started if (cpus := ledger.wanted(slot).cpuset) and not cpus & grant]
 
     def _intruders(self, owner: Slot) -> list[Slot]:
-        """Those who can still run on the owner's CPUs, by the kernel's word wherever that can be had."""
+        """Returns the containers that can still run on the owner's CPUs, going by their cgroups where possible."""
         grant = self._grant(owner)
 
         def intrudes(slot: Slot) -> bool:

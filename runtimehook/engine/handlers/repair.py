@@ -1,6 +1,7 @@
 """Puts a pod's containers inside its own cgroup on a node where kubelet and containerd disagree on the driver.
 
-runc's cgroupfs driver takes "<slice>:cri-containerd:<id>" for a directory name. Given a plain path it does right.
+runc's cgroupfs driver takes "<slice>:cri-containerd:<id>" for a directory name, and so creates the container outside
+the pod's slice. Given a plain path instead, it creates the container in the right place.
 """
 
 import logging
@@ -19,12 +20,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Repairer:
+    """Decides which pods need their cgroup parent repaired, and prepares their slices."""
+
     ledger: Ledger
     host: Host
     runtime: Runtime
 
     async def decide(self, pod: Pod, deadline: float) -> bool:
-        """Whether this sandbox is repaired. If so, all that the repair needs is in place."""
+        """Returns whether this pod's containers must be given a plain path. If so, its slice is ready for them."""
         limits, parent = self.ledger.limits, pod.cgroup_parent
         if not (limits.repair_cgroup_parent and limits.enforce and pod.qos and slice_name(parent)):
             return False

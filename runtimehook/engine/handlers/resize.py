@@ -1,4 +1,4 @@
-"""An update from kubelet, up to the moment when it goes to the runtime. `lifecycle` learns how it ended."""
+"""Handles an update from kubelet until it goes to the runtime. lifecycle.py learns how it ended."""
 
 from dataclasses import dataclass
 
@@ -20,6 +20,8 @@ from runtimehook.plan.slots import Slot
 
 @dataclass(frozen=True, slots=True)
 class ResizeHandler:
+    """Computes a container's settings again from kubelet's new resources, and puts them into kubelet's update."""
+
     ledger: Ledger
     strategy: ProxyStrategy
     cgroups: ContainerCgroups
@@ -29,12 +31,13 @@ class ResizeHandler:
     isolator: IsolationController
 
     async def update(self, slot: Slot, asked: Resources, last_reply: str, deadlines: Deadlines) -> Decision:
-        """Raises Refused."""
+        """Raises Refused if the container would lose a required setting."""
         ledger, run, deadline = self.ledger, slot.run, after(deadlines.start)
         if self.strategy.is_echo(slot, asked):
             return Decision(self.cgroups.patch(slot, ledger.echo_write(slot)))
         asked, replayed = without_replay(asked, last_reply, run.container.resources)
-        # So that our reply replaces them, with kubelet's values if ours are no longer wanted.
+        # The request may repeat values from our last reply. Noting them as changed makes this reply replace them, with
+        # kubelet's own values if ours are no longer wanted.
         ledger.note_changed(slot, replayed)
         claimed = ledger.claimed(slot)
         ledger.begin_resize(slot, asked)
@@ -45,7 +48,8 @@ class ResizeHandler:
         await self.ancestors.raise_pod_quota(slot.sandbox, deadline)
         await self.ancestors.lower_pod_burst(slot.sandbox, deadline)
         if ledger.claimed(slot) != claimed:
-            await within(deadline, self.records.flush())  # the next daemon must know of the new CPUs
+            # If the daemon crashes now, the next one must know of the new CPUs.
+            await within(deadline, self.records.flush())
         if ledger.claimed(slot) != claimed or run.sent.cpu_isolation:
             await self.isolator.prepare(slot, deadline, masks=True)
         if slot.run is not run or run.progress.phase is not Phase.RESIZING:

@@ -13,6 +13,10 @@ from runtimehook.plan.pools import pool_kind
 def collect_metrics(
     ledger: Ledger, rules: Iterable[str], contested: int, elastic_cpus: Callable[[str], CpuSet]
 ) -> NodeFigures:
+    """`contested` is the number of cgroups that another writer keeps changing.
+
+    `elastic_cpus` gives a pool's CPUs now.
+    """
     matches, unmet = Counter(dict.fromkeys(rules, 0)), Counter[str]()
     changed, containers, alike = 0, [], Counter[tuple[str, ...]]()
     held_back, members, starting_up = [], Counter[str](), 0

@@ -23,6 +23,8 @@ _CPUSETS = frozenset({Setting.CPUSET, Setting.CPUSET_MEMS})
 
 
 class StartHandler:
+    """Delays a container's start until its settings are in the kernel, and refuses it if a required one is not."""
+
     def __init__(
         self,
         ledger: Ledger,
@@ -41,7 +43,7 @@ class StartHandler:
         if slot.run.state not in (State.CREATING, State.CREATED):
             return
         ledger.review_outdated([slot.sandbox])
-        ledger.advance(slot, State.CREATED)  # a start implies it, should that event have been lost
+        ledger.advance(slot, State.CREATED)  # The Created event may have been lost, but a start implies it.
         if pid and slot.sandbox.placement != NOT_ON_HOST:
             with suppress(ProcessGone):
                 self._cgroups.locate(slot, pid)
@@ -60,17 +62,20 @@ class StartHandler:
         ledger.advance(slot, State.STARTING)
 
     async def _prepare(self, slot: Slot, deadline: float) -> dict[Setting, str]:
-        """Returns what does not hold when the waiting is over."""
+        """Waits for the settings to take effect, and returns the reason for each one that has not."""
         ancestors, sandbox, wanted = self._ancestors, slot.sandbox, self._ledger.wanted(slot)
-        # Other pods keep adding to shared ancestors; this start answers only for what was needed when it began.
+        # Other pods keep raising what shared ancestors need. This start checks only for what was needed when it began.
         needed = ancestors.needs(sandbox, wanted)
         await self._isolator.prepare(slot, deadline, masks=True)
         unmet = {}
         if why := self._isolator.obstacle(slot):
             unmet[Setting.CPU_ISOLATION] = why
         if wanted.cpu_isolation:
-            self._cgroups.report(slot, unmet.copy())  # with no partition to rely on, the neighbours must leave first
-        # Background workers do all three at once. A wait that begins after the deadline ends at once.
+            # The ledger must hear of a failed partition now. The kernel will not move the other containers then, so we
+            # have to.
+            self._cgroups.report(slot, unmet.copy())
+        # The controllers work on all of these in parallel, so the waits overlap. A wait that begins after the deadline
+        # ends at once.
         left = await within(deadline, self._neighbours.leave(slot))
         updated = await within(deadline, self._strategy.updated([slot]))
         if sandbox.on_crun:
@@ -89,11 +94,13 @@ class StartHandler:
         return unmet | {key: _reason(why, updated, "the runtime to update it") for key, why in own.items()}
 
     def _check_own(self, slot: Slot) -> dict[Setting, str]:
+        """Returns the reason for each setting that the container's own cgroup, or else its spec, still lacks."""
         cgroups, run, target = self._cgroups, slot.run, self._ledger.target(slot)
         if run.cgroup is None:
             unsent = (key for key, value in cgroups.in_request(target).items() if run.sent.get(key) != value)
             return {setting: run.problems.get(setting, "the runtime has not taken it yet") for setting in unsent}
-        # Between runc's create and RUNNING, an update changes only the spec. The file is the only way in.
+        # Between runc's create and the RUNNING state, an update through the runtime changes only the spec. So a wrong
+        # cpuset has to be written to the cgroup file.
         if wrong := cgroups.faults(slot).keys() & _CPUSETS:
             cgroups.write(slot, target.only(wrong), resend=True)
         cgroups.write_v1_burst(slot)

@@ -1,1 +1,1 @@
-"""What learns from the runtime and the node: it lists, describes, times out calls and finds placements."""
+"""The controllers that keep the ledger in step with the runtime and the node."""

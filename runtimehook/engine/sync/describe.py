@@ -20,6 +20,8 @@ _AT_ONCE = 10
 
 
 class Describer:
+    """Calls ContainerStatus when an update's outcome or an event may have been missed, and corrects the ledger."""
+
     def __init__(self, ledger: Ledger, cgroups: ContainerCgroups, runtime: Runtime, relist: Callable[[], None]) -> None:
         self._ledger, self._cgroups, self._runtime, self._relist = ledger, cgroups, runtime, relist
         # The newest goes first because a call may be waiting for it, while the older ones are a backlog.
@@ -29,14 +31,15 @@ class Describer:
         ledger.subscribe(PhaseChanged, lambda change: self._consider(change.slot))
 
     def _due(self, slot: Slot) -> bool:
-        # While a call is under way the spec is about to change. The end of the call brings the slot here again.
+        # While a call is under way the spec is about to change, so we do not ask yet. The end of the call is a
+        # PhaseChanged, which brings the container here again.
         return slot.run.progress.unsure and slot.run.progress.phase is Phase.IDLE
 
     def _consider(self, slot: Slot) -> None:
         if not self._due(slot):
             return
         if slot.run.state is State.CREATING:
-            self._relist()  # only a list shows whether it was made, and under which id
+            self._relist()  # Only a list shows whether the container was created, and under which id.
         self.queue.add(slot)
 
     async def _reconcile(self, slot: Slot) -> bool:
@@ -55,7 +58,7 @@ class Describer:
             ledger, run, progress, state = self._ledger, slot.run, slot.run.progress, slot.run.state
             seen = await self._runtime.container(run.id)
             if (slot.run, run.state) != (run, state) or run.progress is not progress:
-                continue  # something happened meanwhile, so the answer is out of date
+                continue  # The container changed while we waited, so the answer is out of date.
             if seen.id != run.id or seen.name != slot.name:
                 raise RuntimeFailure("ContainerStatus: the reply is about another container")
             if ledger.confirm(slot, seen):

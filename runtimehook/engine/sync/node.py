@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 
 class NodeReader:
+    """Keeps the latest reading of the node, and passes each new one to `on_read`."""
+
     def __init__(self, host: Host, no_grants: str, on_read: Callable[[Node], None]) -> None:
         self._host, self._no_grants, self._on_read = host, no_grants, on_read
         self.node: Node | None = None
@@ -22,13 +24,16 @@ class NodeReader:
         await self.queue.run_once(None)
 
     async def refresh_kubelet(self) -> None:
-        """Call this before a grant. At boot kubelet starts after us, and its flags may reserve CPUs."""
+        """Reads the node again if kubelet has started or restarted. Call this before granting CPUs.
+
+        At boot kubelet starts after us, and its flags may reserve CPUs.
+        """
         if not self._host.kubelet.is_current():
             self._host.kubelet.search_again()
             await self.read()
 
     async def _read(self, _: None) -> bool:
-        # In a thread, because kubelet's files are on a disk, which may stall.
+        # This runs in a thread because kubelet's files are on a disk, which may stall.
         before, self.node = self.node, replace(await asyncio.to_thread(self._host.node), no_grants=self._no_grants)
         unknown = self.node.kubelet.unknown
         if unknown and self._host.kubelet.is_current() and not (before and before.kubelet.unknown == unknown):

@@ -11,6 +11,8 @@ from runtimehook.plan.slots import Sandbox
 
 
 class PlacementFinder:
+    """Finds the parent cgroup of a pod's containers by reading the cgroup of its pause process."""
+
     def __init__(self, ledger: Ledger, host: Host, runtime: Runtime) -> None:
         self._ledger, self._host, self._runtime = ledger, host, runtime
         self.queue: WorkQueue[Sandbox] = WorkQueue("placements", self._place)
@@ -27,7 +29,8 @@ class PlacementFinder:
         try:
             placement = self._host.place(SeenPod(pod, sandbox.pid) if sandbox.pid else await self._runtime.pod(pod.id))
         except (NotFound, ProcessGone):
-            return True  # if a container starts all the same, its own process will tell
+            # The sandbox has gone. If a container starts in it all the same, its own process will show the placement.
+            return True
         except RuntimeFailure:
             return False
         self._ledger.place(sandbox, sandbox.placement or placement)

@@ -1,7 +1,7 @@
 """The controller that lists the runtime, which is the truth about which pods and containers exist.
 
-A list is out of date when it arrives. So a pass changes nothing that the ledger has heard of since the list was
-requested, and is simply run again if that held anything back.
+A list is already out of date when it arrives. So a pass leaves alone every pod and container that a call or an event
+has named since the list was requested. If it had to skip anything, the pass counts as incomplete and is run again.
 """
 
 import asyncio
@@ -36,13 +36,17 @@ from runtimehook.store.records import Saved
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 _AT_ONCE = 10
-# So that one container which the runtime cannot describe does not keep the node unready.
+# After this many incomplete passes the node counts as synced anyway, so that one container which the runtime cannot
+# describe does not keep it unready.
 _PARTIAL_PASSES = 3
 _AFTER_FAILURE = 0.05
+# Seconds for which the first pass may wait for the pod watch.
 _FOR_WATCH = 10.0
 
 
 class Relister:
+    """Adds the pods and containers that no event reported, and drops those that have gone, like kubelet's PLEG."""
+
     def __init__(
         self,
         ledger: Ledger,
@@ -56,12 +60,14 @@ class Relister:
     ) -> None:
         self._ledger, self._host, self._runtime, self._cgroups = ledger, host, runtime, cgroups
         self._node, self._records, self._saved, self._watch = node, records, saved, watch
-        self._news: set[object] | None = None  # None between passes
-        self._heard: set[object] = set()  # the news, while a pass acts on its list
+        # The ids that calls and events have named during this pass. It is None between passes.
+        self._news: set[object] | None = None
+        self._heard: set[object] = set()  # `_own_changes` moves `_news` here while the pass changes the ledger.
         self._complete = True
         self._partial_passes = 0
         self._breaks = 0
-        # The runtime has been listed since the daemon started; and since the last break in its events.
+        # `synced` means that the runtime has been listed since the daemon started. `in_step` means that it has been
+        # listed since events were last lost.
         self.synced = self.in_step = False
         # Containers that are listed, and that neither the runtime nor a record describes.
         self.unread: dict[str, ListedContainer] = {}
@@ -75,7 +81,10 @@ class Relister:
         self.queue.add(None)
 
     def hear(self, *keys: object) -> None:
-        """Takes sandbox ids, container ids and (sandbox id, container name) pairs."""
+        """Tells a running pass that its list is out of date for these keys.
+
+        A key is a sandbox id, a container id, or a pair of a sandbox id and a container name.
+        """
         if self._news is not None:
             self._news.update(keys)
 
@@ -147,7 +156,7 @@ class Relister:
 
     @contextmanager
     def _own_changes(self) -> Iterator[None]:
-        """What the pass itself does to the ledger is no news."""
+        """Stops collecting news during the block, so that the pass's own changes do not outdate its list."""
         self._heard, self._news = self._news or set(), None
         try:
             yield
@@ -159,17 +168,22 @@ class Relister:
         return slot is None or not slot.run.state.live
 
     def _may_keep_cpus(self, exited: ListedContainer) -> bool:
+        """Whether an exited container that the ledger lacks may have a grant, which it would keep for its restart."""
         if exited.id in self._ledger.by_id:
             return False
         saved = self._saved.pods.get(exited.pod_id)
         return saved is None or any(one.container.name == exited.name and one.grant for one in saved.containers)
 
     def _may_hold_cpus(self, unread: ListedContainer) -> bool:
+        """Whether a container that the runtime has not described may be running on exclusive CPUs."""
         sandbox = self._ledger.sandboxes.get(unread.pod_id)
         return sandbox is None or self._ledger.asks_for_grant(sandbox, unread.name)
 
     async def _describe(self, ask: Callable[[str], Awaitable[T]], ids: Iterable[str]) -> tuple[list[T], set[str]]:
-        """The answers, and the ids for which the runtime failed. One that has gone is in neither."""
+        """Asks the runtime about each id.
+
+        Returns the answers and the ids that failed; one that has gone is in neither.
+        """
         found, failed, queue = [], set(), list(ids)
 
         async def work() -> None:
@@ -187,7 +201,10 @@ class Relister:
         return found, failed
 
     def _in_use(self, pod_id: str, name: str, container_id: str) -> bool:
-        """Whether a call has overtaken the list for this container. If so, another pass follows."""
+        """Whether a call or an event about this container is newer than the list.
+
+        If so, the pass becomes incomplete.
+        """
         sandbox = self._ledger.sandboxes.get(pod_id)
         slot = sandbox.slots.get(name) if sandbox else None
         in_use = not self._heard.isdisjoint(((pod_id, name), container_id)) or (slot is not None and _in_call(slot))
@@ -195,6 +212,7 @@ class Relister:
         return in_use
 
     def _release(self, live: set[str], listing: Listing) -> None:
+        """Drops the sandboxes that have gone, and gives each container the state that the list shows."""
         ledger = self._ledger
         states = {listed.id: listed.state for listed in listing.containers}
         for pod_id in ledger.sandboxes.keys() - live:
@@ -206,17 +224,22 @@ class Relister:
             run = slot.run
             state = states.get(run.id, State.EXITED)
             if state is run.state or not run.state.live or run.progress.phase is not Phase.IDLE:
-                continue  # a call under way will report its own outcome
+                continue  # Either nothing has changed, or a call is under way and will report its own outcome.
             if self._in_use(slot.sandbox.pod.id, slot.name, run.id):
                 continue
             if run.state is State.CREATING and run.id not in states:
                 ledger.abandon(slot)
-                self._complete = False  # the run that it fell back to may have ended too
+                # The slot is back at its previous run, which may have ended too, so another pass must check it.
+                self._complete = False
             else:
                 ledger.advance(slot, state)
 
     async def _release_finished(self, listing: Listing) -> None:
-        """Finds the init containers that no create has: those that succeeded before a new name came."""
+        """Frees the CPUs of init containers that have finished, where no create has noticed that.
+
+        CRI does not say which containers are init containers. We take one for an init container if it exited with code
+        0 before another container of its pod was first created.
+        """
         ledger = self._ledger
         ended = [one.run.id for one in ledger.grants.held if isinstance(one, Slot) and one.run.state is State.EXITED]
         for seen in (await self._describe(self._runtime.container, filter(None, ended)))[0]:
@@ -231,15 +254,20 @@ class Relister:
                 if one.pod_id == seen.pod_id and 0 < seen.finished_at < one.created_at
                 if not ledger.is_ephemeral(slot.sandbox, one.name)
             ]
-            # When kubelet runs all of a pod's containers again, their attempts may go on counting.
+            # A first create usually has attempt 0. But when kubelet runs all of a pod's containers again, their
+            # attempts may go on counting, so we also check whether the pod can pay for this container too.
             if any(one.attempt == 0 for one in later) or (later and ledger.is_overdrawn_with(slot)):
                 ledger.finish(slot)
 
     async def _recall(self, live: set[str], unknown: list[ListedContainer]) -> None:
-        """At the start, takes from the records all that has nothing to do with grants. The describer checks it."""
+        """At start-up, fills the ledger from the stored records, which is quicker than asking the runtime.
+
+        Containers that hold or wait for exclusive CPUs are left out. The describer checks the others later.
+        """
         ledger, saved, watch = self._ledger, self._saved.pods, self._watch
         if watch and any(one.pod_id not in saved for one in unknown):
-            # With no record, only the API server knows of a pod's resource and edits, and so which grants are whose.
+            # For a pod with no record, only the API server knows its extended resource and its edited annotations, and
+            # those decide which containers get exclusive CPUs.
             self._watch = None
             await within(after(_FOR_WATCH), watch.wait_for())
         await self._add_pods(
@@ -249,6 +277,10 @@ class Relister:
         await self._adopt([], [one for one, record in records if record and not _concerns_grants(record)])
 
     async def _add_pods(self, pods: list[SeenPod], unread: set[str]) -> None:
+        """Adds the pods that the runtime has described.
+
+        Those in `unread` are added from their records, if they have any.
+        """
         ledger, records = self._ledger, self._saved.pods
         recorded = [SeenPod(records[pod_id].pod, 0) for pod_id in unread & records.keys()]
         self._complete &= len(recorded) == len(unread)
@@ -266,7 +298,7 @@ class Relister:
                         ledger.found_sandbox(seen.pod, placement, saved)
 
     async def _adopt(self, containers: list[SeenContainer], unread: list[ListedContainer]) -> None:
-        """Takes in containers as the runtime has described them, and unread ones as their records do."""
+        """Adds the containers that the runtime has described. Those in `unread` are added from their records."""
         ledger, found = self._ledger, list[tuple[Sandbox, Recollection]]()
         described = [(seen, sandbox) for seen in containers if (sandbox := ledger.sandboxes.get(seen.pod_id))]
         lost = self._saved.lost
@@ -319,13 +351,17 @@ class Relister:
         return next((one for one in saved.containers if one.container.id == container_id), None) if saved else None
 
     def _open(self) -> None:
+        """Tells the ledger that all holders of CPUs are known, so that it may grant the rest.
+
+        It also removes the records that are stale or damaged.
+        """
         ledger, saved = self._ledger, self._saved
         for pod_id in saved.pods.keys() - ledger.sandboxes.keys():
             self._records.forget(PodRecord, pod_id)
         for path in saved.damaged:
             log.warning("a record is damaged; rebuilt from the runtime", {"file": path})
             self._records.discard(path)
-        # With the state folder gone altogether, values of ours in running containers are the only sign of the past.
+        # If the whole state folder has gone, only our values in running containers show that a daemon ran here before.
         lost = saved.lost or (not saved.used_before and any(slot.run.sent for slot in ledger.slots()))
         ledger.open(self._host.kubepods() if lost else ())
         saved.pods.clear()
@@ -333,7 +369,7 @@ class Relister:
 
 
 def _concerns_grants(record: ContainerRecord) -> bool:
-    """The record of a holder or a waiter may lag behind a preemption or a promotion."""
+    """Whether the container held or waited for exclusive CPUs. Its record may predate a preemption or a new grant."""
     outcome = record.outcomes.get(Setting.CPUSET)
     return bool(record.grant or (outcome and outcome.cause == Cause.SHORTAGE))
 
@@ -343,13 +379,13 @@ def _in_call(slot: Slot) -> bool:
 
 
 def _current(listing: Listing) -> Iterable[ListedContainer]:
-    """For each slot, the run that matters: a running one, or else the newest that has not exited."""
+    """Returns one container for each name in a pod: the running one, or else the newest that has not exited."""
     live = (listed for listed in listing.containers if listed.state.live)
     by_age = sorted(live, key=lambda listed: (listed.state is State.RUNNING, listed.created_at))
     return {(listed.pod_id, listed.name): listed for listed in by_age}.values()
 
 
 def _between_runs(listing: Listing) -> Iterable[ListedContainer]:
-    """The latest run of each slot that has no live one."""
+    """Returns the newest container of each name in a pod whose containers of that name have all exited."""
     by_age = sorted(listing.containers, key=lambda listed: (listed.state.live, listed.created_at))
     return [one for one in {(one.pod_id, one.name): one for one in by_age}.values() if not one.state.live]

@@ -1,4 +1,4 @@
-"""The controller that keeps time for calls whose end no event reports."""
+"""The controller that times out calls whose end no event reports."""
 
 from runtimehook.engine.calls import Frontend
 from runtimehook.engine.workqueue import KeyedTimers
@@ -11,6 +11,8 @@ _RESIZE_WITHDRAWN_AFTER = 120.0
 
 
 class CallTimeouts:
+    """Tells the ledger when a call has had no outcome for too long, or kubelet has stopped retrying a resize."""
+
     def __init__(self, ledger: Ledger, frontend: Frontend, timers: KeyedTimers) -> None:
         self._ledger, self._frontend, self._timers = ledger, frontend, timers
         ledger.subscribe(PhaseChanged, self._phase_changed)

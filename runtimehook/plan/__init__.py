@@ -1,1 +1,1 @@
-"""What is given: from settings to container and ancestor values. No I/O."""
+"""Decides the values of containers and of their ancestor cgroups, from their settings. Nothing here does I/O."""

@@ -21,12 +21,15 @@ _LIVE_COUNTS = re.compile(r"(?<=, )\d+ free: of (\d+) online, \d+ granted,")
 
 
 def without_live_counts(message: str) -> str:
-    """A message that changed with every grant on the node would cost an API write for each pod that waits."""
+    """Removes the counts that change with every grant, since each would cost an API write for each waiting pod."""
     return _LIVE_COUNTS.sub(r"too few are free: of \1 online,", message)
 
 
 def merged(pod: Pod, found: ApiPod) -> Pod:
-    """A static pod keeps its own labels and annotations: editing its mirror changes nothing in Kubernetes."""
+    """Returns the runtime's pod with what the pod watch knows of it.
+
+    A static pod keeps its own labels and annotations, because editing its mirror pod changes nothing in Kubernetes.
+    """
     pod = replace(pod, watched=True, priority_class=found.priority_class, exclusive_cpus=found.exclusive_cpus)
     if found.uid != found.api_uid:
         return pod
@@ -39,10 +42,10 @@ def merged(pod: Pod, found: ApiPod) -> Pod:
 
 
 def to_advertise(ledger: Ledger, pods: Iterable[ApiPod]) -> int | None:
-    """The node's capacity in the extended resource. None withdraws it.
+    """Returns the node's capacity in the extended resource, or None to withdraw the resource.
 
     At each restart kubelet admits its pods afresh, and fails those that exceed the capacity. It ignores a resource that
-    the node does not have. So the figure is never below what the node's pods request, and never 0.
+    the node does not have. So the capacity is never below what the node's pods request, and never 0.
     """
     node = ledger.node
     if (
@@ -62,7 +65,7 @@ def to_advertise(ledger: Ledger, pods: Iterable[ApiPod]) -> int | None:
 
 
 def applied(ledger: Ledger, sandbox: Sandbox, found: ApiPod) -> Condition | None:
-    """The pod's condition. None: it is too early to say, and the one that it has should stay."""
+    """Returns the pod's Applied condition, or None if it is too early to say and the present one should stay."""
     slots = [slot for slot in sandbox.slots.values() if not slot.finished and _matters(slot, found)]
     asking = [slot for slot in slots if slot.settings.asks]
     if asking and not ledger.limits.enforce:
@@ -85,7 +88,10 @@ def _success(ledger: Ledger, asking: list[Slot]) -> Condition | None:
 
 
 def _unused(ledger: Ledger, slots: list[Slot]) -> Condition | None:
-    """A readiness gate must not pass a pod whose author believes it pinned, though nothing was refused."""
+    """Reports annotations that had no effect, although nothing was refused.
+
+    A readiness gate must not pass a pod whose author wrongly believes that it is pinned.
+    """
     if warnings := {warning for slot in slots for warning in slot.settings.warnings}:
         return _condition(False, "AnnotationNotUsed", list(warnings))
     if lines := [f"{slot.name}: ignored by {slot.settings.ignored_by}" for slot in slots if _asks_in_vain(slot)]:
@@ -100,7 +106,7 @@ def _unused(ledger: Ledger, slots: list[Slot]) -> Condition | None:
 
 
 def _asks_in_vain(slot: Slot) -> bool:
-    """Whether an ignored container asks for something itself, or its pod does and has no other."""
+    """Whether an ignored container asks for something, or its pod does and all of its containers are ignored."""
     pod, others = slot.sandbox.pod, slot.sandbox.slots.values()
     if not slot.settings.ignored_by:
         return False
@@ -110,7 +116,10 @@ def _asks_in_vain(slot: Slot) -> bool:
 
 
 def _matters(slot: Slot, found: ApiPod) -> bool:
-    """An init container counts only while it stands in the pod's way, and an ephemeral one never."""
+    """Whether the container counts for the condition.
+
+    An init container counts only while `require` keeps it, and so the pod, from running. An ephemeral one never does.
+    """
     return slot.name in found.lasting or (bool(slot.held_back) and not slot.sandbox.slots.keys() >= set(found.lasting))
 
 

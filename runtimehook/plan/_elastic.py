@@ -1,4 +1,4 @@
-"""An elastic pool's size, from the CPU that everybody else uses; and the fewest cgroups that show the members' use."""
+"""Sizes an elastic pool by the CPU that all other workloads use, and picks the cgroups that show its members' use."""
 
 import posixpath
 from collections import defaultdict
@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from runtimehook.model.quantity import Amount, Percent
 
-# The pool grows after this many samples in a row with room. That doubles each time a growth has to be taken back.
+# The pool grows after this many samples in a row with room to spare. The number doubles each time a growth is undone.
 _BACKOFF, _MAX_BACKOFF = 4, 32
-_TRIAL = 16  # samples within which a shrink counts as taking the last growth back
-_GROWTH = 0.1  # of the shared CPUs at a time, or else one core
+_TRIAL = 16  # a shrink within this many samples of a growth counts as undoing it
+_GROWTH = 0.1  # the pool grows by this share of the shared CPUs at a time, and by at least one core
 # Growth needs this much room to spare, in CPUs and as a share of the shared ones, so that noise does not undo it.
 _MARGIN, _MARGIN_SHARE = 0.25, 0.02
 
@@ -20,11 +20,14 @@ class Sizing:
     cpus: int
     calm: int = 0
     patience: int = _BACKOFF
-    trial: int = 0  # samples left
+    trial: int = 0  # the samples left in which a shrink would undo the last growth
 
 
 def resize(now: Sizing, sizes: Sequence[int], shared: int, others: float, idle_buffer: Amount) -> Sizing:
-    """`sizes` are the pool's possible ones, ascending. Everybody else kept `others` of the `shared` CPUs busy."""
+    """Returns the pool's next size, which is one of the ascending `sizes`.
+
+    `others` is how many of the `shared` CPUs were kept busy by workloads outside the pool.
+    """
     buffer = idle_buffer.of(shared * 1000) / 1000 if isinstance(idle_buffer, Percent) else idle_buffer
     room, cpus = shared - others - buffer, largest(sizes, now.cpus)
     if (fitting := largest(sizes, room)) < cpus:
@@ -44,9 +47,10 @@ def largest(sizes: Sequence[int], most: float) -> int:
 
 
 def usage_terms(members: Collection[str], others: Collection[str]) -> dict[str, int]:
-    """Cgroups, each with 1 or -1, whose CPU time adds up to the members'. The arguments are containers' cgroups.
+    """Returns cgroups, each with a factor of 1 or -1, whose CPU times add up to that of the pool's members.
 
-    Where a QoS class has mostly members, it is quicker to read the class and subtract the rest.
+    The arguments are containers' cgroups. Where a QoS class has mostly members, it is quicker to read the class and
+    subtract the other containers.
     """
     classes: defaultdict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, paths in enumerate((members, others)):

@@ -25,11 +25,11 @@ _REMEMBERED = 4  # irqbalance reports a ban up to 10 s late
 
 @dataclass(frozen=True, slots=True)
 class Isolated:
-    """The isolated grants, taken together."""
+    """All the grants that have cpuIsolation, taken together."""
 
     cpus: CpuSet = EMPTY
     owners: frozenset[Slot] = frozenset()
-    lists: Mapping[str, CpuSet] = field(default_factory=dict)  # by ancestor
+    lists: Mapping[str, CpuSet] = field(default_factory=dict)  # the CPUs for each ancestor's cpuset.cpus.exclusive
     # By pod: the CPUs of partitions that begin when their owners start. The kernel will move other pods off them.
     starting: Mapping[Sandbox, CpuSet] = field(default_factory=dict)
 
@@ -63,7 +63,7 @@ def pod_path(slot: Slot) -> str:
 
 
 def above_partition(slot: Slot) -> tuple[str, ...]:
-    """The cgroups that must list a container's CPUs as exclusive."""
+    """Returns the cgroups that must list the container's CPUs in cpuset.cpus.exclusive."""
     cgroup = slot.run.cgroup
     return lineage(cgroup.paths[V2] if cgroup and cgroup.inner and slot.run.state.live else pod_path(slot))
 
@@ -84,27 +84,33 @@ def survey(node: Node, grants: Mapping[Slot, CpuSet]) -> Isolated:
 def list_writes(
     kernel: Mapping[str, CpuSet], ours: Mapping[str, CpuSet], wanted: Mapping[str, CpuSet]
 ) -> list[tuple[str, CpuSet]]:
-    """In the order that the kernel needs: CPUs leave bottom up, and only then come top down. Others' CPUs stay."""
+    """Returns the writes to cpuset.cpus.exclusive, in the order that the kernel needs.
+
+    CPUs are first removed from the bottom up, and then added from the top down. CPUs that we did not add are kept.
+    """
     kept = {path: now - (ours.get(path, EMPTY) - wanted.get(path, EMPTY)) for path, now in sorted(kernel.items())}
     leaving = [(path, cpus) for path, cpus in reversed(kept.items()) if cpus != kernel[path]]
     return leaving + [(path, cpus | wanted[path]) for path, cpus in kept.items() if wanted.get(path, EMPTY) - cpus]
 
 
 def narrow(now: CpuSet, held: Narrowed | None, isolated: CpuSet, online: CpuSet, spare: CpuSet) -> Narrowed:
-    """A mask without the isolated CPUs, as the last of `ours`. If none is left online, it gets the `spare` ones."""
+    """Removes the isolated CPUs from an interrupt or work-queue mask. The value to write is the result's `ours[-1]`.
+
+    If that would leave the mask no online CPU, it gets the `spare` ones.
+    """
     found = _found(now, held)
     target = found - isolated if (found - isolated) & online or not found & isolated else spare
     return Narrowed(found, _last((now, target)))
 
 
 def ban(now: CpuSet, held: Narrowed | None, isolated: CpuSet) -> Narrowed:
-    """irqbalance's banned CPUs with the isolated ones, as the last of `ours`."""
+    """Adds the isolated CPUs to those that irqbalance bans. The value to write is the result's `ours[-1]`."""
     found = _found(now, held)
     return Narrowed(found, _last((*(held.ours if held else ()), now, found | isolated)))
 
 
 def inherited(now: CpuSet, default: Narrowed | None, unrecorded: CpuSet, online: CpuSet) -> Narrowed | None:
-    """What a mask of which there is no record was before us, if it shows our hand.
+    """Works out the original value of a mask that has no record. Returns None unless it looks as if we wrote it.
 
     A new interrupt starts with the `default` mask. `unrecorded` are CPUs that were isolated when the record was lost.
     """
@@ -114,7 +120,7 @@ def inherited(now: CpuSet, default: Narrowed | None, unrecorded: CpuSet, online:
 
 
 def _found(now: CpuSet, held: Narrowed | None) -> CpuSet:
-    """A value that we did not write is the administrator's latest."""
+    """Returns the mask to restore later. If we did not write the present one, it is the administrator's latest."""
     return held.found if held and now in held.ours else now
 
 

@@ -1,4 +1,4 @@
-"""From what is asked for one container to its kernel values. Pure functions of what the ledger passes in."""
+"""Turns one container's settings into its kernel values. These are pure functions of what the ledger passes in."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ from runtimehook.plan.draft import Draft, Plan
 from runtimehook.plan.memory import give_memory
 from runtimehook.plan.slots import Slot
 
-# The settings that have logic of their own. A later function may read what an earlier one gave.
+# The order matters: a later step may read what an earlier one gave.
 _STEPS = (give_cpus, give_whole_cores, give_isolation, give_mems, give_bandwidth, Draft.give_the_rest)
 
 
@@ -29,7 +29,7 @@ def plan_of(draft: Draft, budget_refusal: Callable[[Share], str]) -> Plan:
 
 
 def failed_plan(draft: Draft) -> Plan:
-    """The plan after a fault in our own code: nothing is given."""
+    """Returns the plan to use after an exception in our own code. It refuses every setting."""
     for setting in draft.settings.asks:
         draft.refuse(setting, INTERNAL_ERROR, Cause.INTERNAL)
     return Plan(NOTHING, draft.outcomes)
@@ -43,9 +43,12 @@ def memory_share(draft: Draft) -> Share | None:
 
 
 def kubelet_values(node: Node, slot: Slot) -> Values:
-    """What the kernel would show without us. A runtime update cannot unset a value, so each has a spelling."""
+    """Returns what the kernel would show without runtimehook.
+
+    An update through the runtime cannot unset a value, so each default is written out.
+    """
     placement = slot.sandbox.placement
     lists = Values(cpuset=usable_cpus(node, placement), cpuset_mems=usable_mems(node, placement))
     values = UNSET | lists | slot.run.container.resources.values()
-    # Without partitions, isolation leaves nothing in the container's own cgroup to give back.
+    # Without partitions, cpuIsolation writes nothing in the container's own cgroup, so there is nothing to restore.
     return values if node.partitions else replace(values, cpu_isolation=None)

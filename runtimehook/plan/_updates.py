@@ -1,4 +1,4 @@
-"""The update machine: which calls to the runtime are under way for one container, and what is known of its spec.
+"""A state machine for the runtime's calls that are under way for one container, and for what is known of its spec.
 
 It is pure. The ledger feeds it one step for each thing that happens; docs/architecture.md shows the same table.
 """

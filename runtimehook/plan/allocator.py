@@ -1,7 +1,8 @@
 """Chooses CPUs by topology. The same arguments always give the same answer.
 
-In order of weight: whole cores; the fewest NUMA nodes, L3 caches and sockets; nearness to given CPUs; isolated, then
-performance cores; the tightest fit, which keeps large blocks for large requests.
+The preferences, from the strongest: whole cores; the fewest NUMA nodes, L3 caches and sockets; nearness to given CPUs;
+CPUs in the kernel's `isolcpus`, then performance cores; the tightest fit, which keeps large blocks for large requests.
+In this module, and in `Topology`, `isolated` means `isolcpus` and has nothing to do with cpuIsolation.
 """
 
 from collections import defaultdict
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.node import Core, Topology
 
-# Sets are plain bit masks in here: an allocation makes thousands of operations on them.
+# CPU sets are plain bit masks in this module, because one allocation makes thousands of operations on them.
 
 
 def _union(masks: Iterable[int]) -> int:
@@ -32,7 +33,7 @@ def _spanned(groups: list[int], cpus: int) -> int:
 
 
 def _covers(groups: list[int], pool: int, count: int) -> Iterator[int]:
-    """Ways to find `count` CPUs of a pool in the fewest groups, the tightest first."""
+    """Yields the ways to find `count` CPUs of a pool in the fewest groups, the tightest fit first."""
     sizes = sorted((((group & pool).bit_count(), group) for group in groups if group & pool), key=lambda one: one[0])
     taken = 0
     while sizes and sizes[-1][0] < count:
@@ -52,10 +53,10 @@ class Allocator:
         self._online, self._isolated = topology.online.bits, topology.isolated.bits
 
     def place(self, count: int, free: CpuSet, near: CpuSet = EMPTY) -> CpuSet:
-        """`count` of the free CPUs, or none if there are not that many."""
+        """Returns `count` of the free CPUs, or none if there are not that many."""
         bits = free.bits & self._online
         isolated, ordinary = bits & self._isolated, bits & ~self._isolated
-        # The scheduler does not balance load to or from isolated CPUs, so a mix of the kinds is the last resort.
+        # The kernel does not balance load to or from `isolcpus`, so mixing those with other CPUs is the last resort.
         for tiers in ((isolated & self._fast, ordinary & self._fast, isolated, ordinary), (bits,)):
             if fitting := [tier for tier in dict.fromkeys(tiers) if tier.bit_count() >= count > 0]:
                 _, region = min(self._candidates(count, fitting, bits, near.bits))
@@ -66,7 +67,7 @@ class Allocator:
         for rank, tier in enumerate(tiers):
             cores = [core for core in self._cores if core & tier]
             whole = _union(core for core in cores if core & tier == core)
-            # What is left over after whole cores must split one in any case.
+            # If the count is not a multiple of a core's threads, the remainder splits one core whatever we choose.
             in_whole_cores = count - count % max(core.bit_count() for core in cores)
             for region in {region & tier for pool in {tier, whole} for region in self._regions(count, pool, near)}:
                 nodes = [node for node in self._nodes if node & region]

@@ -1,10 +1,11 @@
-"""What the cgroups above containers must hold, and how they are shared with their other owners.
+"""Works out the values that the cgroups above containers need, and shares those cgroups with their other writers.
 
 memory.min and memory.low protect nothing unless every ancestor has at least the sum below it. A pod's own quota and
 burst would still throttle a container whose values were raised.
 
-An ancestor holds the larger of what was found there and what we need. A value that we did not write is a new "found".
-Inside kubepods nothing is found, unless kubelet's MemoryQoS is on.
+An ancestor gets the larger of the value that we found there and the value that we need. Any value that we did not write
+counts as found, and is restored later. The exception is memory protection inside kubepods: nobody else writes that
+unless kubelet's MemoryQoS is on, so it is restored to 0.
 """
 
 from collections import Counter
@@ -31,9 +32,9 @@ class _Bandwidth:
     kubelets: int
     declared: int
     burst: int
-    # kubelet gives the pod a quota: it and each of its containers has a limit.
+    # Whether kubelet gives the pod a quota, which it does if the pod and each of its containers have a limit.
     limited: bool = False
-    # kubelet is retrying a refused resize, and writes the pod's quota before each try.
+    # Whether kubelet is retrying a refused resize. It writes the pod's quota before each try.
     waiting: bool = False
 
 
@@ -57,7 +58,7 @@ def _bandwidth(sandbox: Sandbox, runs: list[tuple[Run, Values]], may_lift: bool)
         if original.quota == UNLIMITED:
             continue  # either the pod has no quota, or this is an ephemeral container, which must not lift it
         own = _rate(original.quota, original.period)
-        # The pod is lowered last: not before the runtime has taken the container's lower quota.
+        # The pod's quota must not be lowered until the runtime has accepted the container's lower quota.
         ours = max(
             _rate(v.cpu_quota, v.cpu_period or original.period) if v.cpu_quota else own for v in (wanted, run.sent)
         )
@@ -75,7 +76,7 @@ def _bandwidth(sandbox: Sandbox, runs: list[tuple[Run, Values]], may_lift: bool)
 
 
 def _protection(run: Run, wanted: Values, setting: Setting) -> int:
-    """Until the runtime accepts a resize, the container may still hold its old value."""
+    """Counts the larger of the old and the new value during a resize, because the container may have either."""
     old = run.sent.amount(setting) if run.progress.before_update is not None else 0
     return max(wanted.amount(setting), old)
 
@@ -116,13 +117,17 @@ class Ancestors:
         self.dirty |= self._holdings.keys()
 
     def inherit(self, suspects: Iterable[str]) -> None:
-        """After a restart: what is needed now may be there already, and `suspects` may hold what nobody recorded."""
+        """Marks every ancestor for a check after a restart.
+
+        A value that we need may already be there from the earlier daemon. `suspects` may have values that it never
+        recorded.
+        """
         self._suspects = set(suspects)
         self._inherited = self.paths()
         self.dirty |= self._inherited
 
     def update(self, sandbox: Sandbox, runs: list[tuple[Run, Values]], may_lift: bool = True) -> None:
-        """Takes what a sandbox's live containers are to have. Without `may_lift`, the pod keeps a quota."""
+        """Recomputes what a sandbox's live containers need. Unless `may_lift` is set, the pod keeps a quota."""
         shares = {
             (path, setting): size
             for setting in PROTECTIONS
@@ -149,7 +154,7 @@ class Ancestors:
             self.dirty.add(path)
 
     def needs(self, path: str, period: int) -> dict[Setting, int]:
-        """The least that an ancestor must hold for the values below it to take effect."""
+        """Returns the least values that an ancestor needs for the values below it to take effect."""
         bandwidth = self._bandwidth(path)
         rounded = ceil_div(bandwidth.quota, _PERCENT_OF_CPU) * _PERCENT_OF_CPU
         quota = _quota(rounded, period) if bandwidth.raised else 0
@@ -159,12 +164,12 @@ class Ancestors:
         return self._pods[path][1] if path in self._pods else _NO_BANDWIDTH
 
     def paths(self) -> set[str]:
-        """Every ancestor that we hold, or should."""
+        """Returns every ancestor that we have raised, may have raised, or need to raise."""
         pods = (path for path, (_, bandwidth) in self._pods.items() if bandwidth.raised or bandwidth.burst)
         return {*(path for path, _ in self._sums), *pods, *self._holdings, *self._suspects}
 
     def needs_bandwidth(self, path: str) -> bool:
-        """Whether its quota or burst is any concern of ours."""
+        """Whether we need to raise the ancestor's quota or burst, or may have to restore them."""
         bandwidth = self._bandwidth(path)
         held = self._holdings.get(path, {}).keys() - PROTECTIONS
         return bool(bandwidth.raised or bandwidth.burst or held or path in self._suspects)
@@ -208,7 +213,7 @@ class Ancestors:
 
         def share(setting: Setting, need: int, *, sole: bool, floor: int = 0, assumed: int = 0) -> int:
             now, holding = kernel.get(setting), held.get(setting)
-            # Of quotas, only a lifted one is certainly not kubelet's.
+            # An unrecorded quota is certainly ours only if it is unlimited where kubelet would have set a limit.
             unrecorded = suspect and (setting is not Setting.CPU_QUOTA or (now == UNLIMITED and bandwidth.limited))
             if not isinstance(now, int) or not (need or holding or unrecorded):
                 return kernel.amount(setting)
@@ -232,12 +237,12 @@ class Ancestors:
         for setting in PROTECTIONS:
             # Without MemoryQoS nothing else protects kubepods, so whatever is there is ours.
             share(setting, needs[setting], sole=in_kubepods(path) and not memory_qos)
-        # A resize that happens to write our own value leaves no trace, so kubelet's sum is a floor.
+        # We cannot notice a resize that writes the value that we wrote, so never go below the sum of kubelet's quotas.
         kubelets = _quota(bandwidth.kubelets, period)
         declared = _quota(bandwidth.declared, period)
         need = needs[Setting.CPU_QUOTA]
         if bandwidth.waiting and need == UNLIMITED != kernel.cpu_quota:
-            # kubelet would undo a lifted quota at its next try. One that covers the granted CPUs does as well.
+            # kubelet would undo a lifted quota at its next try. A quota that covers the granted CPUs works as well.
             need = kubelets
         quota = share(Setting.CPU_QUOTA, need, sole=False, floor=kubelets, assumed=declared)
         # The kernel refuses a quota below the burst, so the burst stays below any that kubelet may write.

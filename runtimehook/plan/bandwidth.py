@@ -10,7 +10,7 @@ _STARTUP_SECONDS = 60
 
 
 def _has_smaller_limit(draft: Draft) -> bool:
-    """A container that shares its pod's grant keeps a limit of its own that is less than the whole."""
+    """Whether a container that shares its pod's grant has a CPU limit below the grant's size. It keeps that limit."""
     ask = draft.settings.asks[Setting.CPUSET]
     return isinstance(ask.wish, PodCpus) and draft.container.resources.cpu_limit < ask.wish.count * 1000
 
@@ -21,7 +21,7 @@ def startup_seconds(settings: Settings) -> int:
 
 
 def _give_startup(draft: Draft, usual: int) -> int:
-    """Returns the quota in force. A start-up quota never slows a container down."""
+    """Gives the start-up quota if it is above the `usual` one, and returns the quota that is in force."""
     setting, millicores = Setting.STARTUP_CPU_QUOTA, draft.wish(Setting.STARTUP_CPU_QUOTA)
     quota, why = usual, "there is no start-up quota"
     if isinstance(millicores, int):
@@ -55,7 +55,7 @@ def give_bandwidth(draft: Draft) -> None:
         quota = UNLIMITED if millicores == UNLIMITED else quota_for(millicores, original.period)
         draft.give(Setting.CPU_QUOTA, quota)
     elif draft.placed and not draft.obstacle(Setting.CPU_QUOTA) and not _has_smaller_limit(draft):
-        # Its CPUs are its limit. A quota of the same size would still throttle it now and then.
+        # The cpuset already limits the container. A quota of the same size would still throttle it now and then.
         quota = UNLIMITED
         draft.imply(Setting.CPU_QUOTA, quota, "exclusive CPUs" if draft.grant else "the scheduler's cpuset")
     if Setting.STARTUP_CPU_QUOTA in draft.settings.asks or Setting.STARTUP_DURATION in draft.settings.asks:
@@ -82,7 +82,7 @@ def _give_burst(draft: Draft, quota: int) -> None:
     elif quota == UNLIMITED:
         draft.skip(Setting.CPU_BURST, "there is no quota to burst above")
     elif draft.placement is None:
-        # Naming a file that the kernel lacks would fail the start.
+        # The container would fail to start if its spec named a cgroup file that the kernel lacks.
         draft.refuse(Setting.CPU_BURST, "the pod's cgroup has not been found, so support for burst is unknown")
     elif not draft.placement.has_burst:
         why = "unsupported: this kernel has no CFS burst (Linux 5.14 added it)"

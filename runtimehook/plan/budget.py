@@ -1,7 +1,7 @@
-"""The cap on the node's summed memory.min.
+"""Enforces `memoryMinBudget`, the cap on the sum of memory.min over the node's containers.
 
-Rules are served before annotations, and within each, those who hold their share before those who wait for one.
-A claim is served whole or not at all.
+Claims from rules are served before claims from annotations. Within each kind, a claim that is already served comes
+before one that waits. A claim is served whole or not at all.
 """
 
 from collections.abc import Hashable
@@ -27,7 +27,7 @@ class Budget(Generic[K]):
         self._used = 0
 
     def refusal(self, key: K, share: Share) -> str:
-        """Why this claim is not served, or would not be if it were made."""
+        """Returns why this claim is not served, or would not be if it were made. The text is empty if it fits."""
         held = self._served.get(key)
         others = self._used - (held.size if held else 0)
         if share.by_rule and others + share.size > self._limit:
@@ -39,14 +39,16 @@ class Budget(Generic[K]):
         )
 
     def covering(self, key: K, share: Share | None) -> Share | None:
-        """The claim that covers both the share that is held and a new one, or the held one if the new cannot be met."""
+        """Returns the claim to make during a resize: the larger of the old and the new, or the old if the new does not
+        fit.
+        """
         held = self._served.get(key)
         if held and (share is None or share.size <= held.size or self.refusal(key, share)):
             return held
         return share
 
     def claim(self, key: K, share: Share | None) -> set[K]:
-        """Sets or drops a claim. Returns whose claims were served or dropped as a result."""
+        """Sets or drops a claim. Returns the keys of the claims that began or ceased to wait as a result."""
         if share == (self._served.get(key) or self._waiting.get(key)):
             return set()
         held = self._served.pop(key, None)

@@ -1,4 +1,4 @@
-"""Whether the kernel shows what it should."""
+"""Compares a container's target with the values in its cgroup."""
 
 import math
 
@@ -10,7 +10,7 @@ from runtimehook.model.workload import DEFAULT_PERIOD
 
 
 def differences(target: Values, kernel: Values, elastic: bool = False) -> dict[Setting, str]:
-    """A member of an `elastic` pool may have any part of its cpuset."""
+    """Says why each setting differs. A member of an `elastic` pool may have any part of its cpuset."""
     if elastic and target.cpuset and kernel.cpuset and kernel.cpuset <= target.cpuset:
         kernel = replace(kernel, cpuset=target.cpuset)
     if kernel | target == kernel:
@@ -27,7 +27,7 @@ def differences(target: Values, kernel: Values, elastic: bool = False) -> dict[S
 
 
 def _weights(shares: int) -> tuple[int, int]:
-    """What cgroup v2 shows for shares, by runc's formula before 1.3.2 and by the one since."""
+    """Returns the cpu.weight for these shares, by runc's formula before 1.3.2 and by the one since."""
     power = math.log2(shares)
     return 1 + (shares - 2) * 9999 // 262142, math.ceil(10 ** ((power**2 + 125 * power) / 612 - 7 / 34))
 

@@ -12,7 +12,7 @@ from runtimehook.plan.grants import Claim
 
 
 def usable_cpus(node: Node, placement: Placement | None) -> CpuSet:
-    """What a container runs on when nobody sets its cpuset."""
+    """Returns the CPUs on which a container runs when nobody sets its cpuset."""
     online = node.topology.online
     return online & placement.cpus or online if placement and placement.cpus else online
 
@@ -44,7 +44,7 @@ def claim_of(draft: Draft, live: bool = True) -> Claim | None:
         return None
     usable = usable_cpus(draft.node, draft.placement)
     if isinstance(wish, Bound):
-        # With no CPU usable but its own, it gets exactly those or nothing. The scheduler's word is not preempted.
+        # The claim gets exactly the CPUs that the scheduler chose, or none. It is required, so nobody preempts it.
         return Claim(len(wish.cpus), wish.cpus & usable, settings.priority, required=True, exact=True)
     count = _requested(draft)
     whole = Setting.WHOLE_CORES in settings.asks and _wants_whole_cores(draft)
@@ -75,13 +75,16 @@ def _requested(draft: Draft) -> int:
 
 
 def _wants_whole_cores(draft: Draft) -> bool:
-    """An annotation gets no CPU that its pod has not paid for."""
+    """Whether to grant whole cores. An annotation may not round up to CPUs that its pod has not paid for."""
     ask = draft.settings.asks[Setting.WHOLE_CORES]
     return bool(ask.wish) and not (ask.capped and _requested(draft) % draft.node.topology.threads)
 
 
 def confinement(draft: Draft) -> CpuSet:
-    """The CPUs of which grants must leave this container one, where the shared pool's own floor does not see to it."""
+    """Returns the CPUs to which this container is confined, of which grants must leave it at least one.
+
+    The result is empty for a container that may use the whole shared pool, because `minSharedCPUs` protects that.
+    """
     if draft.settings.ignored_by or draft.obstacle(Setting.CPUSET):
         return EMPTY
     wish, topology = draft.wish(Setting.CPUSET), draft.node.topology
@@ -119,7 +122,10 @@ def give_cpus(draft: Draft) -> None:
 
 
 def _shared(draft: Draft, usable: CpuSet, closed: CpuSet) -> CpuSet:
-    """The parent's CPUs can all be taken only if they were granted before the pod came."""
+    """Returns the container's part of the shared pool, without `isolcpus` if possible.
+
+    If every CPU of its parent cgroup was granted before the pod came, the container has to run on those.
+    """
     return usable - closed - draft.node.topology.isolated or usable - closed or usable
 
 
@@ -182,7 +188,7 @@ def _give_pool(draft: Draft, name: str, usable: CpuSet) -> None:
 def _give_list(draft: Draft, listed: CpuSet, usable: CpuSet, remark: str = "") -> None:
     topology, granted = draft.node.topology, draft.supply.granted
     if listed and listed <= usable and not listed.bits & (draft.supply.closed.bits | granted.bits):
-        draft.give(Setting.CPUSET, listed, remark)  # the usual case, which a create should not pay more for
+        draft.give(Setting.CPUSET, listed, remark)  # a fast path for the usual case
         return
     online, fenced = listed & topology.online, draft.supply.closed - granted
     lost = (

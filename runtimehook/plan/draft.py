@@ -18,7 +18,7 @@ class Plan:
     values: Values = NOTHING
     outcomes: Mapping[Setting, Outcome] = field(default_factory=dict)
     pool: str = ""
-    # The cpuset is the most that it may have. The pool's controller narrows it in the kernel alone.
+    # In an elastic pool the cpuset is an upper bound. The pool's controller narrows it in the kernel, not in the spec.
     elastic: bool = False
 
     @property
@@ -30,7 +30,7 @@ class Plan:
         return {key: outcome.reason for key, outcome in self.outcomes.items() if outcome.state == "refused"}
 
     def summary(self) -> str:
-        """What was asked for and given, in words that do not change when the shared pool does."""
+        """Lists the settings that were asked for and given, in words that do not change when the shared pool does."""
         words = []
         for key, one in sorted(self.outcomes.items()):
             if one.state == "given" and one.asked:
@@ -47,14 +47,14 @@ class Draft:
     node: Node
     placement: Placement | None  # None while it is not known
     supply: Supply
-    # The container's exclusive CPUs, and why it has too few or none. With neither, it has finished.
+    # The container's exclusive CPUs, and why it has too few. If it asks for some and both are empty, it has finished.
     grant: CpuSet = EMPTY
     shortage: str = ""
-    # It runs on CPUs chosen for it or its pod, which are its limit.
+    # Whether the container runs on CPUs that were chosen for it or its pod, so that it needs no quota.
     placed: bool = False
     values: dict[Setting, Value] = field(default_factory=dict)
     outcomes: dict[Setting, Outcome] = field(default_factory=dict)
-    # Its pod's exclusive CPUs, where the pod pays for no others that it could run on.
+    # The pod's exclusive CPUs, if the container must run there because the pod pays for no others.
     pod_cpus: CpuSet = EMPTY
     repaired: bool = False  # see Sandbox
     starting_up: bool = False  # see Run
@@ -63,12 +63,12 @@ class Draft:
 
     @property
     def memory_limit(self) -> int:
-        """0 for none."""
+        """The memory limit in bytes, or 0 if there is none."""
         limit = self.values.get(Setting.MEMORY_LIMIT, self.container.resources.memory_limit)
         return limit if isinstance(limit, int) and 0 < limit < UNLIMITED else 0
 
     def obstacle(self, setting: Setting) -> tuple[str, Cause] | None:
-        """Why no value at all can be given for a setting here."""
+        """Returns why this container cannot have the setting on this node, whatever its value."""
         if self.placement and self.placement.parent is None:
             return NOT_ENFORCEABLE, Cause.UNSUPPORTED
         if setting.controller == "cpuset":
@@ -80,7 +80,7 @@ class Draft:
         return (why, Cause.UNSUPPORTED) if why else None
 
     def wish(self, setting: Setting) -> Wish | None:
-        """What is asked, if it can be considered. If not, the outcome is already noted."""
+        """Returns the value asked for. If the ask is skipped or refused, notes that outcome and returns None."""
         ask = self.settings.asks.get(setting)
         if ask is None:
             return None
@@ -93,7 +93,7 @@ class Draft:
         return None
 
     def wish_of_grant(self, setting: Setting) -> Wish | None:
-        """As `wish`, for a setting that means something only on a grant. Call it after the cpuset has been given."""
+        """Like `wish`, for a setting that applies only to a grant. Call it after the cpuset has been given."""
         ask, cpus = self.settings.asks[setting], self.outcomes.get(Setting.CPUSET)
         if (self.grant and self.placed) or ask.refusal:
             return self.wish(setting)
@@ -110,7 +110,7 @@ class Draft:
         self.outcomes[setting] = Outcome("given", ask.source, ask.text, "; ".join(filter(None, (ask.note, note))))
 
     def imply(self, setting: Setting, value: Value, source: str) -> None:
-        """A value that follows from something other than an ask for it."""
+        """Sets a value that follows from another setting, such as the lifted quota of exclusive CPUs."""
         self.values[setting] = value
         self.outcomes.setdefault(setting, Outcome("given", source))
 
@@ -124,7 +124,7 @@ class Draft:
         self.outcomes[setting] = Outcome("refused", ask.source, ask.text, why, cause)
 
     def give_the_rest(self) -> None:
-        """A setting with no logic of its own is given as it was asked."""
+        """Gives each setting that has no logic of its own exactly as it was asked for."""
         for setting in self.settings.asks.keys() - self.outcomes.keys():
             if isinstance(wish := self.wish(setting), int):
                 self.give(setting, wish)

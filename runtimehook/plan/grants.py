@@ -28,13 +28,13 @@ class Claim:
     usable: CpuSet
     priority: int = 0
     required: bool = False
-    # Between two runs a container keeps what it has, and is given nothing new.
+    # False between two runs of a container, when it keeps its grant but is given no more CPUs.
     live: bool = True
-    # A scheduler chose these very CPUs, so it gets all of them or none.
+    # Whether a scheduler chose exactly these CPUs, so that the claim gets all of them or none.
     exact: bool = False
-    # Only whole cores meet it. `count` has been rounded up for that.
+    # Whether only whole cores meet the claim. `count` has then been rounded up to whole cores.
     whole_cores: bool = False
-    # The CPUs beside the container's memory. It gets others only if too few of these are free.
+    # The CPUs on the NUMA nodes of the container's memory. It gets others only if too few of these are free.
     preferred: CpuSet = EMPTY
 
     @property
@@ -50,20 +50,20 @@ class Offer(Generic[K]):
 
 @dataclass(frozen=True, slots=True)
 class Supply:
-    """What every container's cpuset depends on."""
+    """The node's grants and pools, on which every container's cpuset depends."""
 
     granted: CpuSet = EMPTY
-    pools: Mapping[str, CpuSet] = field(default_factory=dict)  # for an elastic one, the most that it may have
+    pools: Mapping[str, CpuSet] = field(default_factory=dict)  # an elastic pool is at its largest here
     fenced: Mapping[str, CpuSet] = field(default_factory=dict)
     elastic: Mapping[str, tuple[CpuSet, ...]] = field(default_factory=dict)  # see elastic_steps
-    closed: CpuSet = EMPTY  # to the shared pool: the grants and the fenced pools
+    closed: CpuSet = EMPTY  # the CPUs that the shared pool may not use: the grants and the fenced pools
 
 
 @dataclass(frozen=True, slots=True)
 class _Pending:
     """A change to a grant that the runtime may still reject."""
 
-    first: CpuSet = EMPTY  # to go back to
+    first: CpuSet = EMPTY  # the grant to return to if the runtime rejects the change
     kept: CpuSet = EMPTY
 
 
@@ -84,11 +84,11 @@ class Grants(Generic[K]):
         self._claims: dict[K, Claim] = {}  # oldest first
         self._lists: dict[K, CpuSet] = {}
         self._pending: dict[K, _Pending] = {}
-        self._granted = EMPTY  # held or kept
+        self._granted = EMPTY  # every CPU that is held, or kept for a pending change
         self._withheld = EMPTY
         self._pools: dict[str, CpuSet] = {}
         self._fenced, self._limits = EMPTY, Limits()
-        self._crowding = EMPTY  # the grants beside which a fenced pool was made too small
+        self._crowding = EMPTY  # the grants that left a fenced pool too small
         self._supply: Supply | None = Supply()
         self._moved: set[K] = set()
         self._layout: object = None
@@ -126,7 +126,7 @@ class Grants(Generic[K]):
         self._withheld = cpus
 
     def keep_fences(self, pools: Mapping[str, CpuSet]) -> None:
-        """Takes the places where an earlier daemon had the pools."""
+        """Puts the pools on the CPUs where an earlier daemon had them."""
         self._pools = dict(pools)
         self._reassign(dict(self.held))
 
@@ -135,18 +135,18 @@ class Grants(Generic[K]):
         self._withheld = EMPTY
 
     def begin(self, key: K) -> None:
-        """The holder's claim is about to change, in a call that the runtime may reject."""
+        """Keeps the holder's present CPUs for it, because its claim is changing in a call that may be rejected."""
         first = self._pending[key].first if key in self._pending else self.held.get(key, EMPTY)
         self._pending[key] = _Pending(first, self.claimed(key))
 
     def commit(self, key: K) -> None:
-        """The runtime has taken the change, so the CPUs that only the old claim had are free."""
+        """Frees the CPUs that only the old claim had, once the runtime has accepted the change."""
         if freed := self._pending.pop(key, _SETTLED).kept - self.held.get(key, EMPTY):
             self._granted -= freed
             self._due = True
 
     def abort(self, key: K, found_on: CpuSet = EMPTY) -> None:
-        """The holder goes back to the CPUs that it had at `begin`, or to those on which it has been found."""
+        """Returns the holder to the CPUs that it had at `begin`, or to `found_on` if its spec shows those."""
         if key in self._pending:
             usable = self._claims[key].usable if key in self._claims else EMPTY
             cpus = found_on if found_on and found_on <= self.claimed(key) else self._pending[key].first
@@ -158,7 +158,7 @@ class Grants(Generic[K]):
         return self.held.get(key, EMPTY) | self._pending.get(key, _SETTLED).kept
 
     def hand_over(self, key: K, heir: K) -> None:
-        """The holder has gone, and its CPUs go to another claimant before anybody else can have them."""
+        """Releases a holder, and gives its CPUs to `heir` before any other claim can take them."""
         cpus = self.held.get(key, EMPTY)
         self.release(key)
         if cpus and heir in self._claims:
@@ -166,7 +166,7 @@ class Grants(Generic[K]):
             self._due = True
 
     def release(self, key: K) -> None:
-        """The holder has gone."""
+        """Drops the holder's claim and frees all its CPUs."""
         self.claim(key, None)
         self.commit(key)
 
@@ -202,17 +202,18 @@ class Grants(Generic[K]):
         return self._available(Claim(0, self._topology.online), self._granted)
 
     def restore(self, found: Mapping[K, CpuSet]) -> None:
-        """Gives claimants the CPUs on which they were found. Where two name one CPU, the first has it."""
+        """Gives claimants the CPUs on which they were found running. If two were found on one CPU, only one gets it."""
         seats = {key: cpus for key, cpus in found.items() if key in self._claims and key not in self.held}
         if seats and not self._open:
-            self._reassign(self.held | seats)  # a pool may have been making way for these
+            self._reassign(self.held | seats)  # a pool may have been moved aside for these grants
         else:
             self._assign_found(seats)
 
     def offer(self, key: K, claim: Claim, inherited: CpuSet = EMPTY) -> Offer[K]:
-        """What a claim would get now. Changes nothing.
+        """Returns the CPUs that a claim would get now, and whom it would preempt. This changes nothing.
 
-        `inherited` are the CPUs of the pod's finished init containers, which it may take back from its equals.
+        `inherited` are the CPUs of the pod's finished init containers. The claim may take those back from holders of
+        its own priority.
         """
         if len(held := self.held.get(key, EMPTY) & claim.usable) == claim.count and self.meets(held, claim):
             return Offer(held)
@@ -236,13 +237,13 @@ class Grants(Generic[K]):
         return Offer(own | cpus, tuple(victims)) if cpus else Offer()
 
     def fits(self, key: K, claim: Claim) -> bool:
-        """Whether a claim can be met at nobody's cost."""
+        """Whether a claim can be met without preempting anybody."""
         if claim.whole_cores:
             return bool(self._place_cores(claim, self.claimed(key), self._granted, EMPTY))
         return len(self.claimed(key)) + self._available(claim, self._granted) >= claim.count
 
     def serve(self, key: K, inherited: CpuSet = EMPTY) -> bool:
-        """Meets one claim, ahead of those that wait, or else leaves it with what it has."""
+        """Meets one claim ahead of those that wait. If it cannot, it returns False and the holder keeps its CPUs."""
         claim = self._claims[key]
         offer = self.offer(key, claim, inherited)
         for victim in offer.victims:
@@ -254,7 +255,7 @@ class Grants(Generic[K]):
         return bool(offer.cpus)
 
     def settle(self) -> set[K]:
-        """Meets every claim that can be met, by priority and then by age. Returns those whose grant has changed."""
+        """Meets every claim that can be met, by priority and then by age. Returns the keys whose grants changed."""
         if self._crowding and self._crowding - self._granted - self._withheld:
             self._reassign(dict(self.held))
         while self._due and self._open:
@@ -284,7 +285,7 @@ class Grants(Generic[K]):
         return f"preempted; {numbers}" if key in self.preempted else numbers
 
     def _preemptible(self, key: K, claim: Claim, inherited: CpuSet) -> list[K]:
-        """The newest first."""
+        """Returns the holders that this claim may preempt, the newest first."""
         return [
             other
             for other, theirs in reversed(self._claims.items())
@@ -293,7 +294,7 @@ class Grants(Generic[K]):
         ]
 
     def _offer_cores(self, key: K, claim: Claim, own: CpuSet, inherited: CpuSet) -> Offer[K]:
-        """A count of free CPUs says nothing of whole cores, so victims are tried one by one, the lowest first."""
+        """Tries victims one by one, lowest priority first, since a count of freed CPUs says nothing of whole cores."""
         if cpus := self._place_cores(claim, own, self._topology.online, EMPTY):
             return Offer(cpus)
         if not self._open or not claim.live:
@@ -309,7 +310,10 @@ class Grants(Generic[K]):
         return Offer()
 
     def _place_cores(self, claim: Claim, own: CpuSet, granted: CpuSet, near: CpuSet) -> CpuSet:
-        """Whole cores of its own CPUs and the free ones. Cores of one size, so that they add up to the count."""
+        """Picks whole cores from the holder's own CPUs and the free ones.
+
+        All the cores have the same number of threads, so that they add up to the claim's count.
+        """
         if claim.preferred and (cpus := self._place_cores(claim.narrowed, own, granted, near)):
             return cpus
         free = own | self._free(claim, granted)
@@ -367,16 +371,20 @@ class Grants(Generic[K]):
             self._assign(key, cpus - CpuSet.of(list(cpus - self._topology.isolated)[self._spare(others) :]))
 
     def _spare(self, granted: CpuSet) -> int:
-        """How many more CPUs the shared pool can lose."""
+        """Returns how many more CPUs the shared pool can lose before it falls below `minSharedCPUs`."""
         return max(0, len(self._topology.balanced - granted - self._fenced) - self._limits.min_shared_cpus)
 
     def _exhausted_lists(self, granted: CpuSet, taken: CpuSet) -> Iterable[CpuSet]:
-        """What is left of each list of which nothing would be left."""
+        """Finds the CPU lists to which containers are confined, and that would have no CPU left if `taken` were
+        granted.
+
+        Returns the CPUs that each such list still has, so that the caller can spare one of them.
+        """
         remainders = (listed - granted - self._fenced for listed in set(self._lists.values()))
         return [left for left in remainders if left and left <= taken]
 
     def _free(self, claim: Claim, granted: CpuSet) -> CpuSet:
-        """The CPUs that a claim can take, even all at once, without emptying a list."""
+        """Returns the CPUs that a claim can take, even all at once, and still leave every confined container one."""
         free = self._grantable & claim.usable - granted
         for left in sorted(self._exhausted_lists(granted, free), key=lambda left: (len(left), left.bits)):
             if left <= free:

@@ -54,7 +54,7 @@ class Ledger(LedgerRecovery):
     @publishing
     def found_sandbox(self, pod: Pod, placement: Placement | None, record: PodRecord | None) -> None:
         """The runtime lists a sandbox that we did not see being made."""
-        # What the pod watch told an earlier daemon is newer than the runtime's copy. CRI-O's has no cgroup parent.
+        # Prefer the record if the pod watch had updated it, or if the runtime (CRI-O) gives no cgroup parent.
         sandbox = self.add_sandbox(record.pod if record and (record.pod.watched or not pod.cgroup_parent) else pod)
         if placement:
             self.place(sandbox, placement)
@@ -74,7 +74,7 @@ class Ledger(LedgerRecovery):
 
     @publishing
     def repair(self, sandbox: Sandbox) -> None:
-        """The sandbox's containers go inside its pod's cgroup from now on, wherever its pause process is."""
+        """Puts the sandbox's containers inside the pod's cgroup from now on, wherever its pause process is."""
         sandbox.repaired = True
         self.dirty_records.add(sandbox.pod.id)
         if (found := sandbox.placement) and found.misplaces(sandbox.pod):
@@ -101,7 +101,7 @@ class Ledger(LedgerRecovery):
 
     @publishing
     def learn_pod(self, sandbox: Sandbox, pod: Pod) -> None:
-        """The API server has newer labels or annotations, or what CRI does not carry."""
+        """Stores what the pod watch knows: newer labels and annotations, and the fields that CRI does not carry."""
         sandbox.pod = pod
         # The spec overrules what was inferred before the watch had the pod.
         sandbox.overdrawn = frozenset() if pod.pod_level is False else sandbox.overdrawn | pod.shared_resources
@@ -114,15 +114,16 @@ class Ledger(LedgerRecovery):
         return asks_for_grant(self._policy(sandbox.pod, Container(name, _ONE_CPU)))
 
     def required_of(self, pod: Pod, name: str) -> set[Setting]:
-        """What a container of which only the name is known may require."""
+        """Returns the settings that a container may require, when only its name is known."""
         settings = self._policy(pod, Container(name, _ONE_CPU))
         return settings.asks.keys() & settings.require if self.limits.enforce else set()
 
     def may_have_finished(self, sandbox: Sandbox, container: Container) -> list[Slot]:
-        """The pod's containers that a create may show to be finished init containers, where that matters.
+        """Returns the siblings that may be finished init containers, and whose CPUs this create could reuse.
 
-        CRI does not say which those are. They have succeeded when a new name comes. When kubelet runs all of a pod's
-        containers again, the sign is a name that has finished before, or that the pod could not otherwise afford.
+        CRI does not mark init containers. They have succeeded once a container with a new name is created. When kubelet
+        runs all of a pod's containers again, no name is new. The sign is then a create of a name that has finished
+        before, or of a container that the pod could not afford beside the others.
         """
         others = [slot for slot in sandbox.slots.values() if slot.name != container.name and not slot.finished]
         if not others or is_ephemeral(sandbox, container):
@@ -134,7 +135,7 @@ class Ledger(LedgerRecovery):
         return [slot for slot in others if slot in self.grants.held] if begins else []
 
     def is_overdrawn_with(self, slot: Slot) -> bool:
-        """Whether the pod cannot afford this container's grant beside those that run."""
+        """Whether this container and the running ones together would exceed the pod's resources."""
         return bool(newly_shared(slot.sandbox, self.grants.held, slot.run.container, slot.sandbox.slots.values()))
 
     def is_ephemeral(self, sandbox: Sandbox, name: str) -> bool:
@@ -149,7 +150,7 @@ class Ledger(LedgerRecovery):
         return claim is not None and not self.grants.fits(holder_of(slot, settings), claim)
 
     def has_idle_grant(self, beside: Sandbox) -> bool:
-        """Whether another pod holds CPUs for a container that has exited. That pod may have gone altogether."""
+        """Whether another pod holds a grant for a container that has exited. That pod may already have been deleted."""
         return any(slot.sandbox is not beside and not slot.run.state.live for slot in members(self.grants.held))
 
     @publishing
@@ -161,9 +162,10 @@ class Ledger(LedgerRecovery):
         described: bool = True,
         unread: Sequence[Slot] = (),
     ) -> Slot:
-        """Begins a new run of a slot. A refusal costs no other pod anything.
+        """Admits a container that is being created, or raises Refused. A refusal takes nothing from any other pod.
 
-        `finished` are the pod's init containers. `unread` have exited, and the runtime has not said how.
+        `finished` are the pod's init containers that have succeeded. `unread` are containers that have exited, and
+        whose exit code the runtime has not given yet.
         """
         slot = sandbox.slots.get(container.name) or Slot(sandbox, Run(container, State.REFUSED))
         self._mark_heard(slot)
@@ -211,7 +213,7 @@ class Ledger(LedgerRecovery):
 
     @publishing
     def abandon(self, slot: Slot) -> None:
-        """The create failed: the slot is as it was before."""
+        """Undoes `admit` after the create has failed."""
         self._mark_heard(slot)
         if slot.previous is None:
             self._drop([slot])
@@ -221,11 +223,11 @@ class Ledger(LedgerRecovery):
         slot.previous = None
         self._review((), self._roll_back(slot, slot.run.container.resources))
         if slot.run.progress.phase is not Phase.IDLE:
-            self.lose_outcome([slot])  # its events came while the failed run had the slot
+            self.lose_outcome([slot])  # the earlier run's events arrived while the failed run had the slot
 
     @publishing
     def advance(self, slot: Slot, state: State) -> None:
-        """Moves a run on. An event for a state that it has passed changes nothing."""
+        """Moves a run to a later state. An event for a state that it has already passed changes nothing."""
         run = slot.run
         self._mark_heard(slot)
         if _ORDER[state] <= _ORDER[run.state]:
@@ -249,18 +251,19 @@ class Ledger(LedgerRecovery):
 
     @publishing
     def located(self, slot: Slot, cgroup: Cgroup | None, placement: Placement) -> None:
-        """The container's own process shows where it is, which is better evidence than its sandbox's."""
+        """Stores the cgroup of the container's own process, which is better evidence than the pause process's."""
         slot.run.cgroup = cgroup
-        # An isolated container may have no child cgroup to show that it is crun's.
+        # crun is recognised by a child cgroup, which a container with cpuIsolation may lack. So keep what is known.
         self.place(slot.sandbox, replace(placement, crun=True) if slot.sandbox.on_crun and cgroup else placement)
         self.dirty_records.add(slot.sandbox.pod.id)
-        # systemd names a container's cgroup a scope, so a bare id in a pod's slice is a repair whose record is lost.
+        # systemd would name the cgroup as a scope. A bare id in a pod's slice means that an earlier daemon repaired
+        # this pod, and that the record of it was lost.
         if cgroup and (cgroup.of("cpu") or "").endswith(f".slice/{slot.run.id}"):
             slot.sandbox.repaired = True
 
     @publishing
     def end_startup(self, slot: Slot) -> None:
-        """Its time is up, or it has become ready."""
+        """Ends the start-up quota, because its time is up or the container has become ready."""
         if slot.run.starting_up and slot.run.state.live:
             if self.plan(slot).has_startup_quota:
                 self._queue.append(StartupEnded(slot))
@@ -269,13 +272,13 @@ class Ledger(LedgerRecovery):
 
     @publishing
     def finish(self, slot: Slot) -> None:
-        """It was an init container, and has done its work."""
+        """Notes that this was an init container and that it has succeeded, which frees its grant."""
         slot.finished = True
         self._review([slot])
 
     @publishing
     def failed(self, slot: Slot) -> None:
-        """It has exited with an error, so it is no finished init container, and its grant counts against its pod."""
+        """Notes an exit with an error. The container will run again, so its grant still counts against its pod."""
         self._detect_shared(slot.sandbox, exited=[slot])
 
     def _end_create(self, slot: Slot) -> None:
@@ -286,7 +289,7 @@ class Ledger(LedgerRecovery):
             self.grants.commit(slot)
             self._review(())
         if slot.run.progress.unsure:
-            self._queue.append(PhaseChanged(slot))  # it has an id now, by which it can be described
+            self._queue.append(PhaseChanged(slot))  # it now has an id, so the runtime can describe it
 
     def _end_run(self, slot: Slot) -> None:
         self._end_moves(slot.run, applied=False)

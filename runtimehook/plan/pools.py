@@ -1,4 +1,4 @@
-"""Where the named pools lie."""
+"""Chooses the CPUs of the named pools."""
 
 from collections.abc import Container, Mapping
 from dataclasses import replace
@@ -23,9 +23,9 @@ def pool_kind(name: str, fenced: Container[str], elastic: Container[str]) -> str
 def place_pools(
     sizes: Mapping[str, Amount], topology: Topology, spoken_for: CpuSet, granted: CpuSet
 ) -> dict[str, CpuSet]:
-    """A pool's place follows from the config and the topology alone, so a restart finds it again with no record.
+    """Places pools by the config and the topology alone, so that a restart finds the same CPUs with no record.
 
-    Only where that place has been granted does it go elsewhere, and only where it fits nowhere else does a grant move.
+    If some of those CPUs are granted, the pools go elsewhere. A grant has to move only if they fit nowhere else.
     """
     allocator = Allocator(topology)
     counts = {name: pool_size(sizes[name], topology) for name in sorted(sizes)}
@@ -48,9 +48,11 @@ def place_pools(
 def place_fixed_pools(
     limits: Limits, topology: Topology, spoken_for: CpuSet, granted: CpuSet, before: Mapping[str, CpuSet]
 ) -> dict[str, CpuSet]:
-    """A fenced pool overlaps nothing, takes no grant and leaves the shared pool its least, so it can be too small.
+    """Places every pool that is not elastic, the fenced ones first.
 
-    The fences stay where they were `before` while they can: when one moves, it is open until all have followed.
+    A fenced pool overlaps nothing, takes no granted CPU and leaves `minSharedCPUs` to the shared pool, so it can end up
+    smaller than its size. It stays where it was `before` if it can, because after a move other containers run on its
+    new CPUs until each has been updated.
     """
     free, sizes = topology.balanced - spoken_for, {}
     room = min(len(free - granted), len(topology.balanced - granted) - limits.min_shared_cpus)
@@ -63,7 +65,7 @@ def place_fixed_pools(
         fenced = place_pools(sizes, topology, spoken_for, granted)
     fenced = dict.fromkeys(limits.fenced, EMPTY) | fenced
     others = {name: size for name, size in limits.pools.items() if name not in fenced and name not in limits.elastic}
-    # The other pools treat those CPUs as they do isolated ones: they never overlap them.
+    # No pool is ever placed on `isolcpus`, so counting the fenced CPUs among those keeps the other pools off them.
     rest = replace(topology, isolated=topology.isolated | CpuSet.union(fenced.values()))
     return fenced | place_pools(others, rest, spoken_for, granted)
 
@@ -83,9 +85,10 @@ def _grow_in_place(
 
 
 def elastic_steps(topology: Topology, closed: CpuSet, reserved: CpuSet, least: int, size: Amount) -> tuple[CpuSet, ...]:
-    """The sets that an elastic pool moves between, each a core larger than the last.
+    """Returns the CPU sets between which an elastic pool moves, each one core larger than the last.
 
-    They begin at the far end from where grants do. A core that has a reserved or granted thread is the last resort.
+    Grants take cores from the start of the node, so these begin at its end. A core that has a reserved or granted
+    thread is the last resort.
     """
     shared = topology.balanced - closed or topology.balanced
     cores = sorted(

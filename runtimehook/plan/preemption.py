@@ -1,4 +1,4 @@
-"""Who gives way when exclusive CPUs run short."""
+"""Chooses the grants to preempt when exclusive CPUs run short."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +21,10 @@ def _fewest(candidates: Sequence[Candidate[K]], missing: int) -> int | None:
 
 
 def choose_victims(candidates: Sequence[Candidate[K]], missing: int) -> list[K]:
-    """The fewest that free `missing` CPUs, or nobody. Among those: the lowest priority, the smallest, the first."""
+    """Returns the fewest candidates that together free `missing` CPUs, or none if that is not possible.
+
+    Among equally few, it prefers the lowest priority, then the smallest grant, then the earliest in `candidates`.
+    """
     count = _fewest(candidates, missing)
     if not count:
         return []
@@ -33,7 +36,7 @@ def choose_victims(candidates: Sequence[Candidate[K]], missing: int) -> list[K]:
     victims: list[K] = []
     while missing > 0:
         sizes = sorted((one.cpus for one in rest), reverse=True)
-        # The least that this victim must free for the largest of the others to free the remainder.
+        # This victim must free at least this many CPUs, or even the largest of the others could not free the rest.
         least = missing - sum(sizes[: count - len(victims) - 1])
         victim = next(one for one in rest if one.cpus >= least)
         rest.remove(victim)

@@ -1,6 +1,6 @@
-"""Rebuilds what is known of a container from the runtime, its stamp and whatever record survives.
+"""Rebuilds what is known of a container from the runtime, its stamp and its record, if that has survived.
 
-The runtime's spec mixes kubelet's values with ours, and either side may have moved on since the record was written.
+The runtime's spec mixes kubelet's values with ours, and either may have changed since the record was written.
 """
 
 from msgspec.structs import replace
@@ -16,11 +16,13 @@ from runtimehook.plan.slots import Run
 
 
 class Recollection:
+    """One container as it is rebuilt after a restart or a lost event. `Ledger.adopt` takes it in."""
+
     def __init__(self, pod: Pod, seen: SeenContainer, record: ContainerRecord | None, records_lost: bool) -> None:
         stamp = believed_stamp(pod, seen)
         created = stamp.original if stamp else seen.requested
         self.spec = seen.spec.values()
-        # A reply that never reached the runtime leaves a record of values of which the spec has none.
+        # If our reply never reached the runtime, the record lists values of which the spec has none.
         arrived = record and (not record.sent or any(self.spec.get(key) == value for key, value in record.sent.items()))
         self.known = bool(stamp or arrived)
         self._record = record
@@ -29,14 +31,15 @@ class Recollection:
         self.guessed = self._edited and not record  # only today's plan can show which of its values are ours
         self.run = _run(_container(seen, stamp, record, created, self._ours), seen, stamp, record)
         self.first: Resources | None = next((one.first for one in (record, stamp) if one and one.first), created)
-        self.moved_on = False  # kubelet's values are not what they were thought to be
+        self.moved_on = False  # set when kubelet's values turn out to have changed
         self._granted = record.grant if record else stamp.grant if stamp else EMPTY
-        # Of a container that has exited. With no record, one that succeeded is taken for an init container.
+        # Whether a container that has exited keeps its grant. With no record, one that succeeded is taken for an init
+        # container, and does not.
         self.keeps_grant = bool(self._granted and (record or seen.exit_code))
 
     @classmethod
     def of_record(cls, pod: Pod, record: ContainerRecord, state: State) -> "Recollection":
-        """From the record alone. The ledger stays unsure of the container until the runtime describes it."""
+        """Rebuilds a container from its record alone. The ledger stays unsure until the runtime describes it."""
         container, resources = record.container, record.container.resources
         spec = resources.updated(Resources.carrying(record.sent))
         memory = cls(pod, SeenContainer(container.id, pod.id, container.name, state, spec=spec), record, False)
@@ -51,10 +54,13 @@ class Recollection:
         return memory
 
     def grant(self, reserved: CpuSet = EMPTY) -> tuple[CpuSet, bool]:
-        """The exclusive CPUs that it may have had, and whether that is certain. The spec is newer than any record."""
+        """Returns the grant that the container may have had, and whether that is certain.
+
+        The runtime's spec is newer than any record, so it is preferred.
+        """
         cpus = self.spec.cpuset or EMPTY
         if self._record and not self.run.state.live:
-            return self._granted, False  # the spec of a container that has exited is not kept up
+            return self._granted, False  # we do not update the spec of a container that has exited
         if cpus & reserved and cpus != self._granted and (self._record or self.spec.cpu_quota != UNLIMITED):
             # Only the shared pool has reserved CPUs. The container may have part of a grant beside it.
             return self._granted if self._record or self._granted <= cpus else EMPTY, False
@@ -65,7 +71,7 @@ class Recollection:
         return self._granted if self._record else EMPTY, False
 
     def attribute(self, kubelets: Values, wanted: Values) -> None:
-        """Decides whose each differing value in the spec is, knowing what we would give the container today."""
+        """Decides for each value in the spec whether we or kubelet wrote it. `wanted` is what we would give today."""
         run = self.run
         stated = run.container.resources.values()
         changed = self._record.changed if self._record else frozenset()
@@ -81,7 +87,7 @@ class Recollection:
             recognised = any(values.get(setting) == value for values in (*self._ours, wanted))
             (ours if recognised or (only_we_write and (self._edited or setting in changed)) else theirs).add(setting)
         run.sent = self.spec.only(ours)
-        run.changed = frozenset(ours) | (changed - theirs)  # a write that was cut off, or a burst on v1, is in no spec
+        run.changed = frozenset(ours) | (changed - theirs)  # the spec shows neither a cut-off write nor a v1 burst
         if self.guessed and any(values.cpu_burst for values in (*self._ours, wanted)):
             run.changed |= {Setting.CPU_BURST}
         updated = run.container.resources.updated(Resources.carrying(self.spec.only(theirs)))
@@ -126,9 +132,9 @@ def _run(container: Container, seen: SeenContainer, stamp: Stamp | None, record:
 
 
 def believed_stamp(pod: Pod, seen: SeenContainer) -> Stamp | None:
-    """The container's stamp, if a daemon wrote it for this container.
+    """Returns the container's stamp, if a daemon really wrote it for this container.
 
-    containerd can be set to copy a pod's annotations into its containers' specs, and a tenant writes those.
+    containerd can be set to copy a pod's annotations into its containers' specs, so a tenant could forge one.
     """
     try:
         stamp = decode(seen.stamp, Stamp) if seen.stamp else None
@@ -142,7 +148,10 @@ def believed_stamp(pod: Pod, seen: SeenContainer) -> Stamp | None:
 
 
 def _matches_spec(stamp: Stamp, seen: SeenContainer) -> bool:
-    """Earlier releases put no id in a stamp. Theirs has kubelet's true request, and the spec shows the edit."""
+    """Checks a stamp with no id, as earlier releases wrote them.
+
+    A real one has the values that kubelet requested, and the spec shows at least one of its edits.
+    """
     requested, spec = seen.requested.values(), seen.spec.values()
     if replace(stamp.original, unified={}) != replace(seen.requested, unified={}) or stamp.first:
         return False
@@ -156,7 +165,10 @@ def _matches_spec(stamp: Stamp, seen: SeenContainer) -> bool:
 
 
 def without_replay(asked: Resources, last_reply: str, original: Resources) -> tuple[Resources, frozenset[Setting]]:
-    """koord-runtime-proxy lays an update over our last reply. Returns what is new in it, and what is only ours."""
+    """Separates kubelet's update from our last reply, over which koord-runtime-proxy has laid it.
+
+    Returns kubelet's part, and the settings that only repeat our reply.
+    """
     try:
         ours, stated = decode(last_reply, Stamp).values, asked.values()
     except InvalidValue:
@@ -168,7 +180,7 @@ def without_replay(asked: Resources, last_reply: str, original: Resources) -> tu
 
 
 def _resized(original: Resources, spec: Resources, ours: list[Values]) -> Resources:
-    """Shares and a memory limit that we did not set are kubelet's latest."""
+    """Applies a resize that we did not see: shares or a memory limit that we did not set must be kubelet's latest."""
     stated = spec.values()
     resizable = (Setting.CPU_SHARES, Setting.MEMORY_LIMIT)
     keys = [key for key in resizable if all(one.get(key) != stated.get(key) for one in ours)]

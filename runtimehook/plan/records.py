@@ -1,4 +1,4 @@
-"""The ledger's entries as they are stored."""
+"""Converts the ledger's entries to the records that are stored."""
 
 from runtimehook.model.records import ContainerRecord, PodRecord
 from runtimehook.plan.ledger import Ledger

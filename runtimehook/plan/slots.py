@@ -14,13 +14,13 @@ from runtimehook.plan.draft import Plan
 
 @dataclass(eq=False, slots=True, init=False)
 class Run:
-    """One incarnation of a container: one runtime id."""
+    """One attempt of a container, with one runtime id. A restart begins a new run."""
 
     container: Container
     state: State
-    # Our values in the runtime's spec.
+    # The values of ours that the runtime's spec has.
     sent: Values
-    # Settings that may not have kubelet's value, and so must be given back once they are no longer wanted.
+    # The settings that we may have changed. Each must be restored to kubelet's value once it is no longer wanted.
     changed: frozenset[Setting]
     progress: Progress
     cgroup: Cgroup | None
@@ -28,14 +28,14 @@ class Run:
     late: bool
     # The other containers that the reply to this run's create moves, and where to, until that create ends.
     moved: list[tuple["Slot", "Run", CpuSet]]
-    # The runtime has described it, so `container` has the `unified` keys that NRI hides.
+    # Whether the runtime has described the container, so that `container` has the `unified` keys that NRI hides.
     described: bool
     # The target that the kernel last showed.
     verified: Values | None
-    # Its start-up quota has not ended; and when it started, in seconds since 1970, or 0 before that.
+    # Whether its start-up quota is still in force, and when it started, in seconds since 1970 (0 before the start).
     starting_up: bool
     started_at: float
-    # kubelet has stated its resources since the pod's latest reported resize.
+    # Whether kubelet has sent this container's resources since the latest reported pod-level resize.
     follows_report: bool
 
     def __init__(
@@ -105,7 +105,7 @@ class Sandbox:
     placement: Placement | None = None
     slots: dict[str, "Slot"] = field(default_factory=dict)
     repaired: bool = False
-    # Memory requests from the API, and until when a create may wait for them. None until they are asked for.
+    # The memory requests from the API server, and until when a create may wait for them. Both start as None.
     requests: Mapping[str, int] | None = None
     requests_due: float | None = None
     # The CPUs of its finished init containers, which its later containers get first.
@@ -129,7 +129,7 @@ class Sandbox:
 
 @dataclass(eq=False, slots=True)
 class Slot:
-    """A container's name in a sandbox. It outlives each run, and so does what it has been granted."""
+    """A container's name in a sandbox. The slot and its grant outlive the container's restarts."""
 
     sandbox: Sandbox
     run: Run
@@ -137,20 +137,20 @@ class Slot:
     previous: Run | None = None
     settings: Settings = field(default_factory=Settings)
     plan: Plan | None = None  # None: to be worked out when it is next needed
-    # An init container that has done its work.
+    # Whether this is an init container that has succeeded.
     finished: bool = False
     # What the pod's owner was last told in an Event.
     told_grant: CpuSet = EMPTY
     told_refusals: frozenset[Setting] = frozenset()
-    # An earlier daemon looked after it and has sent its Events. True until the ledger opens.
+    # Whether an earlier daemon has already posted this container's Events. It is reset when the ledger opens.
     recalled: bool = False
     # Why the resize that kubelet keeps retrying is refused; empty when none is.
     waiting_resize: str = ""
-    # kubelet's values at its first create, of which the sandbox's own are the sum. None: not known yet.
+    # kubelet's values at the first create, or None if they are not known yet. The sandbox's resources are their sum.
     first: Resources | None = None
     # Why `require` has refused its latest create or start.
     held_back: str = ""
-    # What the log and the Events last said that it has or, in observe mode, would have.
+    # What the log and the Events last reported: whether the mode was enforce, and the plan's summary.
     told_values: tuple[bool, str] | None = None
 
     @property

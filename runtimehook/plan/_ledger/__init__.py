@@ -1,1 +1,1 @@
-"""The parts of the class `Ledger`, and the changes that it tells its subscribers."""
+"""The base classes of `Ledger`, and the changes that it publishes to its subscribers."""

@@ -33,7 +33,7 @@ R = TypeVar("R")
 
 
 def publishing(method: Callable[Concatenate[B, P], R]) -> Callable[Concatenate[B, P], R]:
-    """Marks a method that changes the ledger. Subscribers hear of it when the outermost such call ends."""
+    """Marks a method that changes the ledger. Subscribers get the changes when the outermost such call ends."""
 
     @functools.wraps(method)
     def publish_after(ledger: B, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -65,7 +65,7 @@ class LedgerBase:
         self._supply = Supply()
         self.isolated = Isolated()
         self._asking_isolation: set[Slot] = set()
-        # What has not been delivered yet.
+        # These collect the changes that subscribers have not been told of yet.
         self.dirty_slots: set[Slot] = set()
         self.dirty_records: set[str] = set()
         self._heard: set[object] = set()
@@ -78,12 +78,16 @@ class LedgerBase:
         self.configure(node, limits, policy)
 
     def subscribe(self, kind: type[C], subscriber: Callable[[C], None]) -> None:
-        """A subscriber must not wait. It may change the ledger, and then hears of that too."""
+        """A subscriber must not wait. It may change the ledger, and is then told of that change too."""
         self._subscribers[kind].append(subscriber)
 
     @publishing
     def configure(self, node: Node, limits: Limits, policy: Policy, gradually: bool = False) -> None:
-        """With `gradually`, only the holders of grants are reviewed now, and the rest by `review_outdated`."""
+        """Applies a new config or node.
+
+        With `gradually`, only the pods that hold grants are planned again now. The caller does the rest later, through
+        `review_outdated`.
+        """
         self.node, self.limits, self._policy = node, limits, policy
         self._budget.resize(amount_of(limits.memory_min_budget, node.memory or UNLIMITED))
         self.grants.configure(node, limits)
@@ -100,7 +104,10 @@ class LedgerBase:
 
     @contextmanager
     def undelivered(self) -> Iterator[None]:
-        """Changes in the block wait for `deliver`, or for the next change, so that a call can be answered first."""
+        """Keeps the block's changes from subscribers, so that the runtime's call can be answered first.
+
+        They are delivered by `deliver`, or with the next change.
+        """
         self._changing = True
         try:
             yield
@@ -122,7 +129,7 @@ class LedgerBase:
         return self._policy(sandbox.pod, self._with_request(sandbox, container))
 
     def plan(self, slot: Slot) -> Plan:
-        """What the slot is given, or in observe mode would be."""
+        """Returns what the container is given, or what it would be given if the mode were not observe."""
         if slot.plan is None:
             draft = self._draft(slot, slot.settings, slot.run.container)
             draft.grant = self.grant(slot)
@@ -137,19 +144,19 @@ class LedgerBase:
         return self.grants.held.get(holder_of(slot, slot.settings), EMPTY)
 
     def claimed(self, slot: Slot) -> CpuSet:
-        """Its grant, and during a resize the CPUs that it would go back to."""
+        """Returns the container's grant, and during a resize also the CPUs to which a failure would return it."""
         return self.grants.claimed(holder_of(slot, slot.settings))
 
     def wanted(self, slot: Slot) -> Values:
         return self.plan(slot).values if self.limits.enforce else NOTHING
 
     def target(self, slot: Slot) -> Values:
-        """What the kernel should show: our values, and kubelet's wherever ours are no longer wanted."""
+        """Returns what the kernel should show: our values, and kubelet's wherever ours are no longer wanted."""
         run, target = slot.run, self.wanted(slot)
         if given_back := run.changed - target.settings():
             target = self.kubelet_values(slot).only(given_back) | target
         if not self.grants.is_open and target.cpuset and run.sent.cpuset:
-            # Any other CPU may belong to a container that has not been read yet.
+            # A cpuset may only shrink for now: any other CPU may be granted to a container that we have not read yet.
             return replace(target, cpuset=target.cpuset & run.sent.cpuset or run.sent.cpuset)
         return target
 
@@ -157,7 +164,10 @@ class LedgerBase:
         return planning.kubelet_values(self.node, slot)
 
     def kernel_will_move(self, slot: Slot) -> bool:
-        """Whether the container needs only to leave another pod's partition that is about to begin."""
+        """Whether the container's only pending change is to leave the CPUs of another pod's new partition.
+
+        The kernel moves it when that partition begins, so the start need not wait for an update.
+        """
         run, starting = slot.run, self.isolated.starting
         if not starting or run.state is not State.RUNNING or run.progress.stale:
             return False
@@ -173,7 +183,7 @@ class LedgerBase:
                 self._queue.appendleft(changes.IsolationChanged())
 
     def _deliver(self) -> None:
-        """The one place from which subscribers are called."""
+        """Calls the subscribers. No other method does."""
         self._update_ancestors()
         self._update_isolated()
         while self._subscribers and (change := self._next_change()):
@@ -226,7 +236,7 @@ class LedgerBase:
         return draft
 
     def _dry_run(self, slot: Slot, settings: Settings, container: Container, inherited: CpuSet = EMPTY) -> Plan:
-        """The plan that a container would get. Changes nothing."""
+        """Returns the plan that a container would get, and changes nothing."""
         draft = self._draft(slot, settings, container)
         if claim := claim_of(draft):
             draft.grant = self.grants.offer(holder_of(slot, settings), claim, inherited).cpus
@@ -241,7 +251,7 @@ class LedgerBase:
         return planning.failed_plan(draft)
 
     def _claim(self, slot: Slot, settings: Settings | None = None) -> set[Slot]:
-        """Renews a slot's claims on the memory budget and on CPUs. Returns those whose share has changed."""
+        """Renews a slot's claims on the memory budget and on CPUs. Returns the slots whose plans may change."""
         if slot.run.state is State.REFUSED:
             return set()
         pod, container = slot.sandbox.pod, slot.run.container
@@ -272,7 +282,7 @@ class LedgerBase:
         return {slot} | self._budget.claim(slot, share)
 
     def _claim_of_cores(self, sandbox: Sandbox) -> Claim | None:
-        """A grant that a pod's containers share is whole cores if any of them asks for that."""
+        """Returns a claim for whole cores if any container that shares the pod's grant asks for them."""
         for slot in sandbox.slots.values():
             if Setting.WHOLE_CORES in slot.settings.asks and is_pod_wide(slot.settings) and slot.run.state.live:
                 claim = claim_of(self._draft(slot, slot.settings, slot.run.container))
@@ -297,7 +307,7 @@ class LedgerBase:
         return sandbox.account != before
 
     def _pod_cpus(self, slot: Slot) -> CpuSet:
-        """The pod's exclusive CPUs, for a container that has no CPU time of its own to spend elsewhere."""
+        """Returns the pod's exclusive CPUs, if the container must run there because the pod pays for no others."""
         sandbox, ask = slot.sandbox, slot.settings.asks.get(Setting.CPUSET)
         if ask and (ask.wish or ask.refusal):
             return EMPTY
@@ -318,15 +328,15 @@ class LedgerBase:
         return set().union(*map(self._claim, due))
 
     def _review(self, slots: Iterable[Slot], already: Iterable[Slot] = ()) -> None:
-        """Renews these slots' claims, and marks everybody whom that affects."""
+        """Renews these slots' claims, and discards the plan of every container that this affects."""
         affected = self._claim_all(slots).union(already, members(self.grants.settle()))
         self._dirty_sandboxes.update(slot.sandbox for slot in affected)
-        # An ephemeral container runs on its pod's CPUs only while they are not isolated.
+        # A change to a grant affects the whole pod: an ephemeral container runs on it unless it has cpuIsolation.
         if self._supply.granted:
             affected.update(members({slot.sandbox for slot in affected if slot in self.grants.held}))
         before, self._supply = self._supply, self.grants.supply
         if self._supply is not before and self._supply != before:
-            # Only cpusets follow the shared pool, and no ancestor depends on those.
+            # The shared pool affects only cpusets. No ancestor depends on those, so no sandbox is marked dirty.
             affected.update(slot for slot in self.slots() if slot.run.state.live and not self.grants.met(slot))
             self._queue.append(changes.GrantsChanged())
         for slot in affected:
@@ -344,10 +354,10 @@ class LedgerBase:
 
 
 def _only_pod_bounds(slot: Slot, wanted: Values, granted: CpuSet) -> bool:
-    """Whether nothing but its pod's quota holds a container to what the pod pays for."""
+    """Whether the pod's quota is the only thing that keeps this container within what the pod pays for."""
     if wanted.cpuset and wanted.cpuset <= granted:
         return False
-    # A container with no limit may ask any quota for itself, so only a rule's counts as a bound.
+    # A container with no limit may ask for any quota by annotation, so only a rule's quota counts as a bound.
     ask = slot.settings.asks.get(Setting.CPU_QUOTA)
     by_rule = ask is not None and not ask.capped and wanted.cpu_quota is not None
     unlimited = slot.run.container.resources.quota == UNLIMITED and not by_rule
@@ -355,7 +365,7 @@ def _only_pod_bounds(slot: Slot, wanted: Values, granted: CpuSet) -> bool:
 
 
 def holder_of(slot: Slot, settings: Settings) -> Slot | Sandbox:
-    """Whose grant the container runs on: its own, or its pod's."""
+    """Returns the holder of the grant on which the container runs: its own slot, or its sandbox."""
     return slot.sandbox if is_pod_wide(settings) else slot
 
 

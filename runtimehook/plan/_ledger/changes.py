@@ -1,4 +1,4 @@
-"""What the ledger tells its subscribers. A change names what to look at; the ledger has the rest."""
+"""What the ledger tells its subscribers. A change only names an object; its state is read from the ledger."""
 
 from collections.abc import Collection
 
@@ -12,27 +12,27 @@ class Change(Struct):
 
 
 class TargetChanged(Change):
-    """What the container should have, or what it is known to have, may have changed."""
+    """The container's target, or what we know of its values in the kernel, may have changed."""
 
     slot: Slot
 
 
 class AncestorChanged(Change):
-    """What a cgroup above containers must hold has changed."""
+    """The values that an ancestor cgroup needs have changed."""
 
     path: str
 
 
 class GrantsChanged(Change):
-    """The set of granted CPUs, or the place of a pool, has changed."""
+    """The set of granted CPUs, or the CPUs of a pool, have changed."""
 
 
 class IsolationChanged(Change):
-    """The isolated CPUs or their owners have changed, or an owner has started."""
+    """The grants that have cpuIsolation have changed, or one of their containers has started."""
 
 
 class LedgerOpened(Change):
-    """Every container that may hold CPUs is known."""
+    """Every container that may hold a grant is now known, so new grants can be made."""
 
 
 class PodChanged(Change):
@@ -66,7 +66,7 @@ class Resized(Change):
 
 
 class ResizeRefused(Change):
-    """`first` is false when kubelet repeats a resize that is already waiting."""
+    """A resize was refused. `first` is false when kubelet repeats a resize that is already waiting."""
 
     slot: Slot
     first: bool
@@ -79,12 +79,15 @@ class CameLate(Change):
 
 
 class StartupEnded(Change):
-    """The container is to go from its start-up quota to its usual one."""
+    """The container's start-up quota has ended, and it must get its usual quota."""
 
     slot: Slot
 
 
 class Heard(Change):
-    """The ledger has news of these sandbox ids, container ids and (sandbox id, container name) pairs."""
+    """A call or an event has touched these sandbox ids, container ids and (sandbox id, container name) pairs.
+
+    A listing of the runtime that began earlier is out of date for them.
+    """
 
     keys: Collection[object]

@@ -21,7 +21,7 @@ class LedgerRecovery(LedgerUpdates):
     def recall(
         self, ancestors: Iterable[AncestorRecord], granted: CpuSet, pools: Mapping[str, CpuSet] | None = None
     ) -> None:
-        """Takes what an earlier daemon recorded of the node as a whole."""
+        """Loads what an earlier daemon recorded about the whole node: its ancestors, granted CPUs and pools."""
         self.ancestors.restore(ancestors)
         self.grants.withhold(granted)
         if pools and self.limits.fenced:
@@ -29,9 +29,10 @@ class LedgerRecovery(LedgerUpdates):
 
     @publishing
     def open(self, suspects: Iterable[str] | None = None) -> None:
-        """Every container that may hold CPUs is known, so the CPUs that none of them holds are free.
+        """Starts to grant CPUs. Call this once every container that may hold a grant is known.
 
-        After a restart, `suspects` are the ancestors that may hold values of ours of which there is no record.
+        After a restart, `suspects` are the ancestors in which an earlier daemon may have written values without
+        recording them.
         """
         self.grants.open()
         self.ancestors.completed()
@@ -41,7 +42,7 @@ class LedgerRecovery(LedgerUpdates):
             if slot.settings.asks and slot.recalled and self.limits.enforce:
                 self.note_told(slot)
             elif slot.settings.asks:
-                self.dirty_slots.add(slot)  # so that it is announced
+                self.dirty_slots.add(slot)  # so that its settings are logged and posted as an Event
             if slot.run.sent.cpuset and slot.run.sent.cpuset != self.wanted(slot).cpuset:
                 self.dirty_slots.add(slot)
             slot.recalled = False
@@ -51,7 +52,7 @@ class LedgerRecovery(LedgerUpdates):
 
     @publishing
     def adopt(self, found: list[tuple[Sandbox, Recollection]]) -> list[Slot]:
-        """Takes in containers whose making or latest update we did not see."""
+        """Adds containers whose create or latest update this daemon did not see."""
         memories = {self._take_run(sandbox, memory): memory for sandbox, memory in found}
         siblings: list[Slot] = []
         for sandbox in {slot.sandbox for slot in memories}:
@@ -79,10 +80,10 @@ class LedgerRecovery(LedgerUpdates):
 
     def _restore_claims(self, memories: Mapping[Slot, Recollection]) -> set[Slot]:
         """Gives adopted containers the CPUs and the memory budget that they had. Returns the affected slots."""
-        # The ledger knows better than the spec what a container holds that has claimed before.
+        # If a container already has a claim, the ledger's grant is more reliable than the cpuset in its spec.
         claimed = {holder for slot in memories for holder in (slot, slot.sandbox) if self.grants.claims(holder)}
         affected: set[Slot] = set()
-        # Those who hold a share of the budget claim first, so that a restart moves nothing.
+        # Containers that already have memory.min claim the budget first, so that a restart takes it from none of them.
         for slot in sorted(memories, key=lambda slot: not memories[slot].spec.memory_min):
             affected |= self._claim(slot)
             slot.run.starting_up &= memories[slot].guessed or self.startup_left(slot) > 0
@@ -98,7 +99,7 @@ class LedgerRecovery(LedgerUpdates):
 
     @publishing
     def confirm(self, slot: Slot, seen: SeenContainer) -> bool:
-        """Takes a description that says what the ledger knew. Returns False if it says anything else."""
+        """Accepts the runtime's description of a container if it agrees with the ledger. Otherwise returns False."""
         run = slot.run
         same_state = seen.state is run.state or (seen.state, run.state) == (State.CREATED, State.STARTING)
         if not same_state or run.progress.before_update is not None:
@@ -117,16 +118,19 @@ class LedgerRecovery(LedgerUpdates):
 
     @publishing
     def described(self, slot: Slot, seen: SeenContainer, record: ContainerRecord) -> Recollection:
-        """The runtime has described a container of which the ledger was unsure. `record` is the ledger's own view."""
+        """Rebuilds a container of which the ledger was unsure from the runtime's description.
+
+        `record` is what the ledger believed until now.
+        """
         run, before = slot.run, slot.run.progress.before_update
         if before and seen.spec.cpu_shares == before.cpu_shares != run.container.resources.cpu_shares:
             record = replace(record, container=replace(run.container, resources=before))  # the resize did not land
         record = replace(record, wanted=record.wanted | run.progress.offered)
         memory = Recollection(slot.sandbox.pod, seen, record, records_lost=False)
         if run.state is State.STARTING and seen.state is State.CREATED:
-            memory.run.state = run.state  # the runtime has no word for a start that is under way
+            memory.run.state = run.state  # CRI has no state for a start that is under way
         self._step(slot, Step.DESCRIBED)
-        # An update of ours that timed out may still be shown to us, and must not pass for kubelet's.
+        # NRI may still show us an update of ours that timed out, and we must not take it for kubelet's.
         memory.run.progress = replace(memory.run.progress, own_update=run.progress.own_update)
         memory.run.cgroup = run.cgroup
         self.adopt([(slot.sandbox, memory)])

@@ -33,13 +33,13 @@ class LedgerUpdates(LedgerBase):
 
     @publishing
     def resize(self, slot: Slot, resources: Resources) -> None:
-        """Takes kubelet's new values with no check."""
+        """Stores kubelet's new values without checking `require`."""
         slot.run.container = replace(slot.run.container, resources=resources)
         self._review([slot])
 
     @publishing
     def begin_resize(self, slot: Slot, asked: Resources) -> None:
-        """Checks and claims in one step. Both the old and the new values stay claimed until `end_resize`."""
+        """Checks a resize and claims what it needs. The old and the new values stay claimed until `end_resize`."""
         sandbox, before = slot.sandbox, slot.run.container.resources
         resources = before.updated(asked)
         self.review_outdated([sandbox])
@@ -47,7 +47,7 @@ class LedgerUpdates(LedgerBase):
             resources.cpu_quota > before.cpu_quota or resources.memory_limit > before.memory_limit
         ):
             if outgrows(sandbox.pod, sandbox.reported, resources):
-                sandbox.reported = None  # we missed a later report, or refused it
+                sandbox.reported = None  # we missed or refused a later report of a pod-level resize
             else:
                 self._detect_shared(sandbox, replace(slot.run.container, resources=resources), sandbox.slots.values())
         self._check_or_wait(slot, resources, cpu_request(sandbox.pod, resources))
@@ -76,7 +76,7 @@ class LedgerUpdates(LedgerBase):
 
     @publishing
     def offer_resize(self, slot: Slot) -> Values:
-        """Returns the values that go to the runtime with kubelet's."""
+        """Returns our values, which are sent to the runtime together with kubelet's resize."""
         run, target = slot.run, self.note_changing(slot)
         cpus = target.cpuset or run.sent.cpuset or self.kubelet_values(slot).cpuset or EMPTY
         self._step(slot, Step.RESIZE_OFFERED, offered=target, offered_cpus=cpus | run.progress.offered_cpus)
@@ -138,21 +138,24 @@ class LedgerUpdates(LedgerBase):
 
     @publishing
     def note_changed(self, slot: Slot, settings: Iterable[Setting], resend: bool = False) -> None:
-        """The container has values of ours that did not come through an update. With `resend`, one must follow."""
+        """Notes that we changed these settings without an update, by a write to a cgroup file for example.
+
+        With `resend`, an update must follow, so that the runtime's spec has them too.
+        """
         slot.run.changed = slot.run.changed.union(settings)
         if resend:
             self._step(slot, Step.FILE_WRITTEN)
 
     @publishing
     def doubt(self, slots: Iterable[Slot]) -> None:
-        """Their specs may have changed unseen."""
+        """Marks containers whose specs may have changed without our seeing it. The runtime must describe them again."""
         for slot in slots:
             if slot.run.state.live:
                 self._step(slot, Step.DOUBTED)
 
     @publishing
     def lose_outcome(self, slots: Iterable[Slot]) -> None:
-        """No event will say how the calls under way for these containers ended."""
+        """Gives up on the calls that are under way for these containers, because no event will report their end."""
         for slot in slots:
             self._end_moves(slot.run, applied=False)
             if slot.run.state.live:
@@ -168,7 +171,7 @@ class LedgerUpdates(LedgerBase):
 
     @publishing
     def note_sent(self, slot: Slot, values: Values) -> None:
-        """The runtime has these values now, or will have."""
+        """Notes that the runtime has these values, or is about to get them."""
         run = slot.run
         quota_moved = values.cpu_quota not in (None, run.sent.cpu_quota)
         run.sent |= values
@@ -179,7 +182,7 @@ class LedgerUpdates(LedgerBase):
 
     @publishing
     def note_verified(self, slot: Slot) -> None:
-        """The kernel shows the target, so what has been given back is kubelet's again."""
+        """Notes that the kernel shows the target. Settings restored to kubelet's values are no longer ours."""
         run, ours = slot.run, self.wanted(slot).settings()
         if run.verified != self.wanted(slot):
             run.verified = self.wanted(slot)
@@ -192,18 +195,18 @@ class LedgerUpdates(LedgerBase):
 
     @publishing
     def note_problems(self, slot: Slot, problems: dict[Setting, str]) -> None:
-        """Why these settings do not hold in the kernel."""
+        """Stores why these settings are not in effect in the kernel."""
         slot.run.problems = problems
         self.dirty_records.add(slot.sandbox.pod.id)
 
     @publishing
     def found_changed(self, slot: Slot, problems: dict[Setting, str]) -> None:
-        """The kernel no longer shows the container's target."""
+        """Notes drift: the kernel no longer shows the container's target."""
         self.note_problems(slot, problems)
         self.dirty_slots.add(slot)
 
     def startup_left(self, slot: Slot) -> float:
-        """Seconds until its start-up quota ends, if it is running. A clock that has been set back adds none."""
+        """Returns the seconds until the start-up quota ends. Setting the clock back cannot exceed its duration."""
         seconds, started = startup_seconds(slot.settings), slot.run.started_at
         return min(started + seconds - self._clock(), seconds) if started else seconds
 
@@ -215,7 +218,7 @@ class LedgerUpdates(LedgerBase):
             self._queue.append(CameLate(slot))
 
     def note_told(self, slot: Slot) -> None:
-        """The log and the pod's owner have the present plan. Observe mode tells the owner nothing."""
+        """Notes that the log and the pod's Events have reported the present plan. Observe mode posts no Events."""
         plan, enforce = self.plan(slot), self.limits.enforce
         slot.told_values = enforce, plan.summary()
         slot.told_grant = self.grant(slot) if enforce else EMPTY
@@ -223,12 +226,12 @@ class LedgerUpdates(LedgerBase):
 
     @publishing
     def hold_back(self, slot: Slot, refusal: Refused) -> None:
-        """A required setting keeps the container from running."""
+        """Notes that an unmet required setting keeps the container from running."""
         slot.held_back = str(refusal)
         self.dirty_records.add(slot.sandbox.pod.id)
 
     def still_changed(self, slot: Slot) -> bool:
-        """Whether the container may hold a value that is not kubelet's."""
+        """Whether the container may still have a value that is not kubelet's."""
         run = slot.run
         restored = self.kubelet_values(slot).only(run.changed)
         return bool(run.changed) and (run.state is State.RUNNING or run.sent.only(run.changed) != restored)
@@ -242,7 +245,7 @@ class LedgerUpdates(LedgerBase):
             raise
 
     def _step(self, slot: Slot, step: Step, **carried: object) -> bool:
-        """Feeds the update machine. Returns whether it took the step."""
+        """Advances the container's state machine in `_updates`. Returns whether the step was allowed."""
         self._mark_heard(slot)
         progress = advance(slot.run.progress, step, **carried)
         if progress is None:
@@ -255,7 +258,7 @@ class LedgerUpdates(LedgerBase):
         return True
 
     def _roll_back(self, slot: Slot, before: Resources) -> set[Slot]:
-        """Gives a slot the values and the very CPUs that it had before a resize."""
+        """Gives a container the resources and exactly the CPUs that it had before a resize."""
         slot.run.container = replace(slot.run.container, resources=before)
         affected = self._claim_all([slot])
         self.grants.abort(holder_of(slot, slot.settings))

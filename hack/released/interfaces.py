@@ -150,13 +150,13 @@ def _literals(source: str, pattern: str) -> Iterator[str]:
 
 
 def _conditions() -> Iterator[str]:
-    """A reason is a CamelCase string in a module that builds a Condition: a pod's in plan/, the Node's in engine/."""
+    """A reason is a CamelCase string beside a Condition or PRECONDITIONS: a pod's in plan/, the Node's in engine/."""
     of_pod, of_node, resource = (_find(f"model._cluster:{name}") for name in ("APPLIED", "READY", "RESOURCE"))
     if resource:
         yield f"resource {resource}"
     for folder, condition in (("plan", of_pod), ("engine", of_node)):
         for file in (PACKAGE / folder).rglob("*.py"):
-            if re.search(r"(?<![\w.])Condition\(", source := file.read_text()):
+            if re.search(r"(?<![\w.])Condition\(|PRECONDITIONS", source := file.read_text()):
                 reasons = _literals(source, r"(?!Pod$|Node$)([A-Z][a-z]+)+")
                 yield from (f"condition {condition} has the reason {reason}" for reason in reasons)
 

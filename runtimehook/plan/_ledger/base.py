@@ -293,6 +293,8 @@ class LedgerBase:
     def _settings_if(self, sandbox: Sandbox, container: Container) -> Settings:
         """Returns the settings that a new or resized container would have."""
         asked = self._policy(sandbox.pod, container)
+        if not sandbox.overdrawn:
+            return asked
         return resources_of(sandbox, self._policy, container).limit(sandbox.pod, container.resources, asked)
 
     def _detect_shared(self, sandbox: Sandbox, container: Container | None = None, exited: Iterable[Slot] = ()) -> None:

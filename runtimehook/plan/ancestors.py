@@ -208,13 +208,14 @@ class Ancestors:
         """
         held, bandwidth = self._holdings.get(path, {}), self._bandwidth(path)
         inherited, suspect = path in self._inherited, path in self._suspects
+        # An unrecorded quota is certainly ours only if it is unlimited where kubelet would have set a limit.
+        quota_is_lifted = kernel.cpu_quota == UNLIMITED and bandwidth.limited
         holdings: dict[Setting, Holding] = {}
         writes: dict[Setting, int] = {}
 
         def share(setting: Setting, need: int, *, sole: bool, floor: int = 0, assumed: int = 0) -> int:
             now, holding = kernel.get(setting), held.get(setting)
-            # An unrecorded quota is certainly ours only if it is unlimited where kubelet would have set a limit.
-            unrecorded = suspect and (setting is not Setting.CPU_QUOTA or (now == UNLIMITED and bandwidth.limited))
+            unrecorded = suspect and (setting is not Setting.CPU_QUOTA or quota_is_lifted)
             if not isinstance(now, int) or not (need or holding or unrecorded):
                 return kernel.amount(setting)
             if holding and now in holding.ours:

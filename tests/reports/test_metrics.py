@@ -70,7 +70,9 @@ async def test_a_containers_figures_come_from_its_real_cgroup_and_go_with_it(mak
         **({"memory_min_bytes": 0, "memory_protected_bytes": 0} if v2 else {}),
     }
     assert series["mismatched_pods", "outside"] == 1
-    assert ("forged",) not in series and all("".join(key).isprintable() for key in series)
+    (labels,) = (key for key in series if key[0] == "container_memory_usage_bytes")
+    assert any(label.startswith('a"} 1') and "forged 1" in label for label in labels)
+    assert all("".join(key).isprintable() for key in series)
     await world.kubelet.stop_pod(pod)
     assert not any(container[:13] in key for key in scrape(world))
 

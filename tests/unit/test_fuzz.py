@@ -2,7 +2,6 @@
 
 import copy
 import json
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runtimehook.model.errors import InvalidValue
-from runtimehook.model.records import PodRecord, Stamp, decode
+from runtimehook.model.records import PodRecord, Stamp, decode, encode
 from runtimehook.policy import config, manifest, vocabulary
 from runtimehook.policy.document import DocumentError
 from runtimehook.report.explain import EXAMPLE_NODE, explain
@@ -50,7 +49,8 @@ def test_any_annotation_ends_in_a_value_or_a_printable_reason(asks):
     container = explained({f"runtimehook.io/{name}": text for name, text in asks.items()}, **TRUSTING)
     for row in container.settings.values():
         assert row.wanted or (row.reason.isprintable() and 0 < len(row.reason) < 400)
-        assert "internal error" not in row.reason
+    # `explain` lets a fault in our own code raise. What could go unseen is an annotation that gets no answer at all.
+    assert container.settings.keys() >= {vocabulary.BY_ANNOTATION_NAME[name] for name in asks if name != "require"}
 
 
 @settings(max_examples=150)
@@ -66,6 +66,9 @@ def test_a_spoiled_config_or_manifest_is_explained_or_refused_with_its_line(bad_
 
 @pytest.mark.parametrize(("path", "kind"), [(SAMPLES / "stamp.json", Stamp), (max(SAMPLES.glob("pods/*")), PodRecord)])
 @given(data=st.data())
-def test_a_spoiled_record_is_read_or_refused(path, kind, data):
-    with suppress(InvalidValue):
-        assert decode(data.draw(spoiled(path)), kind).version == 1
+def test_a_spoiled_record_is_refused_or_can_be_stored_again(path, kind, data):
+    try:
+        record = decode(data.draw(spoiled(path)), kind)
+    except InvalidValue:
+        return
+    assert decode(encode(record), kind) == record

@@ -1,111 +1,105 @@
-"""Whatever happens to pods, to the runtime and to the daemon, exclusive CPUs neither overlap nor leak."""
+"""Whatever happens to pods, the runtime, the API server, the disk and the daemon, the kernel shows what was promised.
+
+Hypothesis chooses the steps. tests/support/promises.py has the config, and the checks of a node that has come to rest.
+"""
 
 import asyncio
 import shutil
+import sys
 from contextlib import suppress
-from dataclasses import dataclass
 
 import grpc
-import uvloop
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from runtimehook.engine import calls
 from runtimehook.model.cpuset import CpuSet
+from tests.support import promises
 from tests.support.containerd import CREATED, RUNNING, Failure
 from tests.support.kubelet import resources
-from tests.support.world import TRUSTING, Gate, World, eventually, needs_outcomes
+from tests.support.promises import Workload
+from tests.support.stepped import SteppedNode
+from tests.support.world import Gate, eventually, needs_outcomes
 
-RULES = [
-    {"match": {"namespaces": ["high"]}, "cpuset": "exclusive", "priority": 1},
-    {"match": {"namespaces": ["low"]}, "cpuset": "exclusive", "cpuBurst": "50%"},
-    {"match": {"namespaces": ["firm"]}, "cpuset": "exclusive", "require": ["cpuset"]},
-    {"match": {"namespaces": ["pooled"]}, "cpuset": "pool:batch"},
-]
-KINDS = st.sampled_from(["high", "low", "low", "firm", "pooled", "shared", "listed"])
+KINDS = st.sampled_from(promises.KINDS)
+ONE_CONTAINER = [kind for kind in promises.KINDS if kind != "pod-level"]
 CPUS = st.integers(1, 5)
-EVERYTHING = "0-11"
 FAILING = ["ContainerStatus", "PodSandboxStatus", "ListContainers"]
-has_pods = precondition(lambda self: self.pods)
+# The pauses, in seconds, in which a node must come to rest. The daemon's longest timer for a call is 240 s.
+PAUSES = (0, 1, 5, 15, 60, 240, 5, 5)
+
+
+def has(*kinds):
+    return precondition(lambda self: self.of(*kinds))
 
 
 async def reject(_):
     raise Failure("rejected")
 
 
-@dataclass
-class Workload:
-    name: str
-    kind: str
-    cpus: int
-    sandbox: object = None
+async def unavailable():
+    return 503
 
 
-class Node(RuleBasedStateMachine):
+class Node(SteppedNode, RuleBasedStateMachine):
     def __init__(self, frontend):
-        super().__init__()
-        self.runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
-        self.world = World(frontend, cores=3)
-        self.world.write_config(*RULES, pools={"batch": {"size": 2}}, allowAnnotations=TRUSTING)
-        self.pods, self.serial, self.past_events, self.delayed = [], 0, [], []
-        # For each running container that requires its grant: its CPUs, and the shares with which it got them.
-        self.firm = {}
-        self.in_flight = []
-        self.do(self.world.open())
+        super().__init__(frontend)
+        self.past_events, self.in_flight = [], []
+        # For each running container that requires its grant: its CPUs, and how many resizes it had had by then.
+        self.required = {}
+        for kind in ("shared", "pooled", "fenced"):
+            self.add(kind, 1, "start")
+        # No step touches these three, so that the kernel always shows where the pools are.
+        self.witnesses, self.pods = self.pods, []
 
-    def do(self, coroutine):
-        """Runs a step. A step that waits for delayed writes gets them, the latest first."""
+    def pick(self, data, *kinds):
+        by_name = {f"{pod.kind}/{pod.name}": pod for pod in self.of(*kinds)}
+        return by_name[data.draw(st.sampled_from(list(by_name)))]
 
-        async def step():
-            task = asyncio.ensure_future(coroutine)
-            async with asyncio.timeout(30):
-                while not (await asyncio.wait([task], timeout=0.02))[0]:
-                    if self.delayed:
-                        self.delayed.pop().open()
-            with suppress(grpc.aio.AioRpcError):
-                return task.result()
-
-        return self.runner.run(step())
-
-    @property
-    def ledger(self):
-        return self.world.engine.context.ledger
-
-    def pick(self, data):
-        return data.draw(st.sampled_from(self.pods))
-
-    def boxes(self, pod, *states):
-        boxes = self.world.runtime.containers.values()
-        return [box for box in boxes if box.request.pod_sandbox_id == pod.sandbox.id and box.state in states]
-
-    def make_sandbox(self, pod):
-        self.serial += 1
-        ask = {"cpuset": "6-7"} if pod.kind == "listed" else {}
-        made = self.world.kubelet.pod(pod.name, pod.kind, cpu=pod.cpus * 1000, ask=ask, attempt=self.serial)
-        pod.sandbox = self.do(made)
+    # What kubelet and the pods do
 
     def launch(self, pod, start=True):
-        if not self.boxes(pod, CREATED, RUNNING):
-            self.do(self.world.kubelet.create(pod.sandbox, cpu=pod.cpus * 1000))
+        present = {box.request.config.metadata.name for box in self.boxes(pod, CREATED, RUNNING)}
+        for name in pod.names:
+            if name not in present:
+                self.do(self.world.kubelet.create(pod.sandbox, name, cpu=pod.cpus * 1000))
         for box in self.boxes(pod, CREATED) if start else ():
             self.past_events += [calls.Created(box.id), calls.Unsure(box.id)]
             self.do(self.world.kubelet.start(box.id))
             if box.state == RUNNING:
                 self.past_events.append(calls.Started(box.id))
-                self.check_first_instruction(box)
+                self.check_first_instruction(pod, box)
 
-    def check_first_instruction(self, box):
-        slot, seen = self.ledger.by_id.get(box.id), self.world.first_seen[box.id]
-        if slot and (grant := self.ledger.grant(slot)) and "cpuset" in slot.settings.require:
-            assert seen["cpuset.cpus"] == str(grant)
-            assert not any(CpuSet.parse(cpus) & grant for cpus in seen["others"].values())
+    def check_first_instruction(self, pod, box):
+        seen, own = self.world.first_seen[box.id], {one.id for one in self.boxes(pod, RUNNING)}
+        cpus = CpuSet.parse(seen["cpuset.cpus"])
+        if pod.kind == "startup":
+            assert seen["cpu.max"] == promises.quota_of(promises.STARTUP_CPUS)
+        if pod.kind == "required-isolated":  # the kernel itself moves the other pods off a partition
+            assert (len(cpus), self.world.read(box.id, promises.PARTITION)) == (pod.cpus, "root")
+            assert not CpuSet.union(promises.read_masks(self.world)) & cpus
+        elif pod.kind in promises.REQUIRED:
+            assert len(cpus) == pod.cpus
+            assert not any(CpuSet.parse(theirs) & cpus for other, theirs in seen["others"].items() if other not in own)
 
-    @precondition(lambda self: len(self.pods) < 6)
+    @initialize(kinds=st.permutations(promises.KINDS), sizes=st.lists(st.integers(1, 4), min_size=5, max_size=5))
+    def begin_with_some_pods(self, kinds, sizes):
+        for kind, cpus in zip(kinds, sizes, strict=False):
+            self.add(kind, cpus, "start")
+
+    @precondition(lambda self: len(self.pods) < 8)
     @rule(kind=KINDS, cpus=CPUS, outcome=st.sampled_from(["start", "start", "start", "create", "fail", "cancel"]))
     def add(self, kind, cpus, outcome):
-        pod, hooks = Workload(f"pod{self.serial}", kind, cpus), self.world.runtime.before
-        self.pods.append(pod)
+        pod, hooks = Workload(f"pod{self.serial}", kind, cpus, most=cpus), self.world.runtime.before
+        self.publish(pod, "ADDED")
         self.make_sandbox(pod)
 
         async def cancel():
@@ -125,35 +119,43 @@ class Node(RuleBasedStateMachine):
             self.launch(pod, outcome == "start")
         hooks.pop("store", None)
 
-    @has_pods
+    @has()
     @rule(data=st.data())
     def retry_or_restart(self, data):
         self.launch(self.pick(data))
 
-    @has_pods
+    @has()
     @rule(data=st.data(), code=st.sampled_from([0, 1]))
     def exit(self, data, code):
         for box in self.boxes(self.pick(data), RUNNING):
             self.do(self.world.runtime.exit(box.id, code))
             self.past_events.append(calls.Exited(box.id))
 
-    def update(self, pod, cpus):
-        async def update():
-            for box in self.boxes(pod, RUNNING):
-                with suppress(grpc.aio.AioRpcError):
+    async def update(self, pod, cpus):
+        boxes = self.boxes(pod, RUNNING)
+        if len(boxes) == len(pod.names):
+            pod.resized, pod.most = True, max(pod.most, cpus)
+            with suppress(grpc.aio.AioRpcError):
+                if pod.kind == "pod-level":
+                    await self.world.kubelet.resize_pod(pod.sandbox, resources(cpus * 1000))
+                for box in boxes:
                     await self.world.kubelet.update(box.id, resources(cpus * 1000))
-                pod.cpus = box.spec.cpu_shares // 1024
+            pod.cpus = boxes[0].spec.cpu_shares // 1024
 
-        return update()
+    @has("pod-level")
+    @rule(data=st.data(), cpus=CPUS)
+    def resize_a_whole_pod(self, data, cpus):
+        self.come_to_rest()
+        self.do(self.update(self.pick(data, "pod-level"), cpus))
 
-    @has_pods
+    @has(*ONE_CONTAINER)
     @rule(data=st.data(), cpus=CPUS, other_cpus=st.none() | CPUS, rejected=st.booleans())
     def resize_one_or_two_at_once(self, data, cpus, other_cpus, rejected):
-        sizes = {self.pick(data).name: size for size in (cpus, other_cpus) if size}
+        sizes = {self.pick(data, *ONE_CONTAINER): size for size in (cpus, other_cpus) if size}
         hooks = self.world.runtime.before
 
         async def resize():
-            await asyncio.gather(*(self.update(pod, sizes[pod.name]) for pod in self.pods if pod.name in sizes))
+            await asyncio.gather(*(self.update(pod, size) for pod, size in sizes.items()))
 
         if rejected:
             hooks["write"] = reject
@@ -161,10 +163,10 @@ class Node(RuleBasedStateMachine):
         if rejected:
             del hooks["write"]
 
-    @precondition(lambda self: self.pods and not self.in_flight)
+    @precondition(lambda self: self.of(*ONE_CONTAINER) and not self.in_flight)
     @rule(data=st.data(), cpus=CPUS, rejected=st.booleans())
     def begin_a_resize_that_ends_later(self, data, cpus, rejected):
-        pod, gate, hooks = self.pick(data), Gate(), self.world.runtime.before
+        pod, gate, hooks = self.pick(data, *ONE_CONTAINER), Gate(), self.world.runtime.before
 
         async def slow(request):
             if request.linux.cpu_shares:  # kubelet's, not ours
@@ -175,7 +177,7 @@ class Node(RuleBasedStateMachine):
 
         async def begin():
             hooks["write"] = slow
-            self.in_flight = [gate, call := asyncio.create_task(self.update(pod, cpus))]
+            self.in_flight = [pod, gate, call := asyncio.create_task(self.update(pod, cpus))]
             await eventually(lambda: gate.reached.is_set() or call.done())
             hooks.pop("write", None)
 
@@ -184,35 +186,24 @@ class Node(RuleBasedStateMachine):
     @precondition(lambda self: self.in_flight)
     @rule()
     def end_that_resize(self):
-        (gate, call), self.in_flight = self.in_flight, []
+        (pod, gate, call), self.in_flight = self.in_flight, []
         gate.open()
         self.do(asyncio.wait([call]))
         self.do(asyncio.sleep(0.02))  # the runtime carries on with a call that the last daemon's end cut off
-        for pod in self.pods:
-            for box in self.boxes(pod, RUNNING):
-                pod.cpus = box.spec.cpu_shares // 1024
+        for box in self.boxes(pod, RUNNING):
+            if (cpus := box.spec.cpu_shares // 1024) != pod.cpus:  # kubelet saw that call fail, so it asks again
+                self.do(self.update(pod, cpus))
 
-    @rule(method=st.sampled_from(FAILING), fails=st.booleans())
-    def make_a_call_fail_or_work(self, method, fails):
-        if fails:
-            self.world.runtime.before[method] = reject
-        else:
-            self.world.runtime.before.pop(method, None)
-
-    @rule()
-    def restart_the_daemon_at_once(self):
-        """With whatever is under way, and whichever calls fail."""
-        self.do(self.world.restart_daemon(drain=False))
-
-    @has_pods
+    @has()
     @rule(data=st.data(), lost=st.booleans(), again=st.booleans())
     def remove_or_make_the_sandbox_again(self, data, lost, again):
         pod = self.pick(data)
         self.remove(pod, lost)
         if again:
-            self.pods.append(pod)
             self.make_sandbox(pod)
             self.launch(pod)
+        else:
+            self.world.api.delete(pod.name)
 
     def remove(self, pod, lost):
         world = self.world
@@ -221,6 +212,44 @@ class Node(RuleBasedStateMachine):
         world.runtime.lost = set()
         self.past_events.append(calls.SandboxDown(pod.sandbox.id))
         self.pods.remove(pod)
+
+    @has("labelled")
+    @rule(data=st.data())
+    def edit_a_label(self, data):
+        pod = self.pick(data, "labelled")
+        pod.tier = "plain" if pod.tier == "gold" else "gold"
+        self.publish(pod)
+
+    @has("startup")
+    @rule(data=st.data())
+    def become_ready(self, data):
+        pod = self.pick(data, "startup")
+        pod.ready |= {box.id for box in self.boxes(pod, RUNNING)}
+        self.publish(pod)
+
+    # What goes wrong
+
+    @rule(what=st.sampled_from([*FAILING, "api", "disk"]), fails=st.booleans())
+    def make_something_fail_or_work(self, what, fails):
+        if what == "disk":
+            self.disk_full = fails
+            self.records_behind |= fails
+        elif what == "api":
+            self.world.api.fault = unavailable if fails else None
+            if fails:
+                self.world.api.cut()
+        elif fails:
+            self.world.runtime.before[what] = reject
+        else:
+            self.world.runtime.before.pop(what, None)
+
+    @rule()
+    def delay_writes(self):
+        async def delay(_):
+            self.delayed.append(gate := Gate())
+            await gate()
+
+        self.world.runtime.before["write"] = delay
 
     @precondition(lambda self: self.past_events)
     @rule(data=st.data())
@@ -231,82 +260,113 @@ class Node(RuleBasedStateMachine):
         self.do(observe(data.draw(st.sampled_from(self.past_events))))
 
     @rule()
-    def delay_writes(self):
-        async def delay(_):
-            self.delayed.append(gate := Gate())
-            await gate()
-
-        self.world.runtime.before["write"] = delay
+    def restart_the_daemon_at_once(self):
+        """With whatever is under way, and whatever fails."""
+        self.records_lost |= self.records_behind
+        self.do(self.world.restart_daemon(drain=False))
 
     @rule(wipe=st.booleans())
     def restart_the_daemon(self, wipe):
-        self.quiesce()
-        before = {slot.run.id: cpus for slot, cpus in self.ledger.grants.held.items() if slot.run.state.live}
-        # With no record and no grant in sight, nothing tells a cpuset of ours from another plugin's.
-        wipe &= any(
-            box.request.config.annotations or box.annotations for pod in self.pods for box in self.boxes(pod, RUNNING)
-        )
-        self.do(self.world.restart_daemon(lambda: wipe and shutil.rmtree(self.world.folder / "state")))
-        assert {one: self.ledger.grant(self.ledger.by_id[one]) for one in before} == before
+        def grants():
+            return {one.box.id: (one.cpus, one.partition) for one in self.kernel().running if one.holds}
 
-    @invariant()
-    def grants_are_disjoint_and_belong_to_slots(self):
-        held = self.ledger.grants.held
-        claimed = [self.ledger.claimed(slot) for slot in self.ledger.slots()]
-        assert len(CpuSet.union(claimed)) == sum(map(len, claimed))
-        assert all(self.ledger.holds(slot) for slot in held)
-        assert all(self.ledger.target(slot).cpuset != CpuSet() for slot in self.ledger.slots())
+        self.come_to_rest()
+        before = grants()
+        self.records_lost |= wipe
+        self.do(self.world.restart_daemon(lambda: wipe and shutil.rmtree(self.world.store.folder)))
+        assert before.items() <= grants().items()
+
+    # What the daemon's own timers must do, with no reconciliation to help them
+
+    @precondition(lambda self: len(self.pods) < 8)
+    @rule(kind=KINDS, cpus=CPUS)
+    def add_while_the_disk_is_full(self, kind, cpus):
+        self.come_to_rest()
+        self.disk_full = True
+        self.add(kind, cpus, "start")
+        self.wait(1)
+        self.disk_full = False
+        self.wait(11)  # the longest pause between two tries is 10 s
+        assert list(self.kernel().records()) == []
+
+    @has("startup")
+    @rule(seconds=st.sampled_from([0.9 * promises.STARTUP_SECONDS, promises.STARTUP_SECONDS + 10]))
+    def let_the_start_up_time_run(self, seconds):
+        self.come_to_rest()
+        self.wait(seconds)
+        assert list(self.kernel().quotas()) == []
+
+    @has("elastic")
+    @rule()
+    def let_the_node_idle_and_load_it_again(self):
+        def sizes():
+            return {len(one.cpus) for one in self.kernel().running if one.pod.kind == "elastic"}
+
+        self.come_to_rest()
+        # The pool leaves reserved CPUs and split cores alone, so it needs two whole cores among the others to grow.
+        free = self.kernel().shared - promises.RESERVED
+        room = sum(cpu in free and cpu + 1 in free for cpu in range(0, 16, 2)) > 2
+        for _ in range(60):
+            if sizes() != {2} or not room:
+                break
+            self.count_idle_time(10**4)
+            self.wait(0.25)
+        assert sizes() != {2} or not room
+        for _ in range(2):
+            self.wait(0.25)
+        assert sizes() <= {2}
+
+    # What holds throughout
 
     @invariant()
     def a_required_grant_changes_only_with_an_accepted_resize(self):
-        running = [box for pod in self.pods if pod.kind == "firm" for box in self.boxes(pod, RUNNING)]
-        now = {box.id: (self.world.read(box.id, "cpuset.cpus"), box.resizes) for box in running}
-        for container, (cpus, resizes) in now.items():
-            before = self.firm.get(container, (cpus, resizes))
+        now = {
+            box.id: (self.world.read(box.id, "cpuset.cpus"), box.resizes, pod)
+            for pod in self.of(*promises.REQUIRED)
+            for box in self.boxes(pod, RUNNING)
+        }
+        for container, (cpus, resizes, pod) in now.items():
+            before = self.required.get(container, (cpus, resizes))
             assert before[0] == cpus or before[1] < resizes
-            holders = [slot.run.id for slot in self.ledger.slots() if self.ledger.grant(slot) & CpuSet.parse(cpus)]
-            assert holders in ([container], [])
-        self.firm = now
+            assert not any(CpuSet.parse(cpus) & CpuSet.parse(one[0]) for one in now.values() if one[2] is not pod)
+        self.required = now
+
+    @invariant()
+    def no_start_up_quota_ends_early(self):
+        for one in self.kernel().running if self.of("startup") else ():
+            if one.startup_left > 5 and not one.pod.resized:
+                assert one.quota == promises.quota_of(promises.STARTUP_CPUS)
 
     @rule()
-    def quiesce(self):
-        """Once writes have landed and a pass has run, the kernel's files agree with the grants."""
-        for method in ("write", *FAILING):
-            self.world.runtime.before.pop(method, None)
+    def come_to_rest(self):
+        """Once everything works again, the daemon's timers and its reconciliation make good every promise."""
+        for what in ("write", *FAILING, "api", "disk"):
+            self.make_something_fail_or_work(what, fails=False)
         if self.in_flight:
             self.end_that_resize()
-        self.do(self.world.time_passes())
-        self.do(self.world.tick())
-        held = {slot.run.id: cpus for slot, cpus in self.ledger.grants.held.items()}
-        assert {slot.sandbox.pod.id for slot in self.ledger.grants.held} <= {pod.sandbox.id for pod in self.pods}
-        granted = CpuSet.union(held.values())
-        for pod in self.pods:
-            for box in self.boxes(pod, RUNNING):
-                cpus, quota = CpuSet.parse(self.world.read(box.id, "cpuset.cpus")), self.world.read(box.id, "cpu.max")
-                if len(held.get(box.id, ())) == pod.cpus:
-                    assert (cpus, len(cpus), quota) == (held[box.id], pod.cpus, "max 100000")
-                    continue
-                assert cpus and cpus & granted == held.get(box.id, CpuSet())
-                assert quota == f"{pod.cpus}00000 100000"
-                assert pod.kind != "firm"
-                if pod.kind not in ("pooled", "listed"):
-                    assert str(cpus | granted) == EVERYTHING
+        for seconds in PAUSES:
+            self.wait(seconds)
+            self.do(self.world.tick())
+            self.no_start_up_quota_ends_early()
+            if not (broken := self.kernel().broken()):
+                break
+        assert not broken, "\n".join([*broken, "The containers:", *map(str, self.kernel().running)])
+        self.records_behind = False
 
     def teardown(self):
         try:
-            self.quiesce()
-            for pod in list(self.pods):
-                self.remove(pod, lost=False)
-            self.do(self.world.settle())
-            assert not self.ledger.grants.supply.granted
+            if not sys.exception():  # a second failure would hide the first
+                self.let_the_start_up_time_run(promises.STARTUP_SECONDS + 10)
+                for pod in list(self.pods):
+                    self.remove(pod, lost=False)
+                self.come_to_rest()
         finally:
-            self.do(self.world.close())
-            self.runner.close()
+            self.close()
 
 
 @needs_outcomes
-def test_exclusive_cpus_neither_overlap_nor_leak(frontend, request):
-    examples = 400 if request.config.getoption("--thorough") else 15
+def test_the_kernel_shows_what_was_promised_whatever_happens(frontend, request):
+    examples = 400 if request.config.getoption("--thorough") else 10
     # Shrinking a run of real servers takes many minutes.
     chosen = settings(
         max_examples=examples, stateful_step_count=30, phases=[Phase.generate], report_multiple_bugs=False

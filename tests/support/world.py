@@ -157,13 +157,6 @@ class World:
         await eventually(lambda: all(slot.run.progress.phase == "idle" for slot in self.ledger.slots()))
         await self.settle()
 
-    async def time_passes(self):
-        """Stands for the seconds after which the daemon asks how each call ended, and tries a failed update again."""
-        for slot in [slot for slot in self.ledger.slots() if slot.run.problems]:
-            self.ledger.found_changed(slot, slot.run.problems)
-        self.ledger.lose_outcome([slot for slot in self.ledger.slots() if slot.run.progress.phase != "idle"])
-        await self.settle()
-
     async def failure_known(self):
         """The hook server is not told of a failed create: it asks after some seconds."""
         if self.frontend == "hook-server":

@@ -24,9 +24,8 @@ def plugin() -> None:
 def _table_command(command: Callable[..., None]) -> click.Command:
     command = click.argument("arguments", nargs=-1, metavar="[NAME | KUBECTL FLAG]...")(command)
     command = click.option("--no-headers", is_flag=True, help="Leave out the table's first line.")(command)
-    command = click.option("-o", "--output", "form", type=click.Choice(["json", "wide"]), help="The form of output.")(
-        command
-    )
+    forms = click.Choice(["json", "wide"])
+    command = click.option("-o", "--output", "form", type=forms, help="The form of output.")(command)
     return plugin.command(context_settings={"ignore_unknown_options": True})(command)
 
 
@@ -35,17 +34,8 @@ def nodes(form: str | None, no_headers: bool, arguments: tuple[str, ...]) -> Non
     """Each node's daemon, its config, and its granted and free exclusive CPUs."""
     rows = [node_row(one) for one in _listing.get("nodes", arguments)]
     header = ("NAME", "READY", "MODE", "CONFIG", "GROUP", "GRANTED", "FREE", "ADVERTISED", "MESSAGE")
-    fields = (
-        "name",
-        "ready",
-        "mode",
-        "config_hash",
-        "node_group",
-        "granted_cpus",
-        "free_cpus",
-        "advertised_cpus",
-        "message",
-    )
+    counts = ("granted_cpus", "free_cpus", "advertised_cpus")
+    fields = ("name", "ready", "mode", "config_hash", "node_group", *counts, "message")
     _print(rows, () if no_headers else header, fields, form)
 
 

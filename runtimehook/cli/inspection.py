@@ -69,10 +69,7 @@ def doctor(options: Common, as_json: bool) -> None:
     options, host = options.as_installed(), Host(options.host_root)
     facts = with_runtime(options, lambda cri: gather(host, cri, options.runtime, options.config, options.state_dir))
     report = diagnose(facts)
-    if as_json:
-        output.print_json(report)
-    else:
-        _print_diagnosis(report)
+    (output.print_json if as_json else _print_diagnosis)(report)
     sys.exit(bool(report.problems))
 
 
@@ -98,16 +95,14 @@ def _step_lines(step: str | Edit) -> list[str]:
     if isinstance(step, str):
         return [step]
     if step.old:
-        return [
-            f"In {step.file}, " + (f"change `{step.old}` to `{step.new}`." if step.new else f"remove `{step.old}`.")
-        ]
+        action = f"change `{step.old}` to `{step.new}`" if step.new else f"remove `{step.old}`"
+        return [f"In {step.file}, {action}."]
+    top, _, gate = step.key.partition(".")
     if ".toml" in step.file:
         lines = [step.table, f"  {step.key} = {step.value}"] if step.table else [f"{step.key} = {step.value}"]
     elif step.syntax == "json":
-        top, _, gate = step.key.partition(".")
         value = step.value if step.value in ("false", "null", "0.9") else f'"{step.value}"'
         lines = [f'"{top}": {{"{gate}": {value}}}' if gate else f'"{top}": {value}']
     else:
-        top, _, gate = step.key.partition(".")
         lines = [f"{top}:", f"  {gate}: {step.value}"] if gate else [f"{top}: {step.value}"]
     return [f"In {step.file}, set:", *(f"  {line}" for line in lines)]

@@ -99,10 +99,7 @@ def explain(
         raise OperatorError(f"{file} has no pod" + (f", only {_some(passed_over)}" if passed_over else ""), hint)
     report = explaining.explain(chosen, node, node_name, pods, api=not no_api)
     report.passed_over, report.warnings = passed_over, warnings
-    if as_json:
-        output.print_json(report)
-    else:
-        _print_explanation(report)
+    (output.print_json if as_json else _print_explanation)(report)
     sys.exit(0 if report.fine else 1)
 
 

@@ -206,11 +206,8 @@ class Runtime:
         info, status = _verbose(reply.info, "info", _Info), reply.status
         spec = info.runtime_spec or _Spec()
         cpu, resources = spec.linux.resources.cpu, spec.linux.resources
-        now = Resources(
-            cpu.period, cpu.quota, cpu.shares, resources.memory.limit, cpu.cpus, cpu.mems, resources.unified
-        )
         # CRI-O does not show the create request. These four fields of the spec are the nearest to it.
-        requested = Resources(cpu.period, cpu.quota, cpu.shares, resources.memory.limit)
+        limits = cpu.period, cpu.quota, cpu.shares, resources.memory.limit
         return SeenContainer(
             id=status.id or container_id,
             pod_id=info.sandbox_id,
@@ -219,8 +216,8 @@ class Runtime:
             pid=info.pid,
             exit_code=status.exit_code,
             finished_at=status.finished_at,
-            requested=resources_from(info.config.linux.resources) if info.config else requested,
-            spec=now,
+            requested=resources_from(info.config.linux.resources) if info.config else Resources(*limits),
+            spec=Resources(*limits, cpu.cpus, cpu.mems, resources.unified),
             # The proxy's stamp is in the request; NRI's is only in the spec.
             stamp=status.annotations.get(STAMP_KEY) or spec.annotations.get(STAMP_KEY, ""),
             stamp_in_spec_only=STAMP_KEY not in status.annotations,

@@ -162,9 +162,8 @@ class Api:
     async def remove_taint(self, name: str, node: ApiNode, key: str) -> None:
         """Fails if the list has changed meanwhile, so that no other taint is lost."""
         path = f"/spec/taints/{node.taints.index(key)}"
-        await self._patch(
-            "Node", name, [{"op": "test", "path": f"{path}/key", "value": key}, {"op": "remove", "path": path}]
-        )
+        patch = [{"op": "test", "path": f"{path}/key", "value": key}, {"op": "remove", "path": path}]
+        await self._patch("Node", name, patch)
 
     async def follow(
         self, kind: str, fields: dict[str, str], version: str, not_older_than: str = "0"

@@ -44,9 +44,8 @@ class LoadMeter:
         return max(busy - max(own, 0) / self._per_second / seconds, 0)
 
     def _read_idle(self) -> dict[int, int]:
-        rows = (
-            line.split(maxsplit=6) for line in (read_text(self._stat) or "").splitlines()[1:] if line.startswith("cpu")
-        )
+        lines = (read_text(self._stat) or "").splitlines()[1:]
+        rows = (line.split(maxsplit=6) for line in lines if line.startswith("cpu"))
         return {int(row[0][3:]): int(row[4]) + int(row[5]) for row in rows}  # idle and iowait
 
     def keep_open(self, paths: Collection[str]) -> None:

@@ -83,11 +83,8 @@ class ContainerdConfig:
 
     def disablers(self, word: str) -> list[ConfigPart]:
         """The files whose disabled_plugins name a plugin, by this word of its name."""
-        return [
-            part
-            for part in self.parts
-            if any(word in str(one).split(".") for one in part.get("disabled_plugins") or ())
-        ]
+        disabled = ((part, part.get("disabled_plugins") or ()) for part in self.parts)
+        return [part for part, names in disabled if any(word in str(name).split(".") for name in names)]
 
     @property
     def nri_socket(self) -> str:
@@ -157,11 +154,8 @@ def _config_paths(root: Path, launch: Launch, pid: str) -> tuple[str, str, str]:
 
 def _own_config(root: Path, pid: str) -> str:
     """The config file on containerd's own command line, or the default."""
-    flags = dict(
-        flags_of(root, pid)
-        if pid
-        else flags_in(read_service(root, "containerd.service").arguments(root, "containerd") or ())
-    )
+    arguments = None if pid else read_service(root, "containerd.service").arguments(root, "containerd")
+    flags = dict(flags_of(root, pid) if pid else flags_in(arguments or ()))
     return flags.get("config") or flags.get("c") or _PLAIN
 
 
@@ -261,9 +255,8 @@ def _merged(parts: tuple[ConfigPart, ...], merges_keys: bool) -> dict[str, Any]:
         plugins = dict(plugins) if isinstance(plugins, dict) else {}
         for ours, theirs in part.names.items():
             table = plugins.pop(theirs, None)
-            plugins = {name: one for name, one in plugins.items() if name != ours} | (
-                {} if table is None else {ours: table}
-            )
+            plugins.pop(ours, None)
+            plugins |= {} if table is None else {ours: table}
         before = merged.get("plugins", {})
         # containerd 1 takes the version from the last file that states one.
         apart = ("plugins", "version") if merges_keys and merged else ("plugins",)

@@ -48,9 +48,8 @@ def node_row(found: Json) -> NodeRow:
 def pod_row(found: Json) -> PodRow | None:
     """None for a pod that asks for nothing, or has ended."""
     pod, node = pod_of(found), found["spec"].get("nodeName")
-    if pod.ended or not (
-        pod.condition or pod.gated or pod.exclusive_cpus or any(map(split_annotation, pod.annotations))
-    ):
+    asks = pod.condition or pod.gated or pod.exclusive_cpus or any(map(split_annotation, pod.annotations))
+    if pod.ended or not asks:
         return None
     if pod.condition:
         return PodRow(pod.namespace, pod.name, node, pod.condition.status, pod.condition.reason, pod.condition.message)

@@ -69,11 +69,8 @@ class Launch:
 
     @property
     def restart(self) -> str:
-        return (
-            "snap restart microk8s"
-            if self.arguments_file
-            else f"systemctl restart {self.service.removesuffix('.service')}"
-        )
+        unit = self.service.removesuffix(".service")
+        return "snap restart microk8s" if self.arguments_file else f"systemctl restart {unit}"
 
     def flag_files(self, root: Path) -> tuple[str, ...]:
         """Where a flag can be written, the weakest first."""

@@ -60,9 +60,8 @@ def containerd_fix(config: ContainerdConfig, *changes: Change) -> list[str | Edi
         if part and config.written_by == "k0s" and not part.path.startswith(_K0S_DROP_INS):
             in_main.append((table, key, value))
         elif part and (part.path != config.path or config.template is None) and _is_inline(part, table):
-            steps.append(
-                _inline_step(config.editable if part.path == config.path else part.path, part, table, key, value)
-            )
+            file = config.editable if part.path == config.path else part.path
+            steps.append(_inline_step(file, part, table, key, value))
         elif part and part.path != config.path:
             steps.append(Edit(part.path, table_name(part.spelt(table)), key, value))
         else:
@@ -131,7 +130,5 @@ def _file_for(config: ContainerdConfig, tables: list[tuple[str, ...]]) -> tuple[
         if str(pattern).endswith("/*.toml"):
             drop_in = posixpath.join(posixpath.dirname(config.path), pattern).replace("*", "99-runtimehook")
             return drop_in, [Edit(drop_in, "", "version", str(config.version))]
-    return config.editable, [
-        copy,
-        "The base template has this table, and cannot be overridden. Copy the file afresh at each upgrade.",
-    ]
+    why = "The base template has this table, and cannot be overridden. Copy the file afresh at each upgrade."
+    return config.editable, [copy, why]

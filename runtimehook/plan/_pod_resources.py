@@ -9,93 +9,33 @@ field says so. Without the watch, runtimehook infers it when the containers add 
 The amounts always come from kubelet, because a spec can name a resize that kubelet has not admitted.
 """
 
-import dataclasses
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TYPE_CHECKING
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from runtimehook.model._wishes import PodCpus
-from runtimehook.model.quantity import UNLIMITED, show_bytes
-from runtimehook.model.settings import PROTECTIONS, Ask, Cause, Keyword, Setting, Settings
+from runtimehook.model.quantity import UNLIMITED
+from runtimehook.model.settings import Settings
 from runtimehook.model.workload import Container, Pod, Qos, Resources, State, cpu_request
 from runtimehook.model.workload import Figure as Resource
-
-if TYPE_CHECKING:
-    from runtimehook.plan.slots import Sandbox, Slot
+from runtimehook.plan._pod_amounts import PodResources, asks_exclusive
+from runtimehook.plan.slots import Sandbox, Slot
 
 _LEAST_LIMIT = 10  # kubelet rounds a smaller CPU limit up to this many millicores
 
 
-class PodResources(Struct, frozen=True):
-    """The pod's own amounts of the resources that its containers share. All are 0 for an ordinary pod."""
-
-    shared: frozenset[Resource] = frozenset()
-    cpu_request: int = 0
-    cpu_limit: int = 0
-    memory: int = 0
-    # The size in millicores of the one grant that the containers share, whether any requires it, and its priority.
-    exclusive: int = 0
-    required: bool = False
-    priority: int = 0
-    # The summed memory limits of the containers that have their own, and how many containers inherit the pod's.
-    own_memory: int = 0
-    inheriting: int = 0
-
-    @property
-    def all_exclusive(self) -> bool:
-        """Whether the grant is all the CPU that the pod pays for, so that its other containers must run there too."""
-        return 0 < self.cpu_request == self.exclusive
-
-    def limit(self, pod: Pod, resources: Resources, asked: Settings) -> Settings:
-        """Returns a container's settings, with its part of the pod's resources in place of its own values."""
-        if not self.shared:
-            return asked
-        asks, part = dict(asked.asks), asked.memory_request
-        if Resource.CPU_REQUEST in self.shared and _asks_exclusive(asked):
-            asks[Setting.CPUSET] = self._shared_grant(pod, asks[Setting.CPUSET])
-        if self.memory and part is None:
-            part = self._memory_part(max(resources.memory_limit, 0))
-            for setting in PROTECTIONS:
-                if (ask := asks.get(setting)) and ask.capped and isinstance(ask.wish, int) and ask.wish > part:
-                    note = f"clamped to {show_bytes(part)}, its part of the pod's memory request"
-                    asks[setting] = dataclasses.replace(ask, wish=part, note=note)
-        return dataclasses.replace(asked, asks=asks, memory_request=part)
-
-    def _shared_grant(self, pod: Pod, ask: Ask) -> Ask:
-        if ask.capped and pod.qos is not Qos.GUARANTEED and self.cpu_request != self.cpu_limit:
-            why = f"the pod's CPU limit is not equal to its request of {self.cpu_request}m"
-            return dataclasses.replace(ask, wish=None, refusal=f"{why}, which needs beyondRequest in allowAnnotations")
-        if not self.exclusive or self.exclusive % 1000:
-            why = f"the pod's CPU request of {self.cpu_request}m is not a whole number of CPUs"
-            return dataclasses.replace(ask, wish=None, refusal=why, cause=Cause.DOES_NOT_FIT)
-        wish = PodCpus(self.exclusive // 1000, self.required, self.priority)
-        return dataclasses.replace(ask, wish=wish, note="the pod's containers share them")
-
-    def _memory_part(self, limit: int) -> int:
-        """Containers with a limit of their own come first. Those that inherit the pod's limit split the rest evenly."""
-        if limit < self.memory:
-            return limit * self.memory // max(self.own_memory, self.memory)
-        return max(self.memory - self.own_memory, 0) // max(self.inheriting, 1)
-
-
-_ORDINARY = PodResources()
-
-
 def resources_of(
-    sandbox: "Sandbox", policy: Callable[[Pod, Container], Settings], container: Container | None = None
+    sandbox: Sandbox, policy: Callable[[Pod, Container], Settings], container: Container | None = None
 ) -> PodResources:
     """Works out what the pod pays for. A new or resized `container` counts in place of the one of the same name."""
     pod, shared = sandbox.pod, sandbox.overdrawn
     if not shared:
-        return _ORDINARY
+        return PodResources()
     slots = [slot for slot in sandbox.slots.values() if not slot.finished and slot.run.state is not State.REFUSED]
     present = {slot.name: slot.run.container for slot in slots} | ({container.name: container} if container else {})
     cpu_limit = _pod_amount(sandbox, present.values(), Resource.CPU_LIMIT) if shared - {Resource.MEMORY_LIMIT} else 0
     found = PodResources(shared, cpu_limit=cpu_limit)
     if Resource.CPU_REQUEST in shared:
-        askers = [(one, asked) for one in present.values() if _asks_exclusive(asked := policy(pod, one))]
+        askers = [(one, asked) for one in present.values() if asks_exclusive(asked := policy(pod, one))]
         found = _with_grant(found, sandbox, _pod_amount(sandbox, present.values(), Resource.CPU_REQUEST), askers)
     # Only in a Guaranteed pod is a container's memory limit also its request.
     if Resource.MEMORY_LIMIT in shared and pod.qos is Qos.GUARANTEED:
@@ -105,7 +45,7 @@ def resources_of(
 
 
 def _with_grant(
-    found: PodResources, sandbox: "Sandbox", request: int, askers: list[tuple[Container, Settings]]
+    found: PodResources, sandbox: Sandbox, request: int, askers: list[tuple[Container, Settings]]
 ) -> PodResources:
     """Adds the one grant that is shared by the containers that ask for exclusive CPUs."""
     own = [one for one, _ in askers if not _inherits(sandbox, one, Resource.CPU_REQUEST)]
@@ -120,7 +60,7 @@ def _with_memory(found: PodResources, memory: int, live: list[Container]) -> Pod
     return replace(found, memory=memory, own_memory=sum(own), inheriting=len(live) - len(own))
 
 
-def _pod_amount(sandbox: "Sandbox", containers: Iterable[Container], resource: Resource) -> int:
+def _pod_amount(sandbox: Sandbox, containers: Iterable[Container], resource: Resource) -> int:
     """If the runtime has reported no pod-level resize, the containers that inherit the pod's limit reveal one."""
     pod = sandbox.pod
     stated = _amount(pod, sandbox.reported or pod.resources, resource)
@@ -132,7 +72,7 @@ def _pod_amount(sandbox: "Sandbox", containers: Iterable[Container], resource: R
 
 
 def newly_shared(
-    sandbox: "Sandbox", holders: Collection[object], container: Container | None = None, exited: Iterable["Slot"] = ()
+    sandbox: Sandbox, holders: Collection[object], container: Container | None = None, exited: Iterable[Slot] = ()
 ) -> frozenset[Resource]:
     """Returns the resources that the pod's containers turn out to share, beyond those that are already known.
 
@@ -154,7 +94,7 @@ def newly_shared(
     return (pod.shared_resources | _exceeded(pod, sandbox.reported or pod.resources, parts)) - sandbox.overdrawn
 
 
-def allow_for_unseen_resize(sandbox: "Sandbox", holders: Collection[object], served: bool) -> None:
+def allow_for_unseen_resize(sandbox: Sandbox, holders: Collection[object], served: bool) -> None:
     """Keeps an ordinary pod that was resized while no daemon ran from passing for one with pod-level resources.
 
     Only the ledger may call this, because it changes the sandbox. `served` says that an earlier daemon knew the pod.
@@ -194,7 +134,7 @@ def outgrows(pod: Pod, whole: Resources, container: Resources) -> bool:
     return pod.qos is Qos.GUARANTEED and bool(_exceeded(pod, whole, [container]))
 
 
-def is_ephemeral(sandbox: "Sandbox", container: Container) -> bool:
+def is_ephemeral(sandbox: Sandbox, container: Container) -> bool:
     """CRI does not mark an ephemeral container. It states no resources, and the others use up both the pod's limits."""
     pod = sandbox.pod
     if any(_amount(pod, container.resources, resource) for resource in Resource):
@@ -233,17 +173,12 @@ def _any_has_limit(pod: Pod, whole: Resources, containers: Iterable[Resources]) 
     return any(0 < _amount(pod, whole, key) == _amount(pod, one, key) for one in containers)
 
 
-def _inherits(sandbox: "Sandbox", container: Container, resource: Resource) -> bool:
+def _inherits(sandbox: Sandbox, container: Container, resource: Resource) -> bool:
     pod = sandbox.pod
     return _amount(pod, _first(sandbox, container), resource) == _amount(pod, pod.resources, resource)
 
 
-def _first(sandbox: "Sandbox", container: Container) -> Resources:
+def _first(sandbox: Sandbox, container: Container) -> Resources:
     """Returns the container's resources at its first create, or its present ones if those are not known."""
     slot = sandbox.slots.get(container.name)
     return slot.first if slot and slot.first else container.resources
-
-
-def _asks_exclusive(settings: Settings) -> bool:
-    ask = settings.asks.get(Setting.CPUSET)
-    return ask is not None and ask.wish is Keyword.EXCLUSIVE

@@ -7,7 +7,7 @@ from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.node import Cgroup, Placement
 from runtimehook.model.settings import NOTHING, Setting, Settings, Values
 from runtimehook.model.workload import Container, Figure, Pod, Resources, State
-from runtimehook.plan._pod_resources import PodResources
+from runtimehook.plan._pod_amounts import PodResources
 from runtimehook.plan._updates import Progress
 from runtimehook.plan.draft import Plan
 

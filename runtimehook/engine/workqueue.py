@@ -108,6 +108,14 @@ class WorkQueue(Generic[K]):
         if due < first and not self._closed:
             self._later_timers.set(key, delay, lambda: self._due(key))
 
+    def add_within(self, key: K, delay: float) -> None:
+        """Adds the key after a delay, unless it is due sooner.
+
+        A periodic job schedules its next run this way. With `add_after`, each extra run would begin a second series.
+        """
+        if key not in self._later or after(delay) < self._later[key][0]:
+            self.add_after(key, delay)
+
     def retry_now(self) -> None:
         """Runs every key whose last run failed, without waiting for its back-off."""
         for key in list(filter(self.failing, self._jobs)):

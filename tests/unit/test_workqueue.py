@@ -1,4 +1,5 @@
 import asyncio
+from itertools import pairwise
 
 import pytest
 
@@ -53,6 +54,22 @@ async def test_of_two_later_runs_neither_is_lost(make, delays):
     for delay in delays:
         queue.add_after("a", delay)
     await eventually(lambda: runs == ["a", "a"], timeout=5)
+
+
+async def test_an_add_does_not_make_a_periodic_job_run_twice_a_period():
+    async def periodic(key):
+        runs.append(asyncio.get_running_loop().time())
+        queue.add_within(key, 0.04)
+        return True
+
+    runs, queue = [], WorkQueue("test", periodic)
+    await queue.run_once("a")
+    await asyncio.sleep(0.02)
+    await queue.run_once("a")
+    await eventually(lambda: len(runs) >= 8)
+    await queue.close()
+    # A busy machine can only lengthen these gaps.
+    assert min(later - earlier for earlier, later in pairwise(runs[2:])) > 0.035
 
 
 async def test_a_failure_is_retried_until_it_ends(make):

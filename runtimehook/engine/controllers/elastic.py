@@ -93,7 +93,7 @@ class ElasticPoolController:
         if not self._members or self._meter is None:
             self.close()
             return True
-        self.sampling.add_after(None, _SAMPLE_EVERY)
+        self.sampling.add_within(None, _SAMPLE_EVERY)
         shared = ledger.node.topology.balanced - ledger.grants.supply.closed
         others = self._meter.others(shared, self._terms, CpuSet.union(map(self.cpus, self._sizings)))
         moved = [pool for pool in list(self._sizings) if others is not None and self._resize(pool, len(shared), others)]

@@ -110,7 +110,7 @@ class IsolationController:
 
     async def _reconcile(self, job: Job) -> bool:
         if self._ledger.isolated.cpus:
-            self.queue.add_after(job, _WATCH_EVERY)
+            self.queue.add_within(job, _WATCH_EVERY)
         if job is Job.MASKS:
             if changed := await self._masks.write():
                 log.info("host CPU masks set", {"isolated": self._ledger.isolated.cpus or "-", "changed": changed})

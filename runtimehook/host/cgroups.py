@@ -119,9 +119,10 @@ class CgroupsV2(Cgroups):
         return Values.of(found)
 
     def _write(self, directory: str, setting: Setting, value: Value) -> None:
-        if setting is Setting.CPU_QUOTA:
-            period = read_value(f"{directory}/cpu.max").decode().partition(" ")[2].strip()
-            write_text(f"{directory}/cpu.max", f"{kernel_text(value)} {period}")
+        if setting in (Setting.CPU_QUOTA, Setting.CPU_PERIOD):
+            quota, _, period = read_value(f"{directory}/cpu.max").decode().strip().partition(" ")
+            both = f"{kernel_text(value)} {period}" if setting is Setting.CPU_QUOTA else f"{quota} {value}"
+            write_text(f"{directory}/cpu.max", both)
         else:
             write_text(f"{directory}/{setting.row.file}", file_text(setting, value))
 

@@ -96,7 +96,7 @@ class Host:
             self.cgroups.write(cgroup, Setting.CPU_BURST, values.cpu_burst)  # a quota cannot go below the burst
         properties = {name: values.amount(key) for key, name in _PROPERTIES.items() if values.get(key) is not None}
         if (quota := values.cpu_quota) is not None:
-            percent = ceil_div(quota * 100, before.cpu_period or DEFAULT_PERIOD)
+            percent = ceil_div(quota * 100, values.cpu_period or before.cpu_period or DEFAULT_PERIOD)
             properties["CPUQuotaPerSecUSec"] = UNLIMITED if quota == UNLIMITED else percent * 10_000
         try:
             if properties and (unit := slice_name(path)):

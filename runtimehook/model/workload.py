@@ -117,8 +117,8 @@ class Resources(Struct, frozen=True, omit_defaults=True, rename="camel"):
 
     @property
     def cpu_limit(self) -> int:
-        """Millicores."""
-        return self.cpu_quota * 1000 // self.period if self.cpu_quota > 0 else UNLIMITED
+        """Millicores. kubelet rounds a quota down, so rounding up inverts it exactly, whatever the period."""
+        return ceil_div(self.cpu_quota * 1000, self.period) if self.cpu_quota > 0 else UNLIMITED
 
 
 def _number(setting: Setting, text: str) -> int | None:

@@ -13,14 +13,11 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from runtimehook.model.quantity import UNLIMITED
 from runtimehook.model.settings import Settings
-from runtimehook.model.workload import Container, Pod, Qos, Resources, State, cpu_request
+from runtimehook.model.workload import MIN_QUOTA, Container, Pod, Qos, Resources, State, cpu_request
 from runtimehook.model.workload import Figure as Resource
 from runtimehook.plan._pod_amounts import PodResources, asks_exclusive
 from runtimehook.plan.slots import Sandbox, Slot
-
-_LEAST_LIMIT = 10  # kubelet rounds a smaller CPU limit up to this many millicores
 
 
 def resources_of(
@@ -151,7 +148,8 @@ def _amount(pod: Pod, resources: Resources, resource: Resource) -> int:
     if resource is Resource.CPU_REQUEST:
         return cpu_request(pod, resources)
     if resource is Resource.CPU_LIMIT:
-        return resources.cpu_limit if _LEAST_LIMIT < resources.cpu_limit < UNLIMITED else 0
+        # kubelet rounds a smaller quota up to the kernel's least, so that one does not show the limit.
+        return resources.cpu_limit if resources.cpu_quota > MIN_QUOTA else 0
     return max(resources.memory_limit, 0)
 
 

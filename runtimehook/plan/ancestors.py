@@ -16,7 +16,7 @@ from runtimehook.model.node import lineage
 from runtimehook.model.quantity import UNLIMITED, ceil_div
 from runtimehook.model.records import AncestorRecord, Holding
 from runtimehook.model.settings import PROTECTIONS, Setting, Values
-from runtimehook.model.workload import DEFAULT_PERIOD
+from runtimehook.model.workload import DEFAULT_PERIOD, MIN_QUOTA, Qos, quota_for
 from runtimehook.plan.slots import Run, Sandbox
 
 _SECOND = 1_000_000
@@ -25,10 +25,11 @@ _PERCENT_OF_CPU = _SECOND // 100  # systemd keeps a quota only in whole percent
 
 @dataclass(frozen=True, slots=True)
 class _Bandwidth:
-    """What a pod's containers add up to. Quotas are microseconds per second."""
+    """What a pod's containers add up to."""
 
-    quota: int
+    quota: int  # microseconds per second
     raised: bool
+    # The CPU limits in millicores that kubelet has stated: the containers' sum, and the sandbox's.
     kubelets: int
     declared: int
     burst: int
@@ -36,6 +37,8 @@ class _Bandwidth:
     limited: bool = False
     # Whether kubelet is retrying a refused resize. It writes the pod's quota before each try.
     waiting: bool = False
+    # kubelet's CFS period, or 0 if the sandbox does not state it.
+    period: int = 0
 
 
 _NO_BANDWIDTH = _Bandwidth(0, False, 0, 0, 0)
@@ -50,7 +53,7 @@ def _quota(rate: int, period: int) -> int:
 
 
 def _bandwidth(sandbox: Sandbox, runs: list[tuple[Run, Values]], may_lift: bool) -> _Bandwidth:
-    quota = kubelets = burst = 0
+    quota = extra = kubelets = burst = 0
     raised = False
     for run, wanted in runs:
         original = run.container.resources
@@ -65,14 +68,34 @@ def _bandwidth(sandbox: Sandbox, runs: list[tuple[Run, Values]], may_lift: bool)
         if ours == UNLIMITED and not may_lift:
             ours = own
         raised |= ours > own
-        quota, kubelets = quota + ours, kubelets + own
-    if paid := sandbox.resources.cpu_limit * _SECOND // 1000:
+        quota, extra = quota + ours, extra + ours - own
+        # kubelet rounds a container's quota up to the kernel's least, but sums the limits themselves for the pod.
+        kubelets += original.cpu_limit if original.quota > MIN_QUOTA else 0
+    if paid := sandbox.resources.cpu_limit:
         # Each container that inherits the pod's limit has the whole of it, so their sum is not the pod's.
-        quota, kubelets = UNLIMITED if quota >= UNLIMITED else paid + max(quota - kubelets, 0), paid
+        quota, kubelets = UNLIMITED if quota >= UNLIMITED else paid * _SECOND // 1000 + max(extra, 0), paid
     declared = sandbox.reported or sandbox.pod.resources
-    limited = all(one.quota != UNLIMITED for one in (declared, *(run.container.resources for run, _ in runs)))
+    unlimited = sandbox.had_unlimited or any(run.container.resources.quota == UNLIMITED for run, _ in runs)
+    # In a Guaranteed pod, or under a pod-level limit, only an ephemeral container can lack a limit.
+    limited = declared.quota != UNLIMITED and (not unlimited or paid > 0 or sandbox.pod.qos is Qos.GUARANTEED)
     waiting = any(slot.waiting_resize for slot in sandbox.slots.values())
-    return _Bandwidth(quota, raised, kubelets, _rate(declared.quota, declared.period), burst, limited, waiting)
+    return _Bandwidth(quota, raised, kubelets, declared.cpu_limit, burst, limited, waiting, declared.cpu_period)
+
+
+def _period(bandwidth: _Bandwidth, kernel: Values, held: dict[Setting, Holding]) -> int:
+    """Returns the period that the pod's quota is for. systemd puts the default in place of kubelet's at a lift."""
+    kubelets = held[Setting.CPU_PERIOD].found if Setting.CPU_PERIOD in held else bandwidth.period
+    return (kernel.cpu_quota == UNLIMITED and kubelets) or kernel.cpu_period or DEFAULT_PERIOD
+
+
+def _unrecorded_quota(bandwidth: _Bandwidth, kernel: Values, period: int) -> int:
+    """Returns the quota that kubelet gave a pod, for when no record says it.
+
+    A sandbox states the sum of its containers' limits even if one of them has none, and the pod therefore has no quota.
+    """
+    if bandwidth.declared == UNLIMITED or (kernel.cpu_quota == UNLIMITED and not bandwidth.limited):
+        return UNLIMITED
+    return quota_for(bandwidth.declared, period)
 
 
 def _protection(run: Run, wanted: Values, setting: Setting) -> int:
@@ -233,14 +256,14 @@ class Ancestors:
                 holdings[setting] = Holding(found, tuple({now, target}))
             return target
 
-        period = kernel.cpu_period or DEFAULT_PERIOD
+        period = _period(bandwidth, kernel, held)
         needs = self.needs(path, period)
         for setting in PROTECTIONS:
             # Without MemoryQoS nothing else protects kubepods, so whatever is there is ours.
             share(setting, needs[setting], sole=in_kubepods(path) and not memory_qos)
         # We cannot notice a resize that writes the value that we wrote, so never go below the sum of kubelet's quotas.
-        kubelets = _quota(bandwidth.kubelets, period)
-        declared = _quota(bandwidth.declared, period)
+        kubelets = quota_for(bandwidth.kubelets, period)
+        declared = _unrecorded_quota(bandwidth, kernel, period)
         need = needs[Setting.CPU_QUOTA]
         if bandwidth.waiting and need == UNLIMITED != kernel.cpu_quota:
             # kubelet would undo a lifted quota at its next try. A quota that covers the granted CPUs works as well.
@@ -248,5 +271,9 @@ class Ancestors:
         quota = share(Setting.CPU_QUOTA, need, sole=False, floor=kubelets, assumed=declared)
         # The kernel refuses a quota below the burst, so the burst stays below any that kubelet may write.
         share(Setting.CPU_BURST, 0 if quota == UNLIMITED else min(bandwidth.burst, kubelets, quota), sole=True)
+        if period != DEFAULT_PERIOD and Setting.CPU_QUOTA in holdings:
+            holdings[Setting.CPU_PERIOD] = Holding(period, ())
+            if writes.get(Setting.CPU_QUOTA, UNLIMITED) != UNLIMITED:
+                writes[Setting.CPU_PERIOD] = period
 
         return Values.of(writes), holdings

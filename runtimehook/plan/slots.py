@@ -116,6 +116,8 @@ class Sandbox:
     reported: Resources | None = None
     # This is `resources` under its released name.
     account: PodResources = field(default_factory=PodResources)
+    # Whether the runtime lists an exited container without a CPU limit that has no slot, such as an init container.
+    had_unlimited: bool = False
 
     @property
     def resources(self) -> PodResources:

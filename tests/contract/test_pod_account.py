@@ -340,3 +340,20 @@ async def test_a_released_stamp_which_has_no_id_is_still_believed(world):
     annotations[STAMP_KEY] = json.dumps({k: v for k, v in json.loads(annotations[STAMP_KEY]).items() if k != "id"})
     await world.restart_daemon(lambda: (shutil.rmtree(world.store.folder), world.write_config()))
     assert world.read(container, "cpu.max") == "100000 100000"
+
+
+@pytest.mark.parametrize("records", ["running", "deleted"])
+@pytest.mark.parametrize(("period", "sidecar"), [(100000, 5), (10000, 50), (33333, 50), (1000, 200)])
+async def test_kubelets_rounding_of_quotas_is_not_taken_for_pod_level_resources(world, period, sidecar, records):
+    """`period` is kubelet's cpuCFSQuotaPeriod. kubelet rounds each quota down, but to no less than 1000us."""
+    await world.configure({"match": {"containers": ["main"]}, "cpuset": "exclusive"})
+    whole = resources(2000 + sidecar, period=period)
+    pod = await world.kubelet.pod(resources=whole)
+    world.tree.write(pod.cgroup, "cpu.max", f"{whole.cpu_quota} {period}")
+    await world.kubelet.run(pod, "sidecar", cpu=sidecar, period=period)
+    main = await world.kubelet.run(pod, cpu=2000, period=period)
+    await restart(world, records)
+    assert world.read(main, "cpu.max") == f"max {period}"
+    assert world.tree.read(pod.cgroup, "cpu.max").startswith("max ")
+    await world.configure(mode="observe")
+    assert world.tree.read(pod.cgroup, "cpu.max") == f"{whole.cpu_quota} {period}"

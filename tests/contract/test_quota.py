@@ -173,3 +173,30 @@ async def test_on_v1_a_burst_is_given_back_after_lost_records_although_no_spec_s
     await world.restart_daemon(lambda: shutil.rmtree(world.store.folder))
     await world.configure(mode="observe")
     assert (world.read(container, "cpu.max"), world.read(container, "cpu.max.burst")) == ("50000 100000", "0")
+
+
+@pytest.mark.parametrize("injected", ["running", "finished", "crashed"])
+async def test_a_pod_that_kubelet_gave_no_quota_gets_none_after_lost_records(world, injected):
+    """The sandbox states the sum of the limits, but one container without a limit leaves the pod with no quota."""
+    await world.configure({"match": {"containers": ["main"]}, "cpuQuota": "none"})
+    pod = await world.kubelet.pod(qos="burstable", resources=resources(1000))
+    unlimited = await world.kubelet.run(pod, "injected")
+    if injected != "running":
+        await world.runtime.exit(unlimited, int(injected == "crashed"))
+    await world.kubelet.run(pod, cpu=1000)
+    await world.settle()
+    await world.restart_daemon(lambda: shutil.rmtree(world.store.folder))
+    await world.configure(mode="observe")
+    assert world.tree.read(pod.cgroup, "cpu.max") == "max 100000"
+
+
+async def test_a_guaranteed_pod_with_a_debug_container_gets_its_quota_back_after_lost_records(world):
+    await world.configure({"match": {"containers": ["main"]}, "cpuQuota": "none"})
+    pod = await world.kubelet.pod(cpu=1000)
+    await world.kubelet.run(pod, cpu=1000)
+    await world.kubelet.run(pod, "debugger")
+    await world.settle()
+    assert world.tree.read(pod.cgroup, "cpu.max") == "max 100000"
+    await world.restart_daemon(lambda: shutil.rmtree(world.store.folder))
+    await world.configure(mode="observe")
+    assert world.tree.read(pod.cgroup, "cpu.max") == "100000 100000"

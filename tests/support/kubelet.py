@@ -13,13 +13,13 @@ from tests.support.tree import MI
 HOST_NETWORK = {"network": 2, "pid": 1}
 
 
-def resources(cpu=0, limit=None, memory=0, **others):
+def resources(cpu=0, limit=None, memory=0, period=100000, **others):
     """Millicores and MiB. The CPU limit is the request unless it is given."""
     limit = cpu if limit is None else limit
     return cri.Resources(
         cpu_shares=max(cpu * 1024 // 1000, 2),
-        cpu_period=100000,
-        cpu_quota=limit and max(limit * 100, 1000),
+        cpu_period=period,
+        cpu_quota=limit and max(limit * period // 1000, 1000),
         memory_limit_in_bytes=memory * MI,
         **others,
     )

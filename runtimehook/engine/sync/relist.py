@@ -310,6 +310,8 @@ class Relister:
                     memory = Recollection(sandbox.pod, seen, self._record(seen.pod_id, seen.id), lost)
                     if seen.state.live or seen.id in ledger.by_id or memory.keeps_grant:
                         found.append((sandbox, memory))
+                    else:
+                        ledger.pass_over(sandbox, memory)
         async for listed in in_slices(unread):
             for one in listed:
                 if (sandbox := ledger.sandboxes.get(one.pod_id)) and (record := self._record(one.pod_id, one.id)):

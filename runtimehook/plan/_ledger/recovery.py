@@ -69,6 +69,10 @@ class LedgerRecovery(LedgerUpdates):
         self._review([slot for slot, memory in memories.items() if memory.moved_on])
         return list(memories)
 
+    def pass_over(self, sandbox: Sandbox, exited: Recollection) -> None:
+        """Notes an exited container that is not adopted. If it had no CPU limit, kubelet gave its pod no quota."""
+        sandbox.had_unlimited |= exited.run.container.resources.cpu_quota <= 0
+
     def _take_run(self, sandbox: Sandbox, memory: Recollection) -> Slot:
         slot = sandbox.slots.get(memory.run.container.name) or Slot(sandbox, memory.run)
         self._end_moves(slot.run, applied=False)

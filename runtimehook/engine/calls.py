@@ -44,7 +44,7 @@ class Decision:
     # If set, the front end must put the container under this cgroup by a plain path, because the runtime would
     # otherwise put it outside its pod.
     parent: str = ""
-    # Updates to other containers, by id, for a front end whose reply can carry them.
+    # Always empty: the daemon sends other containers no update. The field stays because it has been released.
     neighbours: Mapping[str, Resources] = field(default_factory=dict)
     # Annotations for the OCI runtime. Only a front end that can edit the container's spec passes them on.
     annotations: Mapping[str, str] = field(default_factory=dict)

@@ -124,7 +124,10 @@ class Engine:
         return await self._decide("update", {"id": container_id}, decide)
 
     async def resize_pod(self, pod_id: str, resources: Resources) -> None:
-        """Takes the resources that kubelet is giving a pod's own cgroup. Raises Refused."""
+        """Tells the ledger that kubelet is resizing the pod's own cgroup to `resources`.
+
+        Raises Refused, and keeps the old values, if the pod's required exclusive CPUs cannot be resized to match.
+        """
         if self.context and (sandbox := self.context.ledger.sandboxes.get(pod_id)):
             with guard({"pod": str(sandbox.pod)}):
                 self.context.ledger.resize_pod(sandbox, resources)
@@ -336,6 +339,12 @@ class Engine:
     def _mark_record(self) -> None:
         self._records.mark(DaemonRecord, DAEMON, self._record)
 
+    def _foreign_cpusets(self, config: Config | None) -> frozenset[str] | None:
+        """Returns None while no daemon can have written a pod's cpuset, so that the next one claims none."""
+        owners = self._host.cgroups.cpuset_owners
+        may_have_written = owners.ours or owners.inheriting or (config and config.limits.enforce)
+        return frozenset(owners.foreign) if may_have_written else None
+
     def _record(self, _: str) -> DaemonRecord:
         state, config, grants = self.configuration, self._groups.config, self.context and self.context.ledger.grants
         api_cause, api_error = self._api_failure()
@@ -355,4 +364,6 @@ class Engine:
             elastic=frozenset(grants.supply.elastic if grants else ()),
             api_cause=api_cause,
             api_error=api_error,
+            closed=grants.supply.closed if grants else EMPTY,
+            foreign_cpusets=self._foreign_cpusets(config),
         )

@@ -18,6 +18,7 @@ from runtimehook.engine.controllers.drift import DriftDetector
 from runtimehook.engine.controllers.elastic import ElasticPoolController
 from runtimehook.engine.controllers.events import EventRecorder
 from runtimehook.engine.controllers.isolation import IsolationController
+from runtimehook.engine.controllers.pod_cpusets import PodCpusetWriter
 from runtimehook.engine.controllers.records import RecordWriter
 from runtimehook.engine.controllers.startups import StartupQuotaController
 from runtimehook.engine.handlers.create import CreateHandler, CreatePreparer
@@ -70,9 +71,13 @@ class Wiring:
         make_record = partial(pod_record, ledger)
         ledger.subscribe(RecordChanged, lambda change: records.mark(PodRecord, change.pod_id, make_record))
         cgroups = ContainerCgroups(ledger, host, relist)
-        ancestors = AncestorWriter(ledger, host, records)
-        self.isolator = isolator = IsolationController(ledger, host, cgroups, records, saved, counts)
-        containers = ContainerWriter(ledger, cgroups, runtime, records, ancestors, isolator, relist)
+        self.pod_cpusets = pod_cpusets = PodCpusetWriter(ledger, host)
+        ancestors = AncestorWriter(ledger, host, records, pod_cpusets)
+        strategy = strategy_for(frontend, ledger)
+        self.isolator = isolator = IsolationController(ledger, host, cgroups, pod_cpusets, records, saved, counts)
+        containers = ContainerWriter(
+            ledger, cgroups, runtime, records, ancestors, pod_cpusets, isolator, relist, strategy.starts_before_runc
+        )
         placements = PlacementFinder(ledger, host, runtime)
         requests = RequestFetcher(ledger, api, lambda pod: not config().watches_pods and needs_requests(config(), pod))
         self.pods = PodController(ledger, api, watch, config) if api and watch else None
@@ -84,16 +89,15 @@ class Wiring:
         self.elastic = ElasticPoolController(ledger, host, counts, recorder.pool_at_least)
         self.describer = Describer(ledger, cgroups, runtime, relist)
         self.relister: Relister = Relister(ledger, host, runtime, cgroups, node, records, saved, watch)
-        self.drift = DriftDetector(ledger, cgroups, containers.queue, ancestors, counts)
+        self.drift = DriftDetector(ledger, cgroups, containers.queue, ancestors, pod_cpusets, counts)
         self.repairer = Repairer(ledger, host, runtime)
 
-        strategy = strategy_for(frontend, ledger, cgroups, containers.queue)
-        neighbours = Neighbours(ledger, host.cgroups, strategy, self.relister)
+        neighbours = Neighbours(ledger, cgroups, pod_cpusets, containers.queue, records, self.relister)
         preparer = CreatePreparer(
             ledger, runtime, strategy, node, self.relister, placements, requests, self.repairer, self.pods
         )
-        self.creates = CreateHandler(ledger, preparer, strategy, cgroups, ancestors, neighbours, recorder, isolator)
-        self.starts = StartHandler(ledger, cgroups, ancestors, neighbours, strategy, isolator)
+        self.creates = CreateHandler(ledger, preparer, strategy, cgroups, ancestors, recorder, isolator)
+        self.starts = StartHandler(ledger, cgroups, ancestors, neighbours, containers.queue, pod_cpusets, isolator)
         self.resizes = ResizeHandler(ledger, strategy, cgroups, ancestors, requests, records, isolator)
         self.lifecycle = LifecycleHandler(ledger, strategy, self.relister)
 
@@ -103,6 +107,8 @@ class Wiring:
             placements.queue,
             containers.queue,
             ancestors.queue,
+            pod_cpusets.queue,
+            pod_cpusets.telling,
             isolator.queue,
             self.elastic.queue,
             self.elastic.sampling,

@@ -23,6 +23,7 @@ class _Job:
 
     marked: int = 0
     done: int = 0
+    covering: int = 0  # the adds that the latest run began with
     failures: int = 0
     task: asyncio.Task[None] | None = None
     progress: asyncio.Event = field(default_factory=asyncio.Event)
@@ -126,13 +127,13 @@ class WorkQueue(Generic[K]):
         if job := self._jobs.get(key):
             self._advance(key, job)
 
-    def resume_all(self) -> None:
-        for key in list(self._jobs):
-            self.resume(key)
-
     def busy(self, key: K) -> bool:
         """Whether a run for the key is under way or due."""
         return key in self._jobs and self._jobs[key].done < self._jobs[key].marked
+
+    def added_again(self, key: K) -> bool:
+        """Whether the key has been added since its current run began, so that another run follows."""
+        return key in self._jobs and self._jobs[key].covering < self._jobs[key].marked
 
     def failing(self, key: K) -> bool:
         return key in self._jobs and self._jobs[key].failures > 0
@@ -167,7 +168,7 @@ class WorkQueue(Generic[K]):
                 await job.progress.wait()
 
     async def paused(self, key: K) -> None:
-        """Waits until the key's current run has ended. The caller has made the key not ready, so no other follows."""
+        """Waits until the key's current run has ended. It does not wait for one that follows."""
         if (job := self._jobs.get(key)) and job.task:
             await asyncio.wait([job.task])
 
@@ -209,10 +210,10 @@ class WorkQueue(Generic[K]):
             async with self._starts:
                 await asyncio.sleep(0)
         if self._ready(key):
-            goal, succeeded = job.marked, False
+            job.covering, succeeded = job.marked, False
             with guard({"in": self._name}):
                 succeeded = await self._reconcile(key)
-            job.done, job.failures = goal, 0 if succeeded else job.failures + 1
+            job.done, job.failures = job.covering, 0 if succeeded else job.failures + 1
             job.progress.set()
             job.progress = asyncio.Event()
         job.task, self._free = None, self._free + 1

@@ -1,7 +1,9 @@
 """cpuset partitions on cgroup v2, and the top-level systemd units that stand in for them on older kernels."""
 
 import os
+import posixpath
 import re
+from collections.abc import Container
 from pathlib import Path
 
 from runtimehook.host.files import read_list, read_text, write_text
@@ -37,11 +39,20 @@ class Partitions:
         return _WORDS.index(state) if state in _WORDS else Isolation.BROKEN if state else None
 
     def end(self, path: str) -> None:
-        """This needs no capability. Beginning a partition does, so the runtime does that."""
+        """This needs no capability. Beginning a partition does, so the runtime or systemd does that."""
         write_text(f"{self._mount}{path}/{_TYPE}", "member")
 
+    def set_cpus(self, path: str, cpus: CpuSet) -> None:
+        write_text(f"{self._mount}{path}/cpuset.cpus", str(cpus))
+
     def effective(self, path: str) -> CpuSet:
-        return read_list(f"{self._mount}{path}/cpuset.cpus.effective") or self.named(path)
+        """A cgroup without the controller's files runs on the CPUs of its nearest ancestor that has them."""
+        if cpus := read_list(f"{self._mount}{path}/cpuset.cpus.effective"):
+            return cpus
+        if path in ("", "/") or not os.path.isdir(self._mount + path):
+            return self.named(path)
+        above = self.effective(posixpath.dirname(path))
+        return self.named(path) & above or above or self.named(path)
 
     def named(self, path: str) -> CpuSet:
         """Empty where the cgroup takes its parent's."""
@@ -68,15 +79,16 @@ class Partitions:
         units = (path for path in self.children("") if path.endswith((".slice", ".scope", ".service")))
         return [path for path in units if "kubepods" not in path and path not in lineage(beside)]
 
-    def allowed(self, path: str, online: CpuSet) -> CpuSet:
-        """The CPUs that a container below this cgroup could be given.
+    def allowed(self, path: str, online: CpuSet, ours: Container[str] = ()) -> CpuSet:
+        """The CPUs that a container below this cgroup could be given. We can widen the ancestors that are `ours`.
 
         A partition takes its CPUs from every ancestor's effective ones. Only a partition outside the pods' is a loss.
         """
         ancestors = lineage(path)
         for ancestor in ancestors:
-            online = online & self.named(ancestor) or online
-        for other in self.children(""):
-            if other not in ancestors and self.supported:
+            if ancestor not in ours:
+                online = online & self.named(ancestor) or online
+        for other in self.children("") if self.supported else ():
+            if other not in ancestors:
                 online -= self.effective(other) if self.state(other) in _WORDS[1:] else self.listed(other) or EMPTY
         return online

@@ -12,6 +12,7 @@ from cgroupspy.nodes import Node
 from msgspec.structs import replace
 
 from runtimehook.host._partitions import Partitions
+from runtimehook.host._pod_cpusets import CpusetOwners
 from runtimehook.host.files import ABSENT, read_list, read_text, read_value, write_text
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.node import V2, Cgroup
@@ -26,6 +27,7 @@ class Cgroups(ABC):
     def __init__(self, root: Path) -> None:
         self._root = str(root)
         self.partitions = Partitions(root, root.parent.parent.with_name("proc"))
+        self.cpuset_owners = CpusetOwners(self.partitions)
 
     @abstractmethod
     def mount(self, controller: str) -> str: ...
@@ -104,6 +106,9 @@ class CgroupsV2(Cgroups):
         files: dict[str, list[bytes]] = {}  # quota and period share one
         for setting in settings if directory else ():
             name = setting.row.file
+            if setting is Setting.CPUSET:
+                found[setting] = self.partitions.effective(cgroup.of(V2) or "") or None
+                continue
             if setting.row.unset is None:
                 found[setting] = read_list(f"{directory}/{name}.effective") or read_list(f"{directory}/{name}")
                 continue

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from runtimehook.host.cgroups import Cgroups, CgroupsV2
 from runtimehook.host.files import read_text
+from runtimehook.model._cgroups import pod_and_class
 from runtimehook.model.node import NOT_ON_HOST, V2, Cgroup, Placement, Topology
 from runtimehook.model.settings import Setting
 from runtimehook.model.workload import SeenPod
@@ -91,15 +92,19 @@ def place(root: Path, cgroups: Cgroups, topology: Topology, seen: SeenPod) -> Pl
 def place_beside(cgroups: Cgroups, topology: Topology, cgroup: Cgroup, asked_parent: str) -> Placement:
     parent = Cgroup({controller: posixpath.dirname(path) for controller, path in cgroup.paths.items()})
     allowed = cgroups.read(parent, (Setting.CPUSET, Setting.CPUSET_MEMS))
-    cpus = allowed.cpuset
-    if cpus and not topology.online <= cpus and cgroups.partitions.supported:
-        cpus = cgroups.partitions.allowed(parent.of(V2) or "", topology.online)
     asked = posixpath.basename(posixpath.normpath(asked_parent))
+    inside_pod = posixpath.basename(parent.of("cpu") or parent.of("memory") or "") == asked != ""
+    cpus, foreign = allowed.cpuset, False
+    if cpus and not topology.online <= cpus and (path := parent.paths.get(V2)):
+        owners, levels = cgroups.cpuset_owners, pod_and_class(path) if inside_pod else ()
+        foreign = sum(owners.is_foreign(level, topology.balanced) for level in levels) > 0
+        cpus = cgroups.partitions.allowed(path, topology.online, owners.ours)
     return Placement(
         parent=parent,
-        inside_pod=posixpath.basename(parent.of("cpu") or parent.of("memory") or "") == asked != "",
+        inside_pod=inside_pod,
         has_burst=cgroups.read(cgroup, [Setting.CPU_BURST]).cpu_burst is not None,
         cpus=cpus if cpus and not topology.online <= cpus else None,
         mems=allowed.cpuset_mems if allowed.cpuset_mems and not topology.mems <= allowed.cpuset_mems else None,
         crun=bool(cgroup.inner),
+        foreign_cpuset=foreign,
     )

@@ -81,6 +81,11 @@ class Host:
         """
         await self.systemd.start_slice(pod_slice.removesuffix(".slice") + "-hold.slice", self.topology().present)
 
+    async def begin_partition(self, path: str, level: int) -> None:
+        """The kernel asks for CAP_SYS_ADMIN, which the daemon has dropped. Read the result back."""
+        row = Setting.CPU_ISOLATION.row
+        await self.systemd.write_file(f"/sys/fs/cgroup{path}/{row.file}", row.words[level])
+
     def read_ancestor(self, path: str, bandwidth: bool = True) -> Values | None:
         """None: it is gone."""
         values = self.cgroups.read(at(path), _ANCESTOR_SETTINGS if bandwidth else PROTECTIONS)

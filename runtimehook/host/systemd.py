@@ -1,6 +1,7 @@
 """systemd's units, over its bus. systemd rewrites a slice's files from its properties, so only those last."""
 
 import asyncio
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -61,6 +62,21 @@ class Systemd:
         await self._wait_for_job(unit)
         if (state := await self.state(unit)) != "active":
             raise SystemdError(f"{unit} is {state}")
+
+    async def write_file(self, path: str, word: str) -> None:
+        """Has a transient service write a word to a kernel file that asks for a capability which the daemon lacks."""
+        unit = f"runtimehook-write-{secrets.token_hex(4)}.service"
+        properties = [
+            ["Description", Variant("s", f"runtimehook: write {word} to {path}")],
+            ["Type", Variant("s", "oneshot")],
+            ["DefaultDependencies", Variant("b", False)],
+            ["ExecStart", Variant("a(sasb)", [["/bin/echo", ["echo", word], False]])],
+            ["StandardOutputFile", Variant("s", path)],
+            ["StandardError", Variant("s", "journal")],
+            ["CollectMode", Variant("s", "inactive-or-failed")],
+        ]
+        await self._call("StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "replace", properties, [])
+        await self._wait_for_job(unit)
 
     async def properties(self, unit: str) -> dict[str, Any]:
         """All that `systemctl show` prints."""

@@ -107,6 +107,7 @@ class Placement(Struct, frozen=True, omit_defaults=True, rename="camel"):
     cpus: CpuSet | None = None  # set only where the parent is narrower than the node
     mems: CpuSet | None = None
     crun: bool = False  # with the systemd driver, on cgroup v2
+    foreign_cpuset: bool = False  # another agent has set the cpuset of the pod's cgroup, or of its QoS class's
 
     def misplaces(self, pod: Pod) -> bool:
         """Whether the pod has a cgroup of its own, and its containers are elsewhere."""

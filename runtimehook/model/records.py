@@ -57,6 +57,8 @@ class ContainerRecord(_Stored, frozen=True):
     elastic: bool = False  # the kernel may hold any part of the wanted cpuset
     starting_up: bool = False
     started_at: float = 0  # only while it is starting up
+    in_spec: Values | None = None  # only where the runtime's spec differs from `sent`
+    follows_pod: bool = False  # its pod's cgroup gives it the shared pool
 
 
 class PodRecord(_Stored, frozen=True):
@@ -134,6 +136,9 @@ class DaemonRecord(_Stored, frozen=True):
     elastic: frozenset[str] = frozenset()  # for these, `pools` has the most that they may have
     api_cause: str = ""  # with `api_error`, why requests to the API server fail
     api_error: str = ""
+    closed: CpuSet = EMPTY  # the CPUs that the shared pool lacks: grants and fenced pools
+    # The pods' and QoS classes' cgroups whose cpuset another agent has set. None: the daemon has set none itself.
+    foreign_cpusets: frozenset[str] | None = None
 
 
 class ConfigRecord(_Stored, frozen=True):

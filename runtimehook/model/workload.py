@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.errors import InvalidValue
 from runtimehook.model.quantity import UNLIMITED, ceil_div
-from runtimehook.model.settings import Setting, Value, Values, annotation_name, file_text
+from runtimehook.model.settings import NOTHING, Setting, Value, Values, annotation_name, file_text
 
 DEFAULT_PERIOD = 100_000
 MIN_QUOTA = 1000  # the kernel refuses less
@@ -296,6 +296,7 @@ class SeenContainer(Struct, frozen=True):
     # The stamp is not in the create request. NRI put it in the spec, or else containerd copied it from the pod.
     stamp_in_spec_only: bool = False
     started_at: float = 0  # seconds since 1970; 0 before its start
+    kernel: Values = NOTHING  # what its cgroup shows, if that has been read
 
 
 class ListedContainer(Struct, frozen=True):

@@ -5,13 +5,15 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from runtimehook.model._cgroups import is_class
 from runtimehook.model.quantity import Amount, Percent
 
 # The pool grows after this many samples in a row with room to spare. The number doubles each time a growth is undone.
 _BACKOFF, _MAX_BACKOFF = 4, 32
 _TRIAL = 16  # a shrink within this many samples of a growth counts as undoing it
 _GROWTH = 0.1  # the pool grows by this share of the shared CPUs at a time, and by at least one core
-# Growth needs this much room to spare, in CPUs and as a share of the shared ones, so that noise does not undo it.
+# The pool grows only if a margin would stay free, so that noise does not shrink it again. The margin is the larger of
+# a number of CPUs and a share of the shared CPUs.
 _MARGIN, _MARGIN_SHARE = 0.25, 0.02
 
 
@@ -58,7 +60,7 @@ def usage_terms(members: Collection[str], others: Collection[str]) -> dict[str, 
             classes[posixpath.dirname(posixpath.dirname(path))][side].append(path)
     terms: dict[str, int] = {}
     for path, (inside, outside) in classes.items():
-        if path.removesuffix(".slice").endswith(("besteffort", "burstable")) and len(inside) > len(outside) + 1:
+        if is_class(path) and len(inside) > len(outside) + 1:
             terms |= {path: 1} | dict.fromkeys(outside, -1)
         else:
             terms |= dict.fromkeys(inside, 1)

@@ -13,12 +13,10 @@ from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.node import V2, Node, lineage
 from runtimehook.model.records import Narrowed
 from runtimehook.model.settings import Cause, Keyword, Setting
-from runtimehook.model.workload import State
 from runtimehook.plan.cpuset import is_pod_wide
 from runtimehook.plan.draft import Draft
-from runtimehook.plan.slots import Sandbox, Slot
+from runtimehook.plan.slots import Slot
 
-_NOT_STARTED = (State.CREATING, State.CREATED, State.STARTING)
 _FALLBACK = "systemd's units keep off; kernel threads, pause containers and ignored containers are not moved"
 _REMEMBERED = 4  # irqbalance reports a ban up to 10 s late
 
@@ -30,8 +28,6 @@ class Isolated:
     cpus: CpuSet = EMPTY
     owners: frozenset[Slot] = frozenset()
     lists: Mapping[str, CpuSet] = field(default_factory=dict)  # the CPUs for each ancestor's cpuset.cpus.exclusive
-    # By pod: the CPUs of partitions that begin when their owners start. The kernel will move other pods off them.
-    starting: Mapping[Sandbox, CpuSet] = field(default_factory=dict)
 
 
 def give_isolation(draft: Draft) -> None:
@@ -70,15 +66,10 @@ def above_partition(slot: Slot) -> tuple[str, ...]:
 
 def survey(node: Node, grants: Mapping[Slot, CpuSet]) -> Isolated:
     lists: defaultdict[str, CpuSet] = defaultdict(CpuSet)
-    starting: defaultdict[Sandbox, CpuSet] = defaultdict(CpuSet)
     for slot, cpus in grants.items() if node.partitions else ():
         for path in above_partition(slot):
             lists[path] |= cpus
-        run = slot.run
-        begins = run.state in _NOT_STARTED and run.sent.cpu_isolation and not slot.sandbox.on_crun
-        if begins and Setting.CPU_ISOLATION not in run.problems:
-            starting[slot.sandbox] |= cpus
-    return Isolated(CpuSet.union(grants.values()), frozenset(grants), dict(lists), dict(starting))
+    return Isolated(CpuSet.union(grants.values()), frozenset(grants), dict(lists))
 
 
 def list_writes(

@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from runtimehook.model.cpuset import EMPTY
 from runtimehook.model.errors import INTERNAL_ERROR
 from runtimehook.model.node import Node
 from runtimehook.model.settings import NOTHING, UNSET, Cause, Setting, Values
 from runtimehook.plan._isolation import give_isolation
 from runtimehook.plan.bandwidth import give_bandwidth
 from runtimehook.plan.budget import Share
-from runtimehook.plan.cpuset import give_cpus, give_mems, give_whole_cores, usable_cpus, usable_mems
+from runtimehook.plan.cpuset import give_cpus, give_mems, give_whole_cores, shared_pool, usable_cpus, usable_mems
 from runtimehook.plan.draft import Draft, Plan
 from runtimehook.plan.memory import give_memory
 from runtimehook.plan.slots import Slot
@@ -45,10 +46,13 @@ def memory_share(draft: Draft) -> Share | None:
 def kubelet_values(node: Node, slot: Slot) -> Values:
     """Returns what the kernel would show without runtimehook.
 
-    An update through the runtime cannot unset a value, so each default is written out.
+    A running container's cpuset cannot be emptied, so it is written out. It leaves out the `isolcpus`, which no
+    container runs on unless it asks for them.
     """
     placement = slot.sandbox.placement
-    lists = Values(cpuset=usable_cpus(node, placement), cpuset_mems=usable_mems(node, placement))
+    lists = Values(
+        cpuset=shared_pool(node.topology, usable_cpus(node, placement), EMPTY), cpuset_mems=usable_mems(node, placement)
+    )
     values = UNSET | lists | slot.run.container.resources.values()
     # Without partitions, cpuIsolation writes nothing in the container's own cgroup, so there is nothing to restore.
     return values if node.partitions else replace(values, cpu_isolation=None)

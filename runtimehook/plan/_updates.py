@@ -16,43 +16,29 @@ from runtimehook.model.workload import Resources
 
 
 class Phase(StrEnum):
-    """Somebody else's call to the runtime. The daemon sends no update of its own until that has ended."""
+    """Somebody else's call to the runtime. The daemon writes nothing to the container until that has ended."""
 
     IDLE = auto()
     CREATING = auto()
     STARTING = auto()
     RESIZING = auto()
-    # The runtime is changing this container's cpuset as part of another container's create.
-    MOVING = auto()
 
 
 class Progress(Struct, frozen=True):
     phase: Phase = Phase.IDLE
-    # The spec may have changed unseen, so the runtime must describe the container before the daemon updates it.
+    # The spec may have changed unseen, so the runtime must describe the container before the daemon writes to it.
     unsure: bool = False
-    # The spec may lack values that the kernel has, so the daemon must send an update even if the kernel is right.
-    stale: bool = False
 
-    # The daemon's own update. NRI shows it to every plugin, and `own_update` is how we recognise that echo.
-    writing: bool = False
-    echoed: bool = False
-    own_update: Resources | None = None
-    own_cpus: CpuSet = EMPTY
-
-    # A resize whose outcome is not known yet: kubelet's values before it, and what we put into it.
+    # A resize whose outcome is not known yet: kubelet's values before it, what takes the place of our
+    # values, and the cpuset that runc will write.
     before_update: Resources | None = None
     offered: Values = NOTHING
     offered_cpus: CpuSet = EMPTY
 
     @property
     def free(self) -> bool:
-        """Whether the daemon may begin an update of its own."""
+        """Whether the daemon may write to the container's cgroup."""
         return self.phase is Phase.IDLE and not self.unsure
-
-    @property
-    def arriving(self) -> CpuSet:
-        """The CPUs on which an update that the runtime has not finished may still put the container."""
-        return self.offered_cpus | self.own_cpus if self.writing or self.echoed else self.offered_cpus
 
 
 class Step(StrEnum):
@@ -62,15 +48,6 @@ class Step(StrEnum):
     RESIZE_BEGAN = auto()
     RESIZE_OFFERED = auto()
     RESIZE_ENDED = auto()
-    MOVE_BEGAN = auto()
-    MOVE_APPLIED = auto()
-    MOVE_FAILED = auto()
-    WRITE_BEGAN = auto()
-    WRITE_ECHOED = auto()
-    ECHO_ENDED = auto()
-    WRITE_APPLIED = auto()
-    WRITE_FAILED = auto()
-    FILE_WRITTEN = auto()
     DOUBTED = auto()
     OUTCOME_LOST = auto()
     DESCRIBED = auto()
@@ -93,17 +70,8 @@ TRANSITIONS = {
     Step.RESIZE_BEGAN: Transition(_ANY, Phase.RESIZING),
     Step.RESIZE_OFFERED: Transition([Phase.RESIZING]),
     Step.RESIZE_ENDED: Transition([Phase.RESIZING], Phase.IDLE, _NO_RESIZE),
-    Step.MOVE_BEGAN: Transition([Phase.IDLE], Phase.MOVING, {"stale": True}),
-    Step.MOVE_APPLIED: Transition([Phase.MOVING], Phase.IDLE, {"stale": False}),
-    Step.MOVE_FAILED: Transition([Phase.MOVING], Phase.IDLE),
-    Step.WRITE_BEGAN: Transition([Phase.IDLE], None, {"writing": True, "stale": True}),
-    Step.WRITE_ECHOED: Transition(_ANY, None, {"echoed": True}),
-    Step.ECHO_ENDED: Transition(_ANY, None, {"echoed": False}),
-    Step.WRITE_APPLIED: Transition(_ANY, None, {"writing": False, "echoed": False, "stale": False}),
-    Step.WRITE_FAILED: Transition(_ANY, None, {"writing": False, "echoed": False}),
-    Step.FILE_WRITTEN: Transition(_ANY, None, {"stale": True}),
     Step.DOUBTED: Transition(_ANY, None, {"unsure": True}),
-    Step.OUTCOME_LOST: Transition(_ANY, Phase.IDLE, {"unsure": True, "echoed": False}),
+    Step.OUTCOME_LOST: Transition(_ANY, Phase.IDLE, {"unsure": True}),
     Step.DESCRIBED: Transition([Phase.IDLE], Phase.IDLE, {"unsure": False, **_NO_RESIZE}),
 }
 

@@ -26,10 +26,15 @@ def differences(target: Values, kernel: Values, elastic: bool = False) -> dict[S
     }
 
 
+def cpu_weight(shares: int) -> int:
+    """Converts CPU shares for cgroup v2, as kubelet does for pods."""
+    return 1 + (shares - 2) * 9999 // 262142
+
+
 def _weights(shares: int) -> tuple[int, int]:
     """Returns the cpu.weight for these shares, by runc's formula before 1.3.2 and by the one since."""
     power = math.log2(shares)
-    return 1 + (shares - 2) * 9999 // 262142, math.ceil(10 ** ((power**2 + 125 * power) / 612 - 7 / 34))
+    return cpu_weight(shares), math.ceil(10 ** ((power**2 + 125 * power) / 612 - 7 / 34))
 
 
 def _rounded(target: Values, kernel: Values) -> bool:

@@ -3,12 +3,14 @@
 from runtimehook.model._wishes import PodCpus
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import no_such_pool
-from runtimehook.model.node import Node, Placement
+from runtimehook.model.node import Node, Placement, Topology
 from runtimehook.model.quantity import show_bytes
 from runtimehook.model.settings import Bound, Cause, Keyword, Pool, Setting, Settings
 from runtimehook.model.workload import cpu_request
 from runtimehook.plan.draft import Draft
 from runtimehook.plan.grants import Claim
+
+SHARED_POOL = "the shared pool"
 
 
 def usable_cpus(node: Node, placement: Placement | None) -> CpuSet:
@@ -111,22 +113,23 @@ def give_cpus(draft: Draft) -> None:
     elif wish is Keyword.EXCLUSIVE or isinstance(wish, Bound | PodCpus):
         _give_grant(draft)
     elif wish is Keyword.SHARED:
-        draft.give(Setting.CPUSET, _shared(draft, usable, closed))
-    if Setting.CPUSET in draft.values or not closed or draft.obstacle(Setting.CPUSET):
+        draft.give(Setting.CPUSET, shared_pool(draft.node.topology, usable, closed))
+    draft.follows_pod &= Setting.CPUSET not in draft.settings.asks
+    if Setting.CPUSET in draft.values or draft.follows_pod or not closed or draft.obstacle(Setting.CPUSET):
         return
     if draft.pod_cpus:
         draft.outcomes.pop(Setting.CPUSET, None)
         draft.imply(Setting.CPUSET, draft.pod_cpus, "its pod's exclusive CPUs")
     else:
-        draft.imply(Setting.CPUSET, _shared(draft, usable, closed) | draft.grant, "the shared pool")
+        draft.imply(Setting.CPUSET, shared_pool(draft.node.topology, usable, closed) | draft.grant, SHARED_POOL)
 
 
-def _shared(draft: Draft, usable: CpuSet, closed: CpuSet) -> CpuSet:
+def shared_pool(topology: Topology, usable: CpuSet, closed: CpuSet) -> CpuSet:
     """Returns the container's part of the shared pool, without `isolcpus` if possible.
 
     If every CPU of its parent cgroup was granted before the pod came, the container has to run on those.
     """
-    return usable - closed - draft.node.topology.isolated or usable - closed or usable
+    return usable - closed - topology.isolated or usable - closed or usable
 
 
 def _give_grant(draft: Draft) -> None:

@@ -20,6 +20,9 @@ class Plan:
     pool: str = ""
     # In an elastic pool the cpuset is an upper bound. The pool's controller narrows it in the kernel, not in the spec.
     elastic: bool = False
+    # The container has no cpuset, and runs in the shared pool that its pod's cgroup carries. So no grant changes this
+    # plan.
+    follows_pod: bool = False
 
     @property
     def has_startup_quota(self) -> bool:
@@ -60,6 +63,7 @@ class Draft:
     starting_up: bool = False  # see Run
     pool: str = ""
     elastic: bool = False
+    follows_pod: bool = False  # see Plan
 
     @property
     def memory_limit(self) -> int:
@@ -130,4 +134,4 @@ class Draft:
                 self.give(setting, wish)
 
     def plan(self) -> Plan:
-        return Plan(Values.of(self.values), self.outcomes, self.pool, self.elastic)
+        return Plan(Values.of(self.values), self.outcomes, self.pool, self.elastic, self.follows_pod)

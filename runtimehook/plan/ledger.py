@@ -170,7 +170,6 @@ class Ledger(LedgerRecovery):
         slot = sandbox.slots.get(container.name) or Slot(sandbox, Run(container, State.REFUSED))
         self._mark_heard(slot)
         self._heard.add(sandbox.pod.id)
-        self._end_moves(slot.run, applied=False)
         container = self._with_request(sandbox, container)
         for done in finished:
             done.finished = True
@@ -201,8 +200,11 @@ class Ledger(LedgerRecovery):
         if self.grants.claims(holder := holder_of(slot, settings)):
             self.grants.serve(holder, inherited)
         self._review(finished, affected)
-        slot.run.sent = self.wanted(slot)
-        slot.run.changed = slot.run.sent.settings()
+        if wanted := self.wanted(slot):
+            # NRI cannot always edit a resize, and a burst in the spec would fail one that lowers the quota below it.
+            # So there the start handler writes the burst.
+            values = self.to_send(slot) if described else replace(self.to_send(slot), cpu_burst=None)
+            slot.run.sent, slot.run.in_spec, slot.run.changed = values, values, wanted.settings()
         return slot
 
     @publishing
@@ -218,7 +220,6 @@ class Ledger(LedgerRecovery):
         if slot.previous is None:
             self._drop([slot])
             return
-        self._end_moves(slot.run, applied=False)
         self._begin(slot, slot.previous)
         slot.previous = None
         self._review((), self._roll_back(slot, slot.run.container.resources))
@@ -283,7 +284,6 @@ class Ledger(LedgerRecovery):
 
     def _end_create(self, slot: Slot) -> None:
         self._step(slot, Step.CREATE_ENDED)
-        self._end_moves(slot.run, applied=slot.run.state.live)
         if slot.previous:
             slot.previous = None
             self.grants.commit(slot)
@@ -292,7 +292,6 @@ class Ledger(LedgerRecovery):
             self._queue.append(PhaseChanged(slot))  # it now has an id, so the runtime can describe it
 
     def _end_run(self, slot: Slot) -> None:
-        self._end_moves(slot.run, applied=False)
         slot.run.state, slot.run.progress, slot.waiting_resize = State.EXITED, Progress(), ""
         self._queue.append(PhaseChanged(slot))
 

@@ -1,7 +1,10 @@
 """Rebuilds what is known of a container from the runtime, its stamp and its record, if that has survived.
 
-The runtime's spec mixes kubelet's values with ours, and either may have changed since the record was written.
+The runtime's spec mixes kubelet's values with ours, and either may have changed since the record was written. It
+lacks what we have written to the container's files since its start, which only the record and the kernel show.
 """
+
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -9,9 +12,10 @@ from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import InvalidValue
 from runtimehook.model.quantity import UNLIMITED
 from runtimehook.model.records import STAMP_KEY, ContainerRecord, Stamp, decode
-from runtimehook.model.settings import Setting, Values
+from runtimehook.model.settings import NOTHING, UNSET, Ask, Setting, Values
 from runtimehook.model.workload import Container, Pod, Resources, SeenContainer, State, quota_for, shares_for
 from runtimehook.plan._updates import Progress
+from runtimehook.plan.compare import differences
 from runtimehook.plan.slots import Run
 
 
@@ -22,12 +26,16 @@ class Recollection:
         stamp = believed_stamp(pod, seen)
         created = stamp.original if stamp else seen.requested
         self.spec = seen.spec.values()
+        self._kernel = seen.kernel
+        # The values that the container has now, as far as they are known.
+        self.current = self.spec | (seen.kernel or (record.sent if record else NOTHING))
         # If our reply never reached the runtime, the record lists values of which the spec has none.
-        arrived = record and (not record.sent or any(self.spec.get(key) == value for key, value in record.sent.items()))
+        in_spec = _in_spec(record).items() if record else []
+        arrived = record and (not in_spec or any(self.spec.get(key) == value for key, value in in_spec))
         self.known = bool(stamp or arrived)
         self._record = record
         self._edited = bool(stamp) or (records_lost and not record)
-        self._ours = _our_values(stamp, record)
+        self._ours = _our_values(stamp, record, seen)
         self.guessed = self._edited and not record  # only today's plan can show which of its values are ours
         self.run = _run(_container(seen, stamp, record, created, self._ours), seen, stamp, record)
         self.first: Resources | None = next((one.first for one in (record, stamp) if one and one.first), created)
@@ -41,7 +49,7 @@ class Recollection:
     def of_record(cls, pod: Pod, record: ContainerRecord, state: State) -> "Recollection":
         """Rebuilds a container from its record alone. The ledger stays unsure until the runtime describes it."""
         container, resources = record.container, record.container.resources
-        spec = resources.updated(Resources.carrying(record.sent))
+        spec = resources.updated(Resources.carrying(_in_spec(record)))
         memory = cls(pod, SeenContainer(container.id, pod.id, container.name, state, spec=spec), record, False)
         run = memory.run
         run.container, run.described, memory.first = container, False, record.first
@@ -56,15 +64,15 @@ class Recollection:
     def grant(self, reserved: CpuSet = EMPTY) -> tuple[CpuSet, bool]:
         """Returns the grant that the container may have had, and whether that is certain.
 
-        The runtime's spec is newer than any record, so it is preferred.
+        The kernel is newer than any record, so it is preferred.
         """
-        cpus = self.spec.cpuset or EMPTY
+        cpus, lifted = self.current.cpuset or EMPTY, self.current.cpu_quota == UNLIMITED
         if self._record and not self.run.state.live:
-            return self._granted, False  # we do not update the spec of a container that has exited
-        if cpus & reserved and cpus != self._granted and (self._record or self.spec.cpu_quota != UNLIMITED):
+            return self._granted, False  # a container that has exited has no cgroup to read
+        if cpus & reserved and cpus != self._granted and (self._record or not lifted):
             # Only the shared pool has reserved CPUs. The container may have part of a grant beside it.
             return self._granted if self._record or self._granted <= cpus else EMPTY, False
-        if cpus == self._granted or self.spec.cpu_quota == UNLIMITED:
+        if cpus == self._granted or lifted:
             return cpus, True
         if len(cpus) * 1000 == self.run.container.resources.cpu_request:
             return cpus, False
@@ -86,23 +94,34 @@ class Recollection:
             only_we_write = value == UNLIMITED if setting is Setting.CPU_QUOTA else stated.get(setting) is None
             recognised = any(values.get(setting) == value for values in (*self._ours, wanted))
             (ours if recognised or (only_we_write and (self._edited or setting in changed)) else theirs).add(setting)
-        run.sent = self.spec.only(ours)
-        run.changed = frozenset(ours) | (changed - theirs)  # the spec shows neither a cut-off write nor a v1 burst
-        if self.guessed and any(values.cpu_burst for values in (*self._ours, wanted)):
-            run.changed |= {Setting.CPU_BURST}
+        run.in_spec = self.spec.only(ours)
+        run.changed = frozenset(ours) | (changed - theirs)
+        if self.guessed:
+            run.changed |= differences(kubelets.only(self._kernel.settings()), self._kernel).keys() - theirs
+        run.sent = self.current.only(run.changed)
         updated = run.container.resources.updated(Resources.carrying(self.spec.only(theirs)))
         self.moved_on = updated != run.container.resources
         pinned = run.container.pinned or (Setting.CPUSET in theirs and not self._record and not self._edited)
         run.container = replace(run.container, resources=updated, pinned=pinned)
 
 
-def _our_values(stamp: Stamp | None, record: ContainerRecord | None) -> list[Values]:
+def _in_spec(record: ContainerRecord) -> Values:
+    return record.sent if record.in_spec is None else record.in_spec
+
+
+def _our_values(stamp: Stamp | None, record: ContainerRecord | None, seen: SeenContainer) -> list[Values]:
     """Returns every set of values that a daemon may have put into the container's spec."""
-    stamped = [stamp.values] if stamp else []
-    if stamp and record and Setting.CPU_QUOTA not in record.changed:
-        # kubelet's quota has been restored since the stamp, and kubelet may resize to the very value that we had set.
-        stamped = [replace(stamp.values, cpu_quota=None)]
-    return [*stamped, *([record.sent, record.wanted] if record else [])]
+    earlier = [stamp.values] if stamp else []
+    if record is None:
+        return earlier
+    earlier.append(_in_spec(record))
+    # Once we have written another quota, kubelet may resize to the very one that we had put into the spec. If the
+    # kernel has that one again, it counts as kubelet's. Should systemd have put it back, the pod's quota still limits
+    # it.
+    back_in_kernel = record.sent.cpu_quota != seen.kernel.cpu_quota == seen.spec.cpu_quota
+    if Setting.CPU_QUOTA not in record.changed or back_in_kernel:
+        earlier = [replace(values, cpu_quota=None) for values in earlier]
+    return [*earlier, record.sent, record.wanted]
 
 
 def _container(
@@ -125,10 +144,21 @@ def _run(container: Container, seen: SeenContainer, stamp: Stamp | None, record:
     if record:
         run.starting_up, run.late, run.problems = record.starting_up, record.late, dict(record.problems)
     else:
-        # The start-up is over if kubelet's quota is back in the spec, or if there is no start time to count from.
-        ended = bool(stamp and stamp.values.cpu_quota and seen.spec.cpu_quota == stamp.original.cpu_quota)
+        # The start-up is over if kubelet's quota is back, or if there is no start time to count from.
+        kubelets = Values(cpu_quota=stamp.original.quota if stamp and stamp.values.cpu_quota else None)
+        ended = bool(kubelets) and not differences(kubelets, seen.spec.values() | seen.kernel)
         run.starting_up = not ended and (bool(seen.started_at) or seen.state is not State.RUNNING)
     return run
+
+
+def written_by_file(seen: SeenContainer, asks: Mapping[Setting, Ask]) -> bool:
+    """Whether the container's cgroup has a value that is asked for and that did not come from the runtime's spec."""
+    spec, cpus = seen.spec.values(), asks.get(Setting.CPUSET)
+    if cpus and not spec.cpuset and seen.kernel.cpuset and cpus.wish == seen.kernel.cpuset:
+        return True
+    # A grant shows in the quota that it lifts.
+    asked = (asks.keys() | {Setting.CPU_QUOTA}) & seen.kernel.settings()
+    return bool(differences((UNSET | spec).only(asked - {Setting.CPUSET}), seen.kernel))
 
 
 def believed_stamp(pod: Pod, seen: SeenContainer) -> Stamp | None:

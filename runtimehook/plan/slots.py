@@ -18,16 +18,17 @@ class Run:
 
     container: Container
     state: State
-    # The values of ours that the runtime's spec has.
+    # The latest values that we have given it, through the runtime or by writing its cgroup files.
     sent: Values
+    # The values of ours that the runtime's spec has. runc writes them again at each resize, and systemd may at a
+    # reload.
+    in_spec: Values
     # The settings that we may have changed. Each must be restored to kubelet's value once it is no longer wanted.
     changed: frozenset[Setting]
     progress: Progress
     cgroup: Cgroup | None
     problems: dict[Setting, str]
     late: bool
-    # The other containers that the reply to this run's create moves, and where to, until that create ends.
-    moved: list[tuple["Slot", "Run", CpuSet]]
     # Whether the runtime has described the container, so that `container` has the `unified` keys that NRI hides.
     described: bool
     # The target that the kernel last showed.
@@ -37,6 +38,11 @@ class Run:
     started_at: float
     # Whether kubelet has sent this container's resources since the latest reported pod-level resize.
     follows_report: bool
+    # These have been released, and the daemon no longer uses them.
+    stale: bool
+    own_update: Resources | None
+    echoed: bool
+    moved: list[tuple["Slot", "Run", CpuSet]]
 
     def __init__(
         self,
@@ -57,26 +63,16 @@ class Run:
     ) -> None:
         self.container, self.state, self.sent, self.changed = container, state, sent, changed
         self.cgroup, self.problems, self.late, self.moved = cgroup, problems or {}, late, moved or []
-        self.described, self.verified = False, None
+        self.in_spec, self.described, self.verified = sent, False, None
         self.starting_up, self.started_at, self.follows_report = False, 0, False
-        self.progress = Progress(
-            stale=stale,
-            before_update=before_update,
-            offered=offered,
-            offered_cpus=arriving or EMPTY,
-            own_update=own_update,
-            echoed=echoed,
-        )
+        self.stale, self.own_update, self.echoed = stale, own_update, echoed
+        self.progress = Progress(before_update=before_update, offered=offered, offered_cpus=arriving or EMPTY)
 
     @property
     def id(self) -> str:
         return self.container.id
 
     # Released names for parts of `progress`. Each getter is a plain function, because `dataclass` reads its closure.
-    @property
-    def stale(self) -> bool:
-        return self.progress.stale
-
     @property
     def before_update(self) -> Resources | None:
         return self.progress.before_update
@@ -86,16 +82,8 @@ class Run:
         return self.progress.offered
 
     @property
-    def own_update(self) -> Resources | None:
-        return self.progress.own_update
-
-    @property
-    def echoed(self) -> bool:
-        return self.progress.echoed
-
-    @property
     def arriving(self) -> CpuSet | None:
-        return self.progress.arriving or None
+        return self.progress.offered_cpus or None
 
 
 @dataclass(eq=False, slots=True)
@@ -118,6 +106,8 @@ class Sandbox:
     account: PodResources = field(default_factory=PodResources)
     # Whether the runtime lists an exited container without a CPU limit that has no slot, such as an init container.
     had_unlimited: bool = False
+    # Whether all its containers run in the shared pool, and its cgroup carries that pool for them.
+    all_shared: bool = False
 
     @property
     def resources(self) -> PodResources:

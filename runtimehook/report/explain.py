@@ -21,7 +21,7 @@ from runtimehook.plan.slots import Slot
 from runtimehook.policy.config import Config
 from runtimehook.policy.manifest import PodSpec
 from runtimehook.policy.resolve import DOMAIN, needs_requests, settings_for
-from runtimehook.report.rows import SettingRow, setting_rows
+from runtimehook.report.rows import SettingRow, setting_rows, with_shared_pool
 
 _GIB = 2**30
 _ALL = CpuSet.parse("0-7")
@@ -146,6 +146,7 @@ def _add_manifest_warnings(spec: PodSpec, containers: list[ExplainedContainer]) 
 
 def _container(ledger: Ledger, slot: Slot, refusal: str) -> ExplainedContainer:
     record, rules = container_record(ledger, slot), dict(slot.settings.rules)
+    record = with_shared_pool(record, ledger.node.topology, slot.sandbox.placement, ledger.grants.supply.closed)
     return ExplainedContainer(
         slot.name, not refusal, refusal, record.ignored_by, setting_rows(record), rules, record.warnings
     )

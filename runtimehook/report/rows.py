@@ -1,9 +1,13 @@
 """One setting of one container, as every report shows it."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from runtimehook.model.cpuset import CpuSet
+from runtimehook.model.node import Node, Placement, Topology
 from runtimehook.model.records import ContainerRecord
-from runtimehook.model.settings import Setting, Value, file_text
+from runtimehook.model.settings import Outcome, Setting, Value, Values, file_text
+from runtimehook.plan.cpuset import SHARED_POOL, shared_pool, usable_cpus
 
 
 class SettingRow(Struct, rename="camel"):
@@ -17,6 +21,20 @@ class SettingRow(Struct, rename="camel"):
 
 def text_of(value: Value | None, setting: Setting = Setting.CPUSET) -> str | None:
     return None if value is None else file_text(setting, value)
+
+
+def with_shared_pool(
+    record: ContainerRecord, topology: Topology, placement: Placement | None, closed: CpuSet
+) -> ContainerRecord:
+    """Adds the cpuset that a container inherits from its pod.
+
+    Its record leaves that out, so that no grant changes it.
+    """
+    if not (record.follows_pod and closed):
+        return record
+    cpus = shared_pool(topology, usable_cpus(Node(topology, None), placement), closed)
+    outcomes = record.outcomes | {Setting.CPUSET: Outcome("given", SHARED_POOL)}
+    return replace(record, wanted=record.wanted | Values(cpuset=cpus), outcomes=outcomes)
 
 
 def setting_rows(record: ContainerRecord) -> dict[Setting, SettingRow]:

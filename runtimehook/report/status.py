@@ -16,7 +16,7 @@ from runtimehook.plan.compare import differences
 from runtimehook.plan.pools import pool_kind
 from runtimehook.policy.config import Match
 from runtimehook.report._occupants import Occupants, occupants
-from runtimehook.report.rows import SettingRow, setting_rows, text_of
+from runtimehook.report.rows import SettingRow, setting_rows, text_of, with_shared_pool
 from runtimehook.store.records import Saved
 
 
@@ -101,7 +101,7 @@ def status(host: Host, saved: Saved, running: bool, wanted: str | None, with_rul
         hint = suggest(wanted, [str(record.pod) for record in records]) if 0 < len(records) < 500 else ""
         raise OperatorError(f"there is no record of a pod called {quote(wanted)}", hint)
     matches = {rule.name: Match.of_record(rule) for rule in daemon.rules} if with_rules else {}
-    pods = [_pod(host, record, daemon.mode == "observe", matches) for record in chosen]
+    pods = [_pod(host, record, daemon, matches) for record in chosen]
     for pod, record in zip(pods, chosen, strict=True) if wanted else ():
         _add_occupants(host, pod, record, saved.isolation.unmovable if saved.isolation else frozenset())
     pools = {name: _pool_cpus(host, name, records) or cpus for name, cpus in daemon.pools.items()}
@@ -131,9 +131,10 @@ def _pool_cpus(host: Host, name: str, records: list[PodRecord]) -> CpuSet:
     return CpuSet.union(host.cgroups.read(cgroup, [Setting.CPUSET]).cpuset or EMPTY for cgroup in own if cgroup)
 
 
-def _pod(host: Host, record: PodRecord, observing: bool, matches: dict[str, Match]) -> PodStatus:
+def _pod(host: Host, record: PodRecord, daemon: DaemonRecord, matches: dict[str, Match]) -> PodStatus:
     pod, outside = record.pod, bool(record.placement and record.placement.misplaces(record.pod))
-    containers = [_container(host, one, observing) for one in record.containers]
+    records = (with_shared_pool(one, host.topology(), record.placement, daemon.closed) for one in record.containers)
+    containers = [_container(host, one, daemon.mode == "observe") for one in records]
     for one in containers:
         one.rules = one.rules or {name: match.miss(pod, one.name) for name, match in matches.items()}
     return PodStatus(pod.namespace, pod.name, pod.id, pod.qos, outside, record.repaired, containers)

@@ -161,11 +161,11 @@ async def test_the_condition_is_true_only_once_the_kernel_agrees_and_a_settled_n
         await world.tick()
     assert ((len(world.api.patches), len(world.api.gets)), world.api.condition("silent")[0]) == (requests, None)
 
-    world.runtime.ignore_updates = True
-    world.tree.write(world.runtime.containers[container].cgroup, "cpuset.cpus", "0-7")
+    world.ignore_writes()
+    world.tree.write(world.runtime.containers[container].cgroup, "cpuset.cpus", "2")
     await world.tick()
     await eventually(lambda: world.api.condition("app")[:2] == ("False", "NotInEffect"))
-    world.runtime.ignore_updates = False
+    world.ignore_writes(False)
     await eventually(lambda: world.api.condition("app")[0] == "True")
     await world.configure(cluster=ALL, mode="observe")
     await eventually(lambda: world.api.condition("app")[:2] == ("False", "Observing"))

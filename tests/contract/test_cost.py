@@ -64,7 +64,7 @@ async def test_the_plugin_registers_and_a_required_grant_holds_before_any_contai
     assert (seen["others"], seen["chain"]["/kubepods.slice"]) == (dict.fromkeys(others, "0-1,4-7"), 4 * 2**20)
     gate.open()
     await world.settle()
-    assert {world.runtime.containers[one].spec.cpuset_cpus for one in others} == {"0-1,4-7"}
+    assert {world.read(one, "cpuset.cpus") for one in others} == {"0-1,4-7"}
 
 
 async def test_until_the_runtime_is_listed_newcomers_keep_off_recorded_grants_and_no_protection_is_lowered(world):

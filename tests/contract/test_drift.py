@@ -14,7 +14,7 @@ async def app(world):
 
 
 async def test_a_hand_edit_and_a_zeroed_top_level_come_back_in_one_pass_and_are_counted(world, app):
-    world.tree.write(world.runtime.containers[app].cgroup, "cpuset.cpus", "0-7")
+    world.tree.write(world.runtime.containers[app].cgroup, "cpuset.cpus", "2")
     world.tree.write(TOP, "memory.min", 0)
     for _ in range(3):
         await world.tick()
@@ -23,10 +23,11 @@ async def test_a_hand_edit_and_a_zeroed_top_level_come_back_in_one_pass_and_are_
 
 
 async def test_a_writer_that_keeps_undoing_a_value_is_not_fought(world, app, caplog):
+    world.writes.clear()
     for _ in range(12):
-        world.tree.write(world.runtime.containers[app].cgroup, "cpuset.cpus", "0-7")
+        world.tree.write(world.runtime.containers[app].cgroup, "cpuset.cpus", "2")
         await world.tick()
-    assert (world.updates(), world.engine.figures().node.contested) == (6, 1)
+    assert (len(world.writes), world.engine.figures().node.contested) == (6, 1)
     assert "another writer keeps undoing a value" in caplog.text
     for _ in range(10):
         await world.tick()

@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 
-from runtimehook.engine.handlers import frontends
 from tests.support.containerd import Failure
 from tests.support.kubelet import resources
 from tests.support.tree import write_tree
@@ -74,18 +73,6 @@ async def test_a_container_in_mid_start_leaves_too(world):
     assert await cpusets(world, slow) == ["0-1,4-7"]
 
 
-async def test_more_neighbours_than_a_reply_carries_all_leave_in_time_with_one_update_each(world, monkeypatch):
-    monkeypatch.setattr(frontends, "_MOST_IN_REPLY", 2)
-    shared = [(await run(world, f"shared{n}"))[1] for n in range(5)]
-    await world.settle()
-    _, owner = await run(world, "owner", 2, REQUIRED)
-    assert world.first_seen[owner]["others"] == dict.fromkeys(shared, "0-1,4-7")
-    await world.settle()
-    assert {world.runtime.containers[one].spec.cpuset_cpus for one in shared} == {"0-1,4-7"}
-    if world.frontend == "proxy":
-        assert world.updates() == 5
-
-
 async def test_only_containers_whose_value_changes_are_updated(world):
     await world.configure(
         {"match": {"namespaces": ["pinned"]}, "cpuset": "1"}, {"match": {"namespaces": ["kept"]}, "ignore": True}
@@ -107,10 +94,11 @@ async def test_a_neighbour_that_has_just_exited_fails_nobody(world):
     assert (await world.record(owner)).problems == {}
 
 
-@pytest.mark.parametrize("frontend", ["proxy"])
-async def test_a_required_owner_does_not_start_beside_a_neighbour_that_cannot_be_moved(world):
-    await run(world, "stuck")
-    world.runtime.before["write"] = fail
+@pytest.mark.parametrize("v2", [True, False])
+async def test_a_required_owner_does_not_start_beside_a_neighbour_that_cannot_be_moved(make_world, v2):
+    world = await make_world(v2=v2, driver="cgroupfs")
+    pod, _ = await run(world, "stuck")
+    world.before_write = lambda path, *_: pod.cgroup in path
     assert "CPU 2-3 is not exclusive yet: 1 other" in await refusal(run(world, "owner", 2, REQUIRED))
 
 

@@ -125,7 +125,9 @@ async def test_a_new_config_reaches_running_containers_and_observe_gives_all_bac
         *map(str, (128 * MI, MI, 1024 * MI)),
     ]
     await world.configure(rule, mode="observe")
-    assert {path: text.strip() + "\n" for path, (_, text) in world.tree.stamps().items()} == kubelets
+    now = {path: text.strip() + "\n" for path, (_, text) in world.tree.stamps().items()}
+    # A cpuset that has been written cannot be emptied again.
+    assert {(path.name, text) for path, text in now.items() - kubelets.items()} == {("cpuset.cpus", "0-7\n")}
     record = await world.record(container)
     assert (record.changed, str(record.wanted.cpuset), world.store.load().ancestors) == (frozenset(), "2-3", [])
 

@@ -332,6 +332,10 @@ class Node(SteppedNode, RuleBasedStateMachine):
         self.required = now
 
     @invariant()
+    def no_running_container_gets_an_update_of_ours(self):
+        assert self.world.runtime.reapplied == set()
+
+    @invariant()
     def no_start_up_quota_ends_early(self):
         for one in self.kernel().running if self.of("startup") else ():
             if one.startup_left > 5 and not one.pod.resized:

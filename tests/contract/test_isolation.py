@@ -93,7 +93,7 @@ async def test_the_start_waits_for_no_update_to_another_pod(world, neighbours):
     world.runtime.on_start = lambda _: calls.extend(name for name, _ in world.runtime.received)
     before = [world.read(other, "cpuset.cpus") for other in others]
     await world.kubelet.start(container)
-    assert (calls, set(before)) == (["CreateContainer", "StartContainer"], {""})
+    assert (calls, set(before)) == (["CreateContainer", "StartContainer"], {"0-1,4-7"})
     assert {await state(world, other) for other in others} == {("0-1,4-7", "member")}
 
 
@@ -409,16 +409,15 @@ async def test_the_runtime_never_grows_a_live_partition_or_renews_a_broken_one(w
     async def look(request):
         if request.container_id == db:
             states.append(world.read(db, "cpuset.cpus.partition"))
-            by_runc = {"AllowedCPUs": world.runtime.containers[sidecar].spec.cpuset_cpus}
-            known.append(world.systemd.properties.get(f"cri-containerd-{sidecar}.scope", by_runc)["AllowedCPUs"])
+            known.append(world.read(sidecar, "cpuset.cpus"))
 
     pod, states, known = await world.kubelet.pod("db", labels={"app": "db"}), [], []
     sidecar, db = await world.kubelet.run(pod, "sidecar", cpu=100), await world.kubelet.run(pod, cpu=2000)
     await world.settle()
-    world.runtime.before["write"], world.systemd.properties = look, {}
+    world.runtime.before["write"] = look
     await world.kubelet.update(db, resources(cpu=4000))
     await world.settle()
-    assert (states[0], known[0]) == ("member", world.read(sidecar, "cpuset.cpus"))
+    assert (states[0], known[0]) == ("member", "0-1,6-7")
     states.clear()
     world.tree.write(world.runtime.containers[db].cgroup, "cpuset.cpus.partition", "root invalid")
     await world.kubelet.update(db, resources(cpu=4000, memory=64))

@@ -53,19 +53,19 @@ async def test_a_zeroed_top_level_is_repaired(world):
     assert minimum(world, TOP) == 128
 
 
-async def test_deleting_the_rule_sends_an_explicit_zero(world):
+async def test_deleting_the_rule_writes_an_explicit_zero(world):
     await world.configure({"memoryMin": "128Mi"})
     container = await world.kubelet.run(await world.kubelet.pod())
     await world.configure()
-    assert (world.runtime.containers[container].spec.unified["memory.min"], minimum(world, TOP)) == ("0", 0)
+    assert (world.read(container, "memory.min"), minimum(world, TOP)) == ("0", 0)
 
 
-async def test_an_update_that_changes_nothing_is_reported_as_not_applied(world):
+async def test_a_write_that_changes_nothing_is_reported_as_not_applied(world):
     container = await world.kubelet.run(await world.kubelet.pod())
-    world.runtime.ignore_updates = True
+    world.ignore_writes()
     await world.configure({"memoryMin": "128Mi"})
     assert (await world.record(container)).problems == {"memoryMin": "not applied: the kernel holds 0, not 128Mi"}
-    world.runtime.ignore_updates = False
+    world.ignore_writes(False)
     await eventually(lambda: world.read(container, "memory.min") == str(128 * MI))
     assert (await world.record(container)).problems == {}
 

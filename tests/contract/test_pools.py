@@ -12,10 +12,9 @@ from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.node import lineage
 from runtimehook.report import metrics
 from tests.support import process
-from tests.support.containerd import Failure
 from tests.support.kubelet import resources
 from tests.support.tree import Tree, write_tree
-from tests.support.world import TRUSTING, eventually, needs_outcomes, refusal
+from tests.support.world import TRUSTING, eventually, needs_outcomes
 
 BATCH = {"match": {"labels": {"kind": "batch"}}, "cpuset": "pool:batch"}
 FENCED = {"batch": {"size": "25%", "fenced": True}}
@@ -154,13 +153,15 @@ async def test_neither_kubelet_nor_systemd_nor_a_restart_undoes_a_shrink(world, 
 
 
 @needs_outcomes
-async def test_a_grant_made_meanwhile_is_exclusive_and_in_no_members_spec(world, monkeypatch):
+async def test_a_grant_made_meanwhile_is_exclusive_even_if_runc_writes_a_members_spec_again(world, monkeypatch):
     load, members = await shrunk(world, monkeypatch)
     owner = await other(world, "db", 4000, EXCLUSIVE)
     seen = world.first_seen[owner]
     assert (seen["cpuset.cpus"], set(seen["others"].values())) == ("4-7", {"2-3"})
     await load.samples(12, 0, *members)
-    assert {*cpus(world, *members), *(world.runtime.containers[one].spec.cpuset_cpus for one in members)} == {"2-3"}
+    box = world.runtime.containers[members[0]]
+    world.runtime.apply_update(box, box.spec)
+    assert (box.spec.cpuset_cpus, set(cpus(world, *members))) == ("2-7", {"2-3"})
 
 
 @pytest.mark.parametrize("frontend", ["nri"])
@@ -213,16 +214,6 @@ async def test_a_fence_that_a_grant_has_displaced_stays_put_at_a_restart(world):
     await world.settle()
     await world.restart_daemon()
     assert cpus(world, member) == ["4-5"]
-
-
-@pytest.mark.parametrize("frontend", ["proxy"])
-async def test_a_required_grant_waits_until_it_is_out_of_each_members_spec(world, monkeypatch):
-    async def fail(_):
-        raise Failure("no")
-
-    await shrunk(world, monkeypatch)
-    world.runtime.before["UpdateContainerResources"] = fail
-    assert "have not left" in await refusal(other(world, "db", 2000, EXCLUSIVE | {"require": "cpuset"}))
 
 
 async def test_a_restart_finds_the_pool_although_a_member_was_widened_meanwhile(world, monkeypatch):

@@ -26,10 +26,11 @@ async def test_the_pod_is_raised_before_its_container_and_lowered_after_it(make_
 
     pod_at_update = []
 
-    async def look(_):
-        pod_at_update.append(world.tree.read(pod.cgroup, "cpu.max"))
+    def look(path, *_):
+        if container in path:
+            pod_at_update.append(world.tree.read(pod.cgroup, "cpu.max"))
 
-    world.runtime.before["write"] = look
+    world.before_write = look
     await world.configure({"match": {"containers": ["main"]}, "cpuQuota": "6"})
     await world.configure()
     assert pod_at_update == ["620000 100000"] * 2
@@ -72,7 +73,7 @@ async def test_lifting_a_quota_lifts_the_pods_and_leaves_the_sidecars(world):
     pod = await world.kubelet.pod(cpu=1200)
     app, sidecar = await world.kubelet.run(pod, cpu=1000), await world.kubelet.run(pod, "sidecar", cpu=200)
     await world.configure({"match": {"containers": ["main"]}, "cpuQuota": "none"})
-    assert world.runtime.containers[app].spec.cpu_quota == -1
+    assert world.read(app, "cpu.max") == "max 100000"
     assert (world.tree.read(pod.cgroup, "cpu.max"), world.read(sidecar, "cpu.max")) == ("max 100000", "20000 100000")
 
 

@@ -57,7 +57,7 @@ async def test_a_restart_of_the_daemon_neither_ends_it_nor_prolongs_it(world, cl
         await world.restart_daemon(lambda: records or shutil.rmtree(world.store.folder))
         assert quotas(world, pod, container) == expected
         assert expected == USUAL or 290 < world.ledger.startup_left(world.ledger.by_id[container]) <= 300
-    assert world.updates() == 1
+    assert (sum(container in path for path, *_ in world.writes), world.updates()) == (1, 0)
 
 
 @needs_outcomes

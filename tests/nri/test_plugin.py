@@ -42,7 +42,7 @@ async def test_a_whole_life_through_either_form_of_event(make_world, modern):
     container = await world.kubelet.run(pod, cpu=1000, memory=256)
     assert RIGHT.items() <= world.first_seen[container].items()
     await world.configure(RULE | {"memoryMin": "64Mi"})
-    assert (world.read(container, "memory.min"), world.updates()) == (str(64 * MI), 1)
+    assert (world.read(container, "memory.min"), world.updates()) == (str(64 * MI), 0)
     await world.kubelet.remove_pod(pod)
     await world.settle()
     assert (world.tree.read("/kubepods.slice", "memory.min"), world.store.load().pods) == ("0", {})
@@ -84,11 +84,12 @@ async def test_the_kernel_is_checked_before_the_workload_runs(world, required):
     container = await world.kubelet.create(await world.kubelet.pod(), cpu=1000, memory=256)
     world.runtime.containers[container].spec.cpu_quota = 50000  # as another plugin or a hook might
     if required:
+        world.ignore_writes()
         assert "the kernel holds 50000us, not 150000us" in await refusal(world.kubelet.start(container))
         assert container not in world.first_seen
     else:
         await world.kubelet.start(container)
-        await eventually(lambda: is_right(world, container))
+        assert world.first_seen[container]["cpu.max"] == "150000 100000"
 
 
 async def test_a_start_that_fails_in_runc_with_no_event_is_released_by_reconciliation(world):
@@ -163,9 +164,9 @@ async def test_a_container_created_during_the_handshake_is_found_at_its_start(wo
     await world.configure(RULE)
     world.runtime.lost = {"RunPodSandbox", "CreateContainer", "PostCreateContainer"}
     container = await world.kubelet.run(await world.kubelet.pod(), cpu=1000, memory=256)
+    assert is_right(world, container)
     assert world.first_seen[container]["cpuset.cpus"] == "2-3"
-    await eventually(lambda: is_right(world, container))
-    assert (await world.record(container)).late
+    assert not (await world.record(container)).late
 
 
 async def test_a_split_or_oversized_synchronize_changes_nothing_before_its_last_chunk(world):

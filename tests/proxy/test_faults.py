@@ -16,7 +16,7 @@ from tests.support.protos import cri
 from tests.support.world import Gate, eventually
 
 RUNTIME = "/runtime.v1.RuntimeService/"
-OWN_CALLS = ("ListContainers", "ListPodSandbox", "PodSandboxStatus", "ContainerStatus", "UpdateContainerResources")
+OWN_CALLS = ("ListContainers", "ListPodSandbox", "PodSandboxStatus", "ContainerStatus")
 
 
 async def hang(*_):

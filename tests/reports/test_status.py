@@ -1,4 +1,5 @@
 import json
+import posixpath
 
 from tests.support import process
 
@@ -20,7 +21,7 @@ async def test_status_shows_values_protection_throttling_and_a_map_with_the_daem
     database, plain = await populate(world)
     await world.stop_daemon()
     world.tree.write("/kubepods.slice", "memory.min", 2**20)
-    world.tree.write(world.runtime.containers[plain].cgroup, "cpuset.cpus", "0-7")
+    world.tree.write(posixpath.dirname(world.runtime.containers[plain].cgroup), "cpuset.cpus", "0-7")
     world.tree.write(world.runtime.containers[database].cgroup, "cpu.stat", "nr_periods 40\nnr_throttled 10")
     result = await process.run(world, "status")
     lines = [" ".join(line.split()) for line in result.out.splitlines()]

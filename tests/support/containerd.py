@@ -69,11 +69,13 @@ class FakeContainerd(grpc.GenericRpcHandler):
         self.before, self.after, self.handlers = {}, {}, {}
         self.received = []
         self.on_start = lambda container: None
-        self.ignore_updates = False
         self.copies_pod_annotations = False  # as with pod_annotations = ["*"]
         self.other_handlers = {}
         self.name, self.version = "containerd", "1.7.24"  # as "cri-o", it shows no create request and no pause process
         self.crun = False
+        # The running containers whose spec runc has applied again for another reason than a resize from kubelet. On a
+        # real node each has lost the devices that a hook had opened.
+        self.reapplied = set()
         self._serial = itertools.count(100)
         self._server = None
 
@@ -195,8 +197,10 @@ class FakeContainerd(grpc.GenericRpcHandler):
         spec = cri.Resources()
         spec.CopyFrom(box.spec)
         spec.MergeFrom(resources)
-        if box.state == RUNNING and not self.ignore_updates:
+        if box.state == RUNNING:
             self._apply(box, spec)
+            if not resources.cpu_shares:
+                self.reapplied.add(box.id)
         box.spec = spec
         box.resizes += bool(resources.cpu_shares)
 

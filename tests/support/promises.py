@@ -208,14 +208,16 @@ class Kernel:
     def records(self):
         """`status` and the next daemon believe the records, so those must say what the kernel shows."""
         saved = self.world.store.load()
-        if saved.damaged or not saved.daemon or saved.pods.keys() != {pod.sandbox.id for pod in self.pods}:
+        if not saved.daemon:
+            yield "the daemon has no record"
+            return
+        if saved.damaged or saved.pods.keys() != {pod.sandbox.id for pod in self.pods}:
             yield f"the records are of the pods {sorted(one.pod.name for one in saved.pods.values())}"
         records = {one.container.id: one for pod in saved.pods.values() for one in pod.containers}
         for one in self.running:
             record = records.get(one.box.id)
-            if not record or not (
-                one.cpus <= record.wanted.cpuset if record.elastic else one.cpus == record.wanted.cpuset
-            ):
-                yield f"the record of {one} has the CPUs {record and record.wanted.cpuset}"
+            cpus = record and (EVERYTHING - saved.daemon.closed if record.follows_pod else record.wanted.cpuset)
+            if not record or not (one.cpus <= cpus if record.elastic else one.cpus == cpus):
+                yield f"the record of {one} has the CPUs {cpus}"
         if self._partitions() and not saved.isolation:
             yield "no record says what the host's masks were"

@@ -1,5 +1,6 @@
 """A node's sys and proc as plain folders. They enforce no kernel rule; the stand-in runtime adds a few."""
 
+import posixpath
 import shutil
 
 from runtimehook.host.systemd import SystemdError
@@ -53,6 +54,8 @@ class Tree:
         if v2:
             write_tree(self.mount, {"cgroup.controllers": controllers})
         self.make("/")
+        if v2 and "cpuset" in self.controllers:
+            self.write("/", "cpuset.cpus", self.cpus)
         if partitions:
             write_tree(self.mount, {"cpuset.cpus.isolated": "", "cpuset.cpus.effective": self.cpus})
 
@@ -67,12 +70,20 @@ class Tree:
                 elif any(theirs & cpus for other, theirs in named.items() if other != path):
                     self.write(path, "cpuset.cpus.partition", f"{kind} invalid (Cpu list in cpuset.cpus not exclusive)")
 
+    def effective(self, path):
+        """The CPUs that a cgroup runs on. On v2 it has those of its parent that it names, or else all of them."""
+        named = self.read(path, "cpuset.cpus")
+        if not self.v2 or named is None or path == "/":
+            return named
+        above = CpuSet.parse(self.effective(posixpath.dirname(path)))
+        return str(CpuSet.parse(named) & above or above)
+
     def _defaults(self, controller):
         if controller == "cpuset" and self.partitions:
             empty = dict.fromkeys(("cpuset.cpus", "cpuset.cpus.exclusive"), "")
             return empty | {"cpuset.cpus.partition": "member", "cpuset.mems": self.mems}
         if controller == "cpuset":
-            return {"cpuset.cpus": self.cpus, "cpuset.mems": self.mems}
+            return {"cpuset.cpus": "" if self.v2 else self.cpus, "cpuset.mems": self.mems}
         if controller == "memory":
             return (
                 {"memory.min": 0, "memory.low": 0, "memory.high": "max", "memory.oom.group": 0, "memory.max": "max"}
@@ -104,7 +115,7 @@ class Tree:
         folder = self.folder(path, name.partition(".")[0])
         try:
             if not self.v2 and name in _V1_NAMES:
-                return (folder / _V1_NAMES[name]).read_text().strip().replace(_V1_NO_LIMIT, "max")
+                return (folder / _V1_NAMES[name]).read_text().strip().replace(_V1_NO_LIMIT, "max").replace("-1", "max")
             if self.v2 or not name.startswith("cpu."):
                 return (folder / name).read_text().strip()
             quota, period = ((folder / f"cpu.cfs_{part}_us").read_text().strip() for part in ("quota", "period"))
@@ -172,9 +183,19 @@ class FakeSystemd:
     async def allow_cpus(self, unit, cpus):
         if unit in self.gone:
             raise SystemdError(f"systemd answered org.freedesktop.systemd1.NoSuchUnit: Unit {unit} not found.")
+        if self.fault:
+            await self.fault()
         self.properties.setdefault(unit, {})["AllowedCPUs"] = str(cpus)
-        if cpus and unit not in self.stopped:
-            self.tree.write(f"/{unit}", "cpuset.cpus", cpus)
+        if unit not in self.stopped:
+            self._apply(unit, {})
+
+    async def write_file(self, path, word):
+        if self.fault:
+            await self.fault()
+        cgroup, name = posixpath.split(path.removeprefix("/sys/fs/cgroup"))
+        if self.tree.read(cgroup, name) is not None:
+            self.tree.write(cgroup, name, word)
+            self.tree.judge_partitions(posixpath.dirname(cgroup))
 
     def reapply(self, unit):
         self._apply(unit, {"MemoryMin": 0, "MemoryLow": 0} | self.properties.get(unit, {}))
@@ -182,9 +203,16 @@ class FakeSystemd:
     def _apply(self, unit, properties):
         words = unit.removesuffix(".slice").split("-")
         path = "".join(f"/{'-'.join(words[: depth + 1])}.slice" for depth in range(len(words)))
+        path = path if unit.endswith(".slice") else f"/{unit}"
         if not self.tree.folder(path, "cpu").is_dir():
             return
+        # Whichever property has changed, systemd writes the unit's cpuset again.
+        cpus = self.properties.get(unit, {}).get("AllowedCPUs")
+        if cpus and cpus != self.tree.read(path, "cpuset.cpus"):
+            self.tree.write(path, "cpuset.cpus", cpus)
         for name, value in properties.items():
+            if name == "AllowedCPUs":
+                continue
             if name == "CPUQuotaPerSecUSec":
                 self.tree.write(path, "cpu.max", f"{'max' if value == UNLIMITED else value // 10} 100000")
             else:

@@ -1,6 +1,7 @@
 """The real engine and a real front end, between stand-ins for kubelet and containerd."""
 
 import asyncio
+import posixpath
 import shutil
 import tempfile
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -50,6 +51,8 @@ class World:
         self.api = FakeApi(self.folder / "kubeconfig") if api else None
         self.hook_dir = self.tree.root / HOOK_DIR
         self.first_seen, self.taint = {}, ""
+        # The daemon's own writes to cgroup files. The hook may raise OSError, or return True to have one ignored.
+        self.writes, self.before_write = [], None
         self.runtime.on_start = lambda box: self.first_seen.update({box.id: self.snapshot(box.id)})
         self.engine = self._daemon = None
         self.write_config()
@@ -97,7 +100,24 @@ class World:
     def host(self):
         host = Host(self.tree.root)
         host.systemd = self.systemd
+        write, set_cpus = host.cgroups._write, host.cgroups.partitions.set_cpus
+
+        def write_setting(directory, setting, value):
+            if self._may_write(directory, setting, value):
+                write(directory, setting, value)
+            if self.tree.partitions and setting == "cpuset":
+                self.tree.judge_partitions(posixpath.dirname(directory.removeprefix(str(self.tree.mount))))
+
+        def write_pod_cpuset(path, cpus):
+            if self._may_write(path, "cpuset", cpus):
+                set_cpus(path, cpus)
+
+        host.cgroups._write, host.cgroups.partitions.set_cpus = write_setting, write_pod_cpuset
         return host
+
+    def _may_write(self, path, setting, value):
+        self.writes.append((path, setting, value))
+        return not (self.before_write and self.before_write(path, setting, value))
 
     async def start_daemon(self, settle=True):
         self._daemon = stack = AsyncExitStack()
@@ -169,7 +189,9 @@ class World:
         await self.settle()
 
     def read(self, container_id, name):
-        return self.tree.read(self.runtime.containers[container_id].cgroup, name)
+        """For cpuset.cpus, the CPUs that are in effect."""
+        cgroup = self.runtime.containers[container_id].cgroup
+        return self.tree.effective(cgroup) if name == "cpuset.cpus" else self.tree.read(cgroup, name)
 
     def files(self, container_id):
         return {name: self.read(container_id, name) for name in _FILES}
@@ -192,6 +214,10 @@ class World:
 
     async def reason(self, container_id, setting):
         return (await self.record(container_id)).outcomes[setting].reason
+
+    def ignore_writes(self, ignored=True):
+        """The daemon's writes to cgroup files succeed and change nothing."""
+        self.before_write = lambda *_: ignored
 
     def updates(self):
         return len(self.runtime.requests("UpdateContainerResources"))

@@ -68,7 +68,8 @@ def test_computing_an_ancestors_writes_changes_nothing_until_they_are_committed(
 def test_a_resize_is_begin_and_then_commit_or_abort(ledger, accepted, expected):
     owner, waiter = run(ledger, "owner", 6, "firm"), run(ledger, "waiter", 2)
     ledger.begin_resize(owner, cpus(4))
-    assert (len(ledger.offer_resize(owner).cpuset), len(ledger.claimed(owner)), len(ledger.grant(waiter))) == (4, 6, 0)
+    ledger.offer_resize(owner, offered := ledger.to_send(owner))
+    assert (len(offered.cpuset), len(ledger.claimed(owner)), len(ledger.grant(waiter))) == (4, 6, 0)
     ledger.end_resize(owner, accepted)
     assert [len(ledger.grant(one)) for one in (owner, waiter)] == expected
     assert owner.run.container.resources == cpus(expected[0])

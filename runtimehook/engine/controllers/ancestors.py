@@ -3,6 +3,7 @@
 import logging
 from contextlib import suppress
 
+from runtimehook.engine.controllers.pod_cpusets import PodCpusetWriter
 from runtimehook.engine.controllers.records import RecordWriter
 from runtimehook.engine.workqueue import WorkQueue, within
 from runtimehook.host.cgroups import at
@@ -24,8 +25,8 @@ _AFTER_RESIZE = 2.0
 class AncestorWriter:
     """Gives the cgroups of pods, QoS classes and kubepods the protection and quota that their containers need."""
 
-    def __init__(self, ledger: Ledger, host: Host, records: RecordWriter) -> None:
-        self._ledger, self._host, self._records = ledger, host, records
+    def __init__(self, ledger: Ledger, host: Host, records: RecordWriter, pod_cpusets: PodCpusetWriter) -> None:
+        self._ledger, self._host, self._records, self._pod_cpusets = ledger, host, records, pod_cpusets
         # For each cgroup, the settings that systemd's unit may lack although the files have them. They must be sent
         # again, or systemd would put its old values back at its next reload.
         self._untold: dict[str, frozenset[Setting]] = {}
@@ -99,7 +100,8 @@ class AncestorWriter:
             return True
         await self._records.flush()
         try:
-            await self._host.write_ancestor(path, writes, kernel)
+            async with self._pod_cpusets.kept(path):
+                await self._host.write_ancestor(path, writes, kernel)
         except OSError as error:
             if self._host.read_ancestor(path) is not None:
                 log.warning("cannot set an ancestor", {"cgroup": path, "error": error})

@@ -1,24 +1,28 @@
-"""One container's cgroup: finding it, comparing it with the target, and the few direct writes to its files."""
+"""One container's cgroup: finding it, comparing it with the target, and writing its files."""
 
 import logging
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 
 from msgspec.structs import replace
 
+from runtimehook.host.locate import ProcessGone
 from runtimehook.host.machine import Host
+from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.node import NOT_ON_HOST, V2
 from runtimehook.model.quantity import UNLIMITED
-from runtimehook.model.settings import Setting, Values
-from runtimehook.model.workload import UNIFIED, Resources
-from runtimehook.plan.compare import differences
+from runtimehook.model.settings import NOTHING, SETTINGS, Setting, Value, Values
+from runtimehook.model.workload import UNIFIED, Resources, SeenContainer, State
+from runtimehook.plan._pod_cpusets import path_of
+from runtimehook.plan.compare import cpu_weight, differences
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
 
 log = logging.getLogger(__name__)
 # runc refuses to start a container that has any `unified` key on cgroup v1.
 _IN_V1_REQUEST = frozenset(Setting) - UNIFIED.keys()
+_CAN_BE_ASKED = [setting for setting in Setting if setting.row.file and setting.row.parse]
 # Any negative quota lifts it. crun before 1.22 also multiplies it by a million, unsigned, for the scope, where -1
 # becomes 1% of a CPU. This one wraps around to more CPUs than any node has.
 _NO_QUOTA_FOR_CRUN = -(2**58) + 8192 * 1_000_000
@@ -42,24 +46,13 @@ class ContainerCgroups:
         patch = Resources.carrying(self.in_request(values))
         return replace(patch, cpu_quota=_NO_QUOTA_FOR_CRUN) if patch.cpu_quota < 0 and slot.sandbox.on_crun else patch
 
-    async def align_scope(self, slot: Slot) -> None:
-        """crun gives a container's scope neither a burst nor a lifted quota, and the scope would go on throttling."""
-        if not (slot.sandbox.on_crun and (cgroup := slot.run.cgroup)):
-            return
-        scope, target = cgroup.outer, self._ledger.target(slot)
-        kernel = self._cgroups.read(scope, [Setting.CPU_QUOTA, Setting.CPU_BURST])
-        with suppress(OSError):  # A failed write is reported when the values are read back.
-            if target.cpu_burst not in (None, kernel.cpu_burst):
-                self._cgroups.write(scope, Setting.CPU_BURST, target.amount(Setting.CPU_BURST))
-            if target.cpu_quota == UNLIMITED and kernel.cpu_quota not in (None, UNLIMITED):
-                self._cgroups.write(scope, Setting.CPU_QUOTA, UNLIMITED)
-                unit = posixpath.basename(scope.of(V2) or "")
-                await self._host.systemd.set_properties(unit, {"CPUQuotaPerSecUSec": UNLIMITED})
-
     def unsent(self, slot: Slot) -> bool:
-        """Whether the runtime's spec lacks some of the target."""
-        run, target = slot.run, self.in_request(self._ledger.target(slot))
-        return bool(target) and (run.progress.stale or run.sent | target != run.sent)
+        """Whether the target has a value that we have not given the container yet."""
+        return slot.run.sent | self.in_request(self._ledger.to_send(slot)) != slot.run.sent
+
+    def effective_cpus(self, slot: Slot) -> CpuSet:
+        """The CPUs that the container can run on. It is empty if its cgroup is unknown or has gone."""
+        return (self._cgroups.read(slot.run.cgroup, [Setting.CPUSET]).cpuset if slot.run.cgroup else None) or EMPTY
 
     def faults(self, slot: Slot) -> dict[Setting, str]:
         """Returns why each setting differs between the kernel and the target. It is empty if the cgroup is unknown."""
@@ -68,7 +61,11 @@ class ContainerCgroups:
             return {}
         settings = target.settings() | {Setting.CPU_PERIOD} if target.cpu_quota else target.settings()
         elastic = self._ledger.limits.enforce and self._ledger.plan(slot).elastic
-        faults = differences(target, self._cgroups.read(cgroup, settings), elastic)
+        kernel = self._cgroups.read(cgroup, settings)
+        if target.cpuset and self._ledger.node.cgroup_v2 and not self._ledger.wanted(slot).cpuset:
+            # A cpuset has been given back once it limits nothing itself, even if the pod's cgroup does.
+            kernel = replace(kernel, cpuset=self._cgroups.partitions.named(cgroup.leaf.of(V2) or "") or target.cpuset)
+        faults = differences(target, kernel, elastic)
         if faults and not self._cgroups.exists(cgroup):
             self._on_gone()
             return {}
@@ -90,28 +87,67 @@ class ContainerCgroups:
         placement = self._host.place_beside(cgroup, slot.sandbox.pod.cgroup_parent) if cgroup else NOT_ON_HOST
         self._ledger.located(slot, cgroup, placement)
 
+    def with_kernel(self, seen: SeenContainer) -> SeenContainer:
+        """Adds what the container's cgroup shows. The runtime's spec lacks all that we have written since its start."""
+        with suppress(ProcessGone):
+            if seen.state is State.RUNNING and (cgroup := self._host.locate(seen.pid, seen.id)):
+                return replace(seen, kernel=self._cgroups.read(cgroup, _CAN_BE_ASKED))
+        return seen
+
     def clear_burst(self, slot: Slot, quota: int | None) -> None:
         """The kernel refuses a quota below the present burst, even when the same request lowers that too."""
         run = slot.run
         if run.cgroup and quota and Setting.CPU_BURST in run.changed:
             levels = (self._cgroups.read(one, [Setting.CPU_BURST]) for one in (run.cgroup.outer, run.cgroup.leaf))
             if any(one.amount(Setting.CPU_BURST) > quota for one in levels):
-                self.write(slot, Values(cpu_burst=0))
+                self._put(slot, Setting.CPU_BURST, 0)
 
-    def write(self, slot: Slot, values: Values, resend: bool = False) -> None:
-        """For values that cannot wait for the runtime or travel through it. The read-back finds a failure.
+    def write(self, slot: Slot, only: Container[Setting] = SETTINGS) -> Values:
+        """Writes the settings that differ from the target, and returns them. The read-back finds a failed write.
 
-        With `resend` an update through the runtime follows, so that systemd keeps the values.
+        It can end a partition. Beginning one is left to the isolation controller.
         """
-        for setting, value in values.items():
-            if slot.run.cgroup:
+        ledger, run = self._ledger, slot.run
+        if run.cgroup is None:
+            return NOTHING
+        target, due = ledger.target(slot), {setting for setting in self.faults(slot) if setting in only}
+        if Setting.CPU_ISOLATION in due:
+            due.remove(Setting.CPU_ISOLATION)
+            if target.cpu_isolation:
+                due.add(Setting.CPUSET)  # A partition must name its CPUs, even if it would inherit the same.
+            else:
                 with suppress(OSError):
-                    self._cgroups.write(slot.run.cgroup, setting, value)
-        self._ledger.note_changed(slot, values.settings(), resend)
+                    self._cgroups.partitions.end(run.cgroup.leaf.of(V2) or "")
+        if Setting.CPUSET in due and ledger.plan(slot).follows_pod and self._pod_reaches_closed_cpus(slot):
+            due.remove(Setting.CPUSET)  # Until the pod carries the pool, the container's old cpuset keeps it there.
+        if due & {Setting.CPU_QUOTA, Setting.CPU_PERIOD}:
+            self.clear_burst(slot, target.cpu_quota)
+            due |= {Setting.CPU_QUOTA, Setting.CPU_BURST}
+        if Setting.CPU_PERIOD in due and target.cpu_quota and not ledger.node.cgroup_v2:
+            self._put(slot, Setting.CPU_QUOTA, UNLIMITED)  # The old quota over the new period may exceed the pod's.
+        values = target.only(due)
+        for setting, value in sorted(values.items(), key=lambda item: item[0] is not Setting.CPU_PERIOD):
+            self._put(slot, setting, value)
+        if values:
+            ledger.note_sent(slot, values)
+        return values
 
-    def write_v1_burst(self, slot: Slot) -> None:
-        if not self._ledger.node.cgroup_v2 and Setting.CPU_BURST in self.faults(slot):
-            self.write(slot, self._ledger.target(slot).only({Setting.CPU_BURST}))
+    def move(self, slot: Slot) -> None:
+        """Writes the container's cpuset, even if the CPUs that it inherits happen to be right."""
+        if cpus := self._ledger.target(slot).cpuset:
+            self._put(slot, Setting.CPUSET, cpus)
+            self._ledger.note_sent(slot, Values(cpuset=cpus))
+
+    def _pod_reaches_closed_cpus(self, slot: Slot) -> bool:
+        closed = self._ledger.grants.supply.closed if self._ledger.limits.enforce else EMPTY
+        return bool(closed and self._cgroups.partitions.effective(path_of(slot.sandbox)) & closed)
+
+    def _put(self, slot: Slot, setting: Setting, value: Value) -> None:
+        if setting is Setting.CPU_SHARES and isinstance(value, int) and self._ledger.node.cgroup_v2:
+            value = cpu_weight(value)
+        if slot.run.cgroup:
+            with suppress(OSError):
+                self._cgroups.write(slot.run.cgroup, setting, value)
 
     def report(self, slot: Slot, problems: dict[Setting, str]) -> None:
         if problems != slot.run.problems:

@@ -1,4 +1,8 @@
-"""The controller that brings each container to its target, through the runtime, and reads it back from the kernel."""
+"""The controller that brings each container to its target by writing its cgroup files, and reads them back.
+
+It never sends a running container an update through the runtime, and sets no property on its scope. Either would make
+runc or systemd apply the container's device list again, which takes away a GPU that a runtime hook has opened.
+"""
 
 import asyncio
 import logging
@@ -8,26 +12,26 @@ from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
 from runtimehook.engine.controllers.ancestors import AncestorWriter
 from runtimehook.engine.controllers.cgroups import ContainerCgroups
 from runtimehook.engine.controllers.isolation import IsolationController
+from runtimehook.engine.controllers.pod_cpusets import PodCpusetWriter
 from runtimehook.engine.controllers.records import RecordWriter
 from runtimehook.engine.workqueue import WorkQueue, after
 from runtimehook.host.locate import ProcessGone
 from runtimehook.model.node import NOT_ON_HOST
-from runtimehook.model.settings import show_all
+from runtimehook.model.settings import Setting, show_all
 from runtimehook.model.workload import UNIFIED, State
-from runtimehook.plan._ledger.changes import IsolationChanged, PhaseChanged, TargetChanged
+from runtimehook.plan._ledger.changes import PhaseChanged, TargetChanged
 from runtimehook.plan.ledger import Ledger
-from runtimehook.plan.slots import Slot
+from runtimehook.plan.slots import Run, Slot
 
 log = logging.getLogger(__name__)
 _AT_ONCE = 10
-_WRITABLE = (State.CREATED, State.RUNNING)
-# Seconds that systemd gets to raise a pod's quota, before we write the file and update the container.
+# Seconds that systemd gets to raise a pod's quota, before we write the pod's file ourselves.
 _FOR_SYSTEMD = 1.0
 _FOR_ISOLATION = 5.0
 
 
 class ContainerWriter:
-    """Sends our updates to the runtime, and checks that the kernel then shows them."""
+    """Writes what differs between a container's cgroup and its target, and checks that the kernel then shows it."""
 
     def __init__(
         self,
@@ -36,111 +40,111 @@ class ContainerWriter:
         runtime: Runtime,
         records: RecordWriter,
         ancestors: AncestorWriter,
+        pod_cpusets: PodCpusetWriter,
         isolator: IsolationController,
         on_gone: Callable[[], None],
+        edits_specs: bool,
     ) -> None:
-        """`on_gone` is called when a container may have exited unseen."""
+        """`on_gone` is called when a container may have exited unseen.
+
+        `edits_specs` is for a front end that sees a start before the container has a cgroup. A change between the
+        create and the start can then only go into the spec. No hook has run by then, so that does no harm.
+        """
         self._ledger, self._cgroups, self._runtime, self._records = ledger, cgroups, runtime, records
-        self._ancestors, self._isolator, self._on_gone = ancestors, isolator, on_gone
+        self._ancestors, self._pod_cpusets, self._isolator, self._on_gone = ancestors, pod_cpusets, isolator, on_gone
+        self._states = (State.CREATED, State.RUNNING) if edits_specs else (State.RUNNING,)
         # This limits only the calls to the runtime. A limit on the queue would also count the runs that wait for
         # systemd, and a slow systemd would then hold up every container.
         self._turns = asyncio.Semaphore(_AT_ONCE)
         self.queue: WorkQueue[Slot] = WorkQueue("containers", self._reconcile, ready=self._ready)
         ledger.subscribe(TargetChanged, self._target_changed)
         ledger.subscribe(PhaseChanged, lambda change: self.queue.resume(change.slot))
-        ledger.subscribe(IsolationChanged, lambda _: self.queue.resume_all())
 
     def _ready(self, slot: Slot) -> bool:
-        ledger = self._ledger
-        return slot.run.progress.free and slot.sandbox not in ledger.outdated and not ledger.kernel_will_move(slot)
+        return slot.run.progress.free and slot.sandbox not in self._ledger.outdated
 
     def _target_changed(self, change: TargetChanged) -> None:
         slot = change.slot
-        if slot.run.state is State.RUNNING or (slot.run.state in _WRITABLE and self._cgroups.unsent(slot)):
+        if slot.run.state is State.RUNNING or (slot.run.state in self._states and self._cgroups.unsent(slot)):
             self.queue.add(slot)
 
-    def _writable(self, slot: Slot) -> bool:
+    def _writable(self, slot: Slot, run: Run) -> bool:
         # A container that is skipped here is queued again when kubelet's call ends or the runtime has described it.
-        return slot.run.state in _WRITABLE and self._ready(slot)
+        return slot.run is run and run.state in self._states and self._ready(slot)
 
     async def _reconcile(self, slot: Slot) -> bool:
         run = slot.run
-        if self._writable(slot) and not run.described and self._gives_back_unified(slot):
+        if not self._writable(slot, run):
+            return True
+        if not run.described and not (run.changed - self._ledger.wanted(slot).settings()).isdisjoint(UNIFIED):
             # Before NRI 0.10, only CRI shows the `unified` values that kubelet set. We need them in order to restore
             # them, so the runtime must describe the container first.
             self._ledger.doubt([slot])
             return True
         try:
-            located = await self._locate(slot)
-            if self._writable(slot) and self._ledger.grant(slot) and run.state is State.RUNNING:
-                await self._isolator.prepare(slot, after(_FOR_ISOLATION))
-            await self._cgroups.align_scope(slot)
-            if self._writable(slot) and self._needs_runtime(slot):
-                await self._update(slot)
-                await self._cgroups.align_scope(slot)
-            return self._verify(slot) and located
+            if run.state is State.CREATED:
+                await self._edit_spec(slot, run)
+                return True
+            await self._locate(slot, run)
         except (NotFound, ProcessGone):
             self._on_gone()
-            return not self._writable(slot)
+            return not self._writable(slot, run)
         except RuntimeFailure as error:
             self._on_gone()
-            if slot.run is run and self._writable(slot):
+            if self._writable(slot, run) and self._cgroups.unsent(slot):
                 self._cgroups.report(slot, dict.fromkeys(self._ledger.target(slot).settings(), f"not applied: {error}"))
-            return not self._writable(slot)
+            return not self._writable(slot, run)
+        await self._write(slot, run)
+        return self._verify(slot, run)
 
-    async def _locate(self, slot: Slot) -> bool:
-        """Finds a running container's cgroup. If the runtime fails to say, the update is still sent."""
-        run = slot.run
-        if run.cgroup or run.state is not State.RUNNING or slot.sandbox.placement == NOT_ON_HOST:
-            return True
-        try:
-            async with self._turns:
-                pid = (await self._runtime.container(run.id)).pid
-        except RuntimeFailure:
-            self._on_gone()
-            return not self._writable(slot)
-        if slot.run is run:
-            self._cgroups.locate(slot, pid)
-        return True
-
-    def _gives_back_unified(self, slot: Slot) -> bool:
-        return not (slot.run.changed - self._ledger.wanted(slot).settings()).isdisjoint(UNIFIED)
-
-    def _needs_runtime(self, slot: Slot) -> bool:
-        if self._cgroups.unsent(slot):
-            return True
-        faults = self._cgroups.faults(slot)
-        return bool(faults and self._cgroups.in_request(self._ledger.target(slot).only(faults)))
-
-    async def _update(self, slot: Slot) -> None:
-        ledger, run = self._ledger, slot.run
-        if ledger.note_changing(slot).cpu_quota not in (None, run.sent.cpu_quota):
-            # Before taking a turn, so that a slow systemd holds up no other container.
-            await self._ancestors.raise_pod_quota(slot.sandbox, after(_FOR_SYSTEMD))
+    async def _edit_spec(self, slot: Slot, run: Run) -> None:
+        ledger = self._ledger
+        if not self._cgroups.unsent(slot):
+            return
+        ledger.note_changing(slot)
         async with self._turns:
             await self._records.flush()
-            if slot.run is not run or not self._writable(slot):
-                self.queue.add(slot)  # one of kubelet's calls has come first
-            elif target := ledger.note_changing(slot):
-                self._cgroups.clear_burst(slot, target.cpu_quota)
-                update, applied = self._cgroups.patch(slot, target), None
-                ledger.begin_write(slot, update, target)
-                try:
-                    await self._runtime.update(run.id, update)
-                    applied = target
-                    log.info("container updated", {**slot.log_fields(), **show_all(target)})
-                finally:
-                    ledger.end_write(slot, run, applied)
+            if self._writable(slot, run) and run.state is State.CREATED:
+                values = ledger.to_send(slot)
+                await self._runtime.update(run.id, self._cgroups.patch(slot, values))
+                if slot.run is run:
+                    ledger.note_in_spec(slot, values)
+                    self._cgroups.report(slot, {})
+        self._target_changed(TargetChanged(slot))  # The target may have changed, or the container started, meanwhile.
 
-    def _verify(self, slot: Slot) -> bool:
-        if not self._writable(slot):
+    async def _locate(self, slot: Slot, run: Run) -> None:
+        if run.cgroup is None and slot.sandbox.placement != NOT_ON_HOST:
+            async with self._turns:
+                pid = (await self._runtime.container(run.id)).pid
+            if slot.run is run:
+                self._cgroups.locate(slot, pid)
+
+    async def _write(self, slot: Slot, run: Run) -> None:
+        ledger, cgroups = self._ledger, self._cgroups
+        if not ledger.target(slot):
+            return
+        self._pod_cpusets.apply()  # The container may only need to inherit its CPUs.
+        if ledger.grant(slot):
+            await self._isolator.prepare(slot, after(_FOR_ISOLATION))
+        if not (self._writable(slot, run) and (faults := cgroups.faults(slot))):
+            return
+        ledger.note_changing(slot)
+        if Setting.CPU_QUOTA in faults:
+            await self._ancestors.raise_pod_quota(slot.sandbox, after(_FOR_SYSTEMD))
+        await self._records.flush()
+        if self._writable(slot, run):
+            self._pod_cpusets.apply()
+            written = cgroups.write(slot)
+            await self._isolator.begin_partition(slot)
+            log.info("container updated", {**slot.log_fields(), **show_all(written)})
+
+    def _verify(self, slot: Slot, run: Run) -> bool:
+        if not self._writable(slot, run):
             return True
-        if self._cgroups.unsent(slot):
-            self.queue.add(slot)  # the target has moved meanwhile
-            return True
-        self._cgroups.write_v1_burst(slot)
         faults = self._cgroups.faults(slot)
+        if faults and self.queue.added_again(slot):
+            return True  # The target has changed meanwhile, and the next run writes it.
         self._cgroups.report(slot, faults)
-        if not faults and slot.run.state is State.RUNNING:
+        if not faults:
             self._ledger.note_verified(slot)
         return not faults

@@ -7,6 +7,7 @@ from functools import partial
 
 from runtimehook.engine.controllers.ancestors import AncestorWriter
 from runtimehook.engine.controllers.cgroups import ContainerCgroups
+from runtimehook.engine.controllers.pod_cpusets import PodCpusetWriter
 from runtimehook.engine.guard import guard
 from runtimehook.engine.workqueue import WorkQueue, in_slices
 from runtimehook.model.figures import Counts
@@ -36,10 +37,11 @@ class DriftDetector:
         cgroups: ContainerCgroups,
         updates: WorkQueue[Slot],
         ancestors: AncestorWriter,
+        pod_cpusets: PodCpusetWriter,
         counts: Counts,
     ) -> None:
         self._ledger, self._cgroups, self._updates = ledger, cgroups, updates
-        self._ancestors, self._counts = ancestors, counts
+        self._ancestors, self._pod_cpusets, self._counts = ancestors, pod_cpusets, counts
         # The containers and ancestor paths that differed at the last check.
         self._conflicts: dict[Slot | str, _Conflict] = {}
 
@@ -66,6 +68,12 @@ class DriftDetector:
                 log.info("drift found; repairing", about)
             repair()
 
+        async for paths in in_slices(self._pod_cpusets.wanted):
+            for path in paths:
+                with guard({"cgroup": path}):
+                    if self._pod_cpusets.drifted(path):
+                        about: dict[str, object] = {"cgroup": path, "settings": "cpuset"}
+                        found(f"{path}/cpuset.cpus", "ancestor", about, partial(self._pod_cpusets.repair, path))
         async for slots in in_slices(ledger.slots()):
             for slot in slots:
                 if slot.run.state is State.RUNNING and slot.run.changed and self._updates.at_rest(slot):

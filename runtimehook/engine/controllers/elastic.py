@@ -1,8 +1,8 @@
 """The controller that sizes elastic pools.
 
-A member is a container that runs in the pool. Its spec in the runtime names all the CPUs that the pool may grow to, and
-changes only when the grants do. This controller narrows the cpuset in the cgroup file, which needs no runtime call. If
-the runtime or systemd writes the spec's value again, the member still cannot reach any exclusive CPU.
+A member is a container that runs in the pool. Its target, and its pod's cpuset, name all the CPUs that the pool may
+grow to, and change only when the grants do. This controller narrows the member's own cpuset within those. If runc or
+systemd writes the spec's value again, the pod's cpuset still keeps the member off every grant.
 """
 
 import logging
@@ -98,9 +98,7 @@ class ElasticPoolController:
         others = self._meter.others(shared, self._terms, CpuSet.union(map(self.cpus, self._sizings)))
         moved = [pool for pool in list(self._sizings) if others is not None and self._resize(pool, len(shared), others)]
         self._members.rotate(_CHECKED)
-        at_rest = (
-            one for one in islice(self._members, _CHECKED) if one.run.progress.free and not one.run.progress.writing
-        )
+        at_rest = (one for one in islice(self._members, _CHECKED) if one.run.progress.free)
         if not moved and any(map(self._narrow, at_rest)):
             self._counts.drift["pool"] += 1
             log.info("an elastic pool's cpuset has been overwritten; repairing")

@@ -2,8 +2,9 @@
 
 It writes two things. The "lists" are the cpuset.cpus.exclusive files of the cgroups above an isolated container, which
 the kernel needs for a cpuset partition. The "masks" are the CPU affinities that masks.py writes. Each run works from
-all grants, and records the values that it found before it overwrites them. The container's own cpuset.cpus.partition is
-written by the runtime, like any other setting.
+all grants, and records the values that it found before it overwrites them. The container's own cpuset.cpus.partition
+needs a capability that the daemon lacks, so the runtime writes it at the container's start, and systemd at any later
+time.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ from enum import Enum, auto
 
 from runtimehook.engine.controllers.cgroups import ContainerCgroups
 from runtimehook.engine.controllers.masks import MaskWriter
+from runtimehook.engine.controllers.pod_cpusets import PodCpusetWriter
 from runtimehook.engine.controllers.records import RecordWriter
 from runtimehook.engine.workqueue import WorkQueue, after, within
 from runtimehook.host.machine import Host
@@ -22,7 +24,7 @@ from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.figures import Counts
 from runtimehook.model.node import V2
 from runtimehook.model.records import IsolationRecord
-from runtimehook.model.settings import Setting
+from runtimehook.model.settings import Setting, Values
 from runtimehook.model.workload import State
 from runtimehook.plan._isolation import above_partition, list_writes, pod_path
 from runtimehook.plan._ledger.changes import IsolationChanged, LedgerOpened
@@ -48,10 +50,17 @@ class IsolationController:
     """Prepares the node for each isolated container, watches its partition, and restores the node afterwards."""
 
     def __init__(
-        self, ledger: Ledger, host: Host, cgroups: ContainerCgroups, records: RecordWriter, saved: Saved, counts: Counts
+        self,
+        ledger: Ledger,
+        host: Host,
+        cgroups: ContainerCgroups,
+        pod_cpusets: PodCpusetWriter,
+        records: RecordWriter,
+        saved: Saved,
+        counts: Counts,
     ) -> None:
         self._ledger, self._cgroups, self._records, self._counts = ledger, cgroups, records, counts
-        self._partitions, self._host = host.cgroups.partitions, host
+        self._partitions, self._host, self._pod_cpusets = host.cgroups.partitions, host, pod_cpusets
         self._masks = MaskWriter(ledger, host, saved.isolation, self._save)
         self._lists = dict(saved.isolation.lists) if saved.isolation else {}
         self._list_error = ""
@@ -66,7 +75,7 @@ class IsolationController:
         return [*self._lists, *(self._masks.failures or (["the host's CPU masks"] if self._masks.in_use else []))]
 
     async def prepare(self, slot: Slot, deadline: float, masks: bool = False) -> None:
-        """Call this before the runtime gives a container its cpuset. Afterwards `obstacle` says what is missing."""
+        """Call this before a container gets its cpuset. Afterwards `obstacle` says what is missing."""
         if not self._ledger.wanted(slot).cpu_isolation:
             if self._lists and self._ledger.grant(slot):
                 # The CPUs may have been preempted from an isolated container, whose partition must end first.
@@ -76,11 +85,24 @@ class IsolationController:
         await within(deadline, self.queue.settled(Job if masks or not self._partitions.supported else [Job.LISTS]))
         while self._partitions.supported and slot in self._ledger.isolated.owners:
             self._end_if_unsafe(slot)
-            await self._move_siblings(slot, deadline)
+            self._move_siblings(slot)
             if not self._blocked(slot) or after(_POLL) > deadline_for_kernel:
                 break
             await asyncio.sleep(_POLL)
             await within(deadline, self.queue.run_once(Job.LISTS))
+
+    async def begin_partition(self, slot: Slot) -> None:
+        """Makes an existing cgroup the partition that it should be. Call `prepare` and write its cpuset first."""
+        level, cgroup = self._ledger.wanted(slot).cpu_isolation, slot.run.cgroup
+        if not (level and cgroup and self._partitions.supported):
+            return
+        path = cgroup.leaf.of(V2) or ""
+        if self._partitions.level(path) != level and not self._blocked(slot):
+            self._end_if_unsafe(slot)
+            try:
+                await self._host.begin_partition(path, level)
+            except OSError as error:
+                log.warning("cannot begin a partition", {**slot.log_fields(), "error": error})
 
     def obstacle(self, slot: Slot) -> str:
         """Why a container that is about to start would not be isolated; empty if it would."""
@@ -120,6 +142,8 @@ class IsolationController:
         return not self._list_error
 
     async def _write_lists(self) -> None:
+        # The kernel refuses a list that has all the CPUs of a sibling's cpuset, so a preempted pod must move first.
+        self._pod_cpusets.apply()
         wanted, error = self._ledger.isolated.lists, ""
         kernel = {path: now for path in {*wanted, *self._lists} if (now := self._partitions.listed(path)) is not None}
         writes = list_writes(kernel, self._lists, wanted)
@@ -155,43 +179,28 @@ class IsolationController:
                 self._end_if_unsafe(slot)
                 self._ledger.found_changed(slot, {Setting.CPU_ISOLATION: why})
 
-    async def _move_siblings(self, owner: Slot, deadline: float) -> None:
-        """Moves the pod's other containers off the owner's CPUs now, by writing their cgroup files.
-
-        The kernel makes a partition invalid if a sibling's cpuset names its CPUs, so this cannot wait for an update
-        through the runtime.
-        """
-        claimed, scopes = self._ledger.claimed(owner), {}
+    def _move_siblings(self, owner: Slot) -> None:
+        """The kernel makes a partition invalid if the cpuset of another container in its pod names its CPUs."""
+        claimed = self._ledger.claimed(owner)
         for slot in list(owner.sandbox.slots.values()):
             path = slot.run.cgroup.of(V2) if slot.run.cgroup and slot.run.state.live else None
-            if (
-                slot is not owner
-                and path
-                and (self._partitions.named(path) | (slot.run.sent.cpuset or EMPTY)) & claimed
-            ):
-                target = self._ledger.target(slot).only({Setting.CPUSET})
-                self._cgroups.write(slot, target, resend=True)
-                scopes[posixpath.basename(path)] = target.cpuset
-        # systemd is told too, because it may write a scope's old CPUs again at any change in its slice.
-        for unit, cpus in scopes.items():
-            if cpus and unit.endswith(".scope"):
-                with suppress(OSError):
-                    await within(deadline, self._host.systemd.allow_cpus(unit, cpus))
+            if slot is not owner and path and self._partitions.named(path) & claimed:
+                self._cgroups.move(slot)
 
     def _end_if_unsafe(self, slot: Slot) -> None:
-        """Ends a partition that is broken or about to grow. The runtime's next update begins it again.
+        """Ends a partition that is broken or about to grow. The container writer then begins it again.
 
         In Linux 6.12, a remote partition whose CPUs overlap a sibling's becomes invalid but does not release its CPUs.
-        If the runtime then writes the partition type again, the node loses those CPUs until a reboot. Only writing
+        If the partition type is then written again, the node loses those CPUs until a reboot. Only writing
         `member` to cpuset.cpus.partition releases them.
         """
-        if slot.run.state is State.RUNNING and (path := slot.run.cgroup and slot.run.cgroup.leaf.of(V2)):
+        if slot.run.state.live and (path := slot.run.cgroup and slot.run.cgroup.leaf.of(V2)):
             level, named = self._partitions.level(path), self._partitions.named(path)
             too_small = self._partitions.effective(path) != named & self._online
             if level == Isolation.BROKEN or (level and (too_small or self._ledger.grant(slot) - named)):
                 with suppress(OSError):
                     self._partitions.end(path)
-                self._ledger.note_changed(slot, [Setting.CPU_ISOLATION], resend=True)
+                self._ledger.note_sent(slot, Values(cpu_isolation=Isolation.PODS.value))
 
     @property
     def _online(self) -> CpuSet:

@@ -12,7 +12,6 @@ from runtimehook.engine.controllers.cgroups import ContainerCgroups
 from runtimehook.engine.controllers.events import EventRecorder
 from runtimehook.engine.controllers.isolation import IsolationController
 from runtimehook.engine.handlers.frontends import ProxyStrategy
-from runtimehook.engine.handlers.neighbours import Neighbours
 from runtimehook.engine.handlers.repair import Repairer
 from runtimehook.engine.sync.node import NodeReader
 from runtimehook.engine.sync.placement import PlacementFinder
@@ -131,7 +130,6 @@ class CreateHandler:
     strategy: ProxyStrategy
     cgroups: ContainerCgroups
     ancestors: AncestorWriter
-    neighbours: Neighbours
     recorder: EventRecorder
     isolator: IsolationController
 
@@ -170,11 +168,10 @@ class CreateHandler:
         self.recorder.decided(slot)
         ticket, values = Ticket(slot, slot.run), slot.run.sent
         parent = sandbox.pod.own_cgroup if sandbox.repaired else ""
-        if not values:
+        if not slot.run.changed:
             return Decision(ticket=ticket, parent=parent)
         first = slot.first if slot.first != container.resources else None
         request = slot.run.container.memory_request
         stamp = Stamp(1, container.resources, values, self.ledger.grant(slot), request, container.id, first)
-        moves = self.neighbours.move_in_reply(slot)
         annotations = _NO_CHILD_CGROUP if values.cpu_isolation and sandbox.on_crun else {}
-        return Decision(self.cgroups.patch(slot, values), encode(stamp).decode(), ticket, parent, moves, annotations)
+        return Decision(self.cgroups.patch(slot, values), encode(stamp).decode(), ticket, parent, {}, annotations)

@@ -1,11 +1,15 @@
 """Gets other containers off exclusive CPUs before their owner starts."""
 
-from runtimehook.engine.handlers.frontends import ProxyStrategy
+from dataclasses import dataclass
+
+from runtimehook.engine.controllers.cgroups import ContainerCgroups
+from runtimehook.engine.controllers.pod_cpusets import PodCpusetWriter
+from runtimehook.engine.controllers.records import RecordWriter
 from runtimehook.engine.sync.relist import Relister
-from runtimehook.host.cgroups import Cgroups
+from runtimehook.engine.workqueue import WorkQueue
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.settings import Setting
-from runtimehook.model.workload import Resources, State
+from runtimehook.model.workload import State
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
 
@@ -13,71 +17,72 @@ from runtimehook.plan.slots import Slot
 _PAST_BARRIER = (State.STARTING, State.RUNNING)
 
 
+@dataclass(frozen=True, slots=True)
 class Neighbours:
-    """Moves other containers off a new owner's exclusive CPUs, and checks that they have left."""
+    """Moves other containers off a new owner's exclusive CPUs, and checks that they have left.
 
-    def __init__(self, ledger: Ledger, cgroups: Cgroups, strategy: ProxyStrategy, relister: Relister) -> None:
-        self._ledger, self._cgroups, self._strategy, self._relister = ledger, cgroups, strategy, relister
+    Most move with their pod's cgroup. The rest are those on cgroup v1, those outside their pod's cgroup, and those
+    whose pod carries the CPUs for another container. Each of these has its own cpuset file written.
+    """
 
-    def move_in_reply(self, owner: Slot) -> dict[str, Resources]:
-        """The updates that ride in the reply to the owner's create, by container id."""
-        if not (grant := self._grant(owner)) or (owner.run.sent.cpu_isolation and self._ledger.node.partitions):
-            return {}
-        moves = self._strategy.moves_in_reply(grant, self._others(owner))
-        if moves:
-            self._ledger.begin_moves(owner, moves)
-        return {slot.run.id: Resources(cpuset_cpus=str(cpus)) for slot, cpus in moves.items()}
+    ledger: Ledger
+    cgroups: ContainerCgroups
+    pod_cpusets: PodCpusetWriter
+    containers: WorkQueue[Slot]
+    records: RecordWriter
+    relister: Relister
 
     async def leave(self, owner: Slot) -> None:
         """Returns when the others have left, or all has been tried."""
-        if not self._grant(owner):
+        if not (grant := self._grant(owner)):
             return
-        await self._relister.catch_up()
-        await self._strategy.evict(self._intruders(owner))
-        if self._intruders(owner):
-            await self._relister.run_once()  # one that cannot be moved has most likely just exited
-            await self._strategy.evict(self._intruders(owner))
+        await self.relister.catch_up()
+        await self.pod_cpusets.wait_for_systemd(grant)
+        if not await self._evict(owner):
+            await self.relister.run_once()  # one that cannot be moved has most likely just exited
+            await self._evict(owner)
 
     def obstacle(self, owner: Slot) -> str:
         """Why the owner's CPUs are not exclusive; empty if they are."""
         if not (grant := self._grant(owner)):
             return ""
-        if not self._relister.in_step:
+        if not self.relister.in_step:
             return f"CPU {grant} is not exclusive yet: the runtime has not listed its containers since it reconnected"
         left = self._intruders(owner)
         return f"CPU {grant} is not exclusive yet: {len(left)} other container(s) have not left" if left else ""
 
-    def _grant(self, owner: Slot) -> CpuSet:
-        return self._ledger.grant(owner) if self._ledger.limits.enforce else EMPTY
+    async def _evict(self, owner: Slot) -> bool:
+        """Returns whether all have left."""
+        if not (intruders := self._intruders(owner)):
+            return True
+        if first_change := [slot for slot in intruders if Setting.CPUSET not in slot.run.changed]:
+            for slot in first_change:
+                self.ledger.note_changing(slot)
+            await self.records.flush()
+        for slot in intruders:
+            self.cgroups.write(slot, {Setting.CPUSET})
+        # The container writer finds the cgroup of one that has only just started, and waits for a resize to end.
+        waiting = [slot for slot in intruders if self._intrudes(slot, self._grant(owner))]
+        for slot in waiting:
+            self.containers.add(slot)
+        await self.containers.settled(waiting)
+        return not self._intruders(owner)
 
-    def _others(self, owner: Slot) -> list[tuple[Slot, CpuSet]]:
-        """Returns the containers that must keep off the owner's CPUs, each with the cpuset that it should have."""
-        ledger, grant = self._ledger, self._grant(owner)
-        if not grant:
-            return []
-        # When a partition begins, the kernel moves every other pod off it.
-        partition = grant <= ledger.isolated.starting.get(owner.sandbox, EMPTY)
-        slots = owner.sandbox.slots.values() if partition else ledger.slots()
-        started = (slot for slot in slots if slot is not owner and slot.run.state in _PAST_BARRIER)
-        return [(slot, cpus) for slot in started if (cpus := ledger.wanted(slot).cpuset) and not cpus & grant]
+    def _grant(self, owner: Slot) -> CpuSet:
+        return self.ledger.grant(owner) if self.ledger.limits.enforce else EMPTY
 
     def _intruders(self, owner: Slot) -> list[Slot]:
-        """Returns the containers that can still run on the owner's CPUs, going by their cgroups where possible."""
+        """Returns the containers that must keep off the owner's CPUs, and can still run on them."""
         grant = self._grant(owner)
+        slots = (slot for sandbox in self.pod_cpusets.reaching(grant) for slot in sandbox.slots.values())
+        started = (slot for slot in slots if slot is not owner and slot.run.state in _PAST_BARRIER)
+        others = (slot for slot in started if (cpus := self.ledger.cpus(slot)) and not cpus & grant)
+        return [slot for slot in others if self._intrudes(slot, grant)]
 
-        def intrudes(slot: Slot) -> bool:
-            run = slot.run
-            if run.progress.arriving & grant:
-                return True
-            if (
-                self._strategy.starts_before_runc
-                and self._ledger.plan(slot).elastic
-                and (run.sent.cpuset or grant) & grant
-            ):
-                return True  # its pool has narrowed it in the kernel alone, and systemd may undo that
-            if run.cgroup is None:
-                return run.progress.stale or bool((run.sent.cpuset or grant) & grant)
-            cpus = self._cgroups.read(run.cgroup, [Setting.CPUSET]).cpuset
-            return bool(cpus & grant) if cpus else self._cgroups.exists(run.cgroup)
-
-        return [slot for slot, _ in self._others(owner) if intrudes(slot)]
+    def _intrudes(self, slot: Slot, grant: CpuSet) -> bool:
+        run = slot.run
+        if run.progress.offered_cpus & grant:
+            return True  # kubelet's resize is under way, and runc will write these CPUs
+        if run.cgroup is None:
+            return run.state.live and bool((run.in_spec.cpuset or grant) & grant)
+        return bool(self.cgroups.effective_cpus(slot) & grant)

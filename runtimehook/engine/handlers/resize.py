@@ -33,18 +33,16 @@ class ResizeHandler:
     async def update(self, slot: Slot, asked: Resources, last_reply: str, deadlines: Deadlines) -> Decision:
         """Raises Refused if the container would lose a required setting."""
         ledger, run, deadline = self.ledger, slot.run, after(deadlines.start)
-        if self.strategy.is_echo(slot, asked):
-            return Decision(self.cgroups.patch(slot, ledger.echo_write(slot)))
+        last = asked.values()
         asked, replayed = without_replay(asked, last_reply, run.container.resources)
-        # The request may repeat values from our last reply. Noting them as changed makes this reply replace them, with
+        # The request may repeat values from our last reply. Noting them as ours makes this reply replace them, with
         # kubelet's own values if ours are no longer wanted.
-        ledger.note_changed(slot, replayed)
+        ledger.note_in_spec(slot, last.only(replayed))
         claimed = ledger.claimed(slot)
         ledger.begin_resize(slot, asked)
 
         self.requests.refresh(slot.sandbox)
         await self.requests.wait(slot.sandbox, after(deadlines.lookup))
-        await within(deadline, self.strategy.make_way(slot))
         await self.ancestors.raise_pod_quota(slot.sandbox, deadline)
         await self.ancestors.lower_pod_burst(slot.sandbox, deadline)
         if ledger.claimed(slot) != claimed:
@@ -55,8 +53,12 @@ class ResizeHandler:
         if slot.run is not run or run.progress.phase is not Phase.RESIZING:
             return Decision()
 
-        offered = ledger.offer_resize(slot)
-        self.cgroups.clear_burst(slot, offered.cpu_quota or asked.values().cpu_quota)
-        if not self.strategy.overrides(slot, asked, offered):
+        offered, stated = ledger.to_send(slot), asked.values()
+        overrides = self.strategy.overrides(slot, asked, offered)
+        # If kubelet's update goes on as it is, its values take the place of ours until the container writer has run.
+        offered = offered if overrides else stated.only(run.changed)
+        ledger.offer_resize(slot, offered)
+        self.cgroups.clear_burst(slot, offered.cpu_quota or stated.cpu_quota)
+        if not overrides:
             return Decision()
         return Decision(self.cgroups.patch(slot, offered), encode(Stamp(1, run.container.resources, offered)).decode())

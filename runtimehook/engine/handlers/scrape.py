@@ -31,7 +31,7 @@ def collect_metrics(
         unmet.update(ledger.plan(slot).refusals().keys() | run.problems.keys())
         members[ledger.plan(slot).pool] += 1
         starting_up += ledger.plan(slot).has_startup_quota
-        changed += bool(run.changed)
+        changed += ledger.still_changed(slot)
         if run.state is State.RUNNING and run.cgroup:
             isolation = ledger.wanted(slot).cpu_isolation or 0
             containers.append(Measured(pod.namespace, pod.name, slot.name, run.id, run.cgroup, isolation))

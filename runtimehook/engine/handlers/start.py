@@ -6,9 +6,9 @@ from contextlib import suppress
 from runtimehook.engine.controllers.ancestors import AncestorWriter
 from runtimehook.engine.controllers.cgroups import ContainerCgroups
 from runtimehook.engine.controllers.isolation import IsolationController
-from runtimehook.engine.handlers.frontends import ProxyStrategy
+from runtimehook.engine.controllers.pod_cpusets import PodCpusetWriter
 from runtimehook.engine.handlers.neighbours import Neighbours
-from runtimehook.engine.workqueue import within
+from runtimehook.engine.workqueue import WorkQueue, within
 from runtimehook.host.locate import ProcessGone
 from runtimehook.model.errors import Refused
 from runtimehook.model.node import NOT_ON_HOST
@@ -19,7 +19,6 @@ from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
 
 log = logging.getLogger(__name__)
-_CPUSETS = frozenset({Setting.CPUSET, Setting.CPUSET_MEMS})
 
 
 class StartHandler:
@@ -31,11 +30,13 @@ class StartHandler:
         cgroups: ContainerCgroups,
         ancestors: AncestorWriter,
         neighbours: Neighbours,
-        strategy: ProxyStrategy,
+        containers: WorkQueue[Slot],
+        pod_cpusets: PodCpusetWriter,
         isolator: IsolationController,
     ) -> None:
         self._ledger, self._cgroups, self._ancestors = ledger, cgroups, ancestors
-        self._neighbours, self._strategy, self._isolator = neighbours, strategy, isolator
+        self._neighbours, self._isolator = neighbours, isolator
+        self._containers, self._pod_cpusets = containers, pod_cpusets
 
     async def start(self, slot: Slot, pid: int, deadline: float) -> None:
         """Waits, until the deadline at most. Raises Refused if a required setting does not hold then."""
@@ -66,22 +67,17 @@ class StartHandler:
         ancestors, sandbox, wanted = self._ancestors, slot.sandbox, self._ledger.wanted(slot)
         # Other pods keep raising what shared ancestors need. This start checks only for what was needed when it began.
         needed = ancestors.needs(sandbox, wanted)
+        self._pod_cpusets.before_start(sandbox)
         await self._isolator.prepare(slot, deadline, masks=True)
-        unmet = {}
-        if why := self._isolator.obstacle(slot):
-            unmet[Setting.CPU_ISOLATION] = why
-        if wanted.cpu_isolation:
-            # The ledger must hear of a failed partition now. The kernel will not move the other containers then, so we
-            # have to.
-            self._cgroups.report(slot, unmet.copy())
         # The controllers work on all of these in parallel, so the waits overlap. A wait that begins after the deadline
         # ends at once.
         left = await within(deadline, self._neighbours.leave(slot))
-        updated = await within(deadline, self._strategy.updated([slot]))
-        if sandbox.on_crun:
-            await within(deadline, self._cgroups.align_scope(slot))
         written = await within(deadline, ancestors.queue.settled(ancestors.above(sandbox, wanted)))
+        updated = await within(deadline, self._write_own(slot))
 
+        unmet = {}
+        if why := self._isolator.obstacle(slot):
+            unmet[Setting.CPU_ISOLATION] = why
         if sandbox.placement is None:
             unmet |= {setting: "the pod's cgroup has not been found" for setting in PROTECTIONS if wanted.get(setting)}
         for (path, setting), (held, need) in ancestors.needs(sandbox, wanted).items():
@@ -89,21 +85,27 @@ class StartHandler:
                 why = f"not in effect: {path} holds {show(setting, held)}, not {show(setting, need)}"
                 unmet[setting] = _reason(why, written, "systemd to set it")
         if obstacle := self._neighbours.obstacle(slot):
-            unmet[Setting.CPUSET] = _reason(obstacle, left, "the runtime")
+            unmet[Setting.CPUSET] = _reason(obstacle, left, "them")
         own = self._check_own(slot)
         return unmet | {key: _reason(why, updated, "the runtime to update it") for key, why in own.items()}
 
+    async def _write_own(self, slot: Slot) -> None:
+        """Under NRI the container's cgroup exists by now. Otherwise the container writer edits its spec."""
+        self._pod_cpusets.before_start(slot.sandbox)
+        if slot.run.cgroup:
+            self._cgroups.write(slot)
+            await self._isolator.begin_partition(slot)
+            return
+        await self._containers.settled([slot])
+        while self._containers.busy(slot):
+            await self._containers.settled([slot])
+
     def _check_own(self, slot: Slot) -> dict[Setting, str]:
         """Returns the reason for each setting that the container's own cgroup, or else its spec, still lacks."""
-        cgroups, run, target = self._cgroups, slot.run, self._ledger.target(slot)
+        cgroups, run, target = self._cgroups, slot.run, self._ledger.to_send(slot)
         if run.cgroup is None:
             unsent = (key for key, value in cgroups.in_request(target).items() if run.sent.get(key) != value)
             return {setting: run.problems.get(setting, "the runtime has not taken it yet") for setting in unsent}
-        # Between runc's create and the RUNNING state, an update through the runtime changes only the spec. So a wrong
-        # cpuset has to be written to the cgroup file.
-        if wrong := cgroups.faults(slot).keys() & _CPUSETS:
-            cgroups.write(slot, target.only(wrong), resend=True)
-        cgroups.write_v1_burst(slot)
         return cgroups.faults(slot)
 
 

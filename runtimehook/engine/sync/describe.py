@@ -54,7 +54,7 @@ class Describer:
         return True
 
     async def _describe(self, slot: Slot) -> None:
-        while self._due(slot) and slot.run.state is not State.CREATING and not slot.run.progress.writing:
+        while self._due(slot) and slot.run.state is not State.CREATING:
             ledger, run, progress, state = self._ledger, slot.run, slot.run.progress, slot.run.state
             seen = await self._runtime.container(run.id)
             if (slot.run, run.state) != (run, state) or run.progress is not progress:
@@ -63,7 +63,7 @@ class Describer:
                 raise RuntimeFailure("ContainerStatus: the reply is about another container")
             if ledger.confirm(slot, seen):
                 return
-            memory = ledger.described(slot, seen, container_record(ledger, slot))
+            memory = ledger.described(slot, self._cgroups.with_kernel(seen), container_record(ledger, slot))
             if seen.state is State.RUNNING and slot.sandbox.placement != NOT_ON_HOST:
                 with suppress(ProcessGone):
                     self._cgroups.locate(slot, seen.pid)

@@ -24,11 +24,11 @@ from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.node import NOT_ON_HOST
 from runtimehook.model.records import ContainerRecord, PodRecord
 from runtimehook.model.settings import Cause, Setting
-from runtimehook.model.workload import ListedContainer, Listing, SeenContainer, SeenPod, State
+from runtimehook.model.workload import Container, ListedContainer, Listing, Pod, SeenContainer, SeenPod, State
 from runtimehook.plan._ledger.changes import Heard
 from runtimehook.plan._updates import Phase
 from runtimehook.plan.ledger import Ledger
-from runtimehook.plan.recall import Recollection, believed_stamp
+from runtimehook.plan.recall import Recollection, believed_stamp, written_by_file
 from runtimehook.plan.records import container_record
 from runtimehook.plan.slots import Sandbox, Slot
 from runtimehook.store.records import Saved
@@ -76,6 +76,10 @@ class Relister:
         ledger.subscribe(Heard, lambda change: self.hear(*change.keys))
         granted = CpuSet.union(one.grant for pod in saved.pods.values() for one in pod.containers)
         ledger.recall(saved.ancestors, granted, saved.daemon.pools if saved.daemon else None)
+        self._lost = saved.lost
+        foreign = saved.daemon.foreign_cpusets if saved.daemon else None
+        if foreign is not None or saved.lost:
+            host.cgroups.cpuset_owners.inherit(foreign or ())
 
     def request(self) -> None:
         self.queue.add(None)
@@ -135,12 +139,29 @@ class Relister:
         containers, unread = await self._describe(self._runtime.container, [one.id for one in unknown])
         with self._own_changes():
             self._release(live, listing)
+        if not self.synced and not self._saved.used_before:
+            self._look_for_traces(pods, containers)
         await self._add_pods(pods, unread_pods)
         await self._adopt(containers, [one for one in unknown if one.id in unread])
         missed = [one for one in unknown if one.id in unread or one.pod_id not in ledger.sandboxes]
         self.unread = {one.id: one for one in missed if one.id not in ledger.by_id}
         self._complete &= not self.unread
         await self._release_finished(listing)
+
+    def _look_for_traces(self, pods: list[SeenPod], containers: list[SeenContainer]) -> None:
+        """If the whole state folder has gone, only the containers show that a daemon has run here since the boot."""
+        by_id = {seen.pod.id: seen.pod for seen in pods}
+        if any(self._shows_our_work(by_id[seen.pod_id], seen) for seen in containers if seen.pod_id in by_id):
+            self._lost = True
+            self._host.cgroups.cpuset_owners.inherit(())
+
+    def _shows_our_work(self, pod: Pod, seen: SeenContainer) -> bool:
+        if believed_stamp(pod, seen):
+            return True
+        with guard({"pod": str(pod), "container": seen.name}):
+            if asks := self._ledger.settings_for(Sandbox(pod), Container(seen.name, seen.requested)).asks:
+                return written_by_file(self._cgroups.with_kernel(seen), asks)
+        return False
 
     async def _find_unknown(self, listing: Listing, live: set[str]) -> list[ListedContainer]:
         """Returns the containers that the runtime must describe. At start-up, the stored records answer for most."""
@@ -301,13 +322,13 @@ class Relister:
         """Adds the containers that the runtime has described. Those in `unread` are added from their records."""
         ledger, found = self._ledger, list[tuple[Sandbox, Recollection]]()
         described = [(seen, sandbox) for seen in containers if (sandbox := ledger.sandboxes.get(seen.pod_id))]
-        lost = self._saved.lost
-        if not self.synced and not self._saved.used_before:
-            lost = any(believed_stamp(sandbox.pod, seen) for seen, sandbox in described)
         async for part in in_slices(described):
             for seen, sandbox in part:
                 with guard({"pod": str(sandbox.pod), "container": seen.name}):
-                    memory = Recollection(sandbox.pod, seen, self._record(seen.pod_id, seen.id), lost)
+                    record = self._record(seen.pod_id, seen.id)
+                    if record or seen.stamp or self._lost:
+                        seen = self._cgroups.with_kernel(seen)
+                    memory = Recollection(sandbox.pod, seen, record, self._lost)
                     if seen.state.live or seen.id in ledger.by_id or memory.keeps_grant:
                         found.append((sandbox, memory))
                     else:
@@ -326,7 +347,7 @@ class Relister:
         reserved = self._ledger.grants.reserved
         holders = {sandbox for sandbox, memory in found if memory.grant(reserved)[0]}
         self._take([one for one in found if one[0] in holders], pids)
-        others = sorted((one for one in found if one[0] not in holders), key=lambda one: not one[1].spec.memory_min)
+        others = sorted((one for one in found if one[0] not in holders), key=lambda one: not one[1].current.memory_min)
         async for some in in_slices(others):
             self._take(some, pids)
 
@@ -363,9 +384,13 @@ class Relister:
         for path in saved.damaged:
             log.warning("a record is damaged; rebuilt from the runtime", {"file": path})
             self._records.discard(path)
-        # If the whole state folder has gone, only our values in running containers show that a daemon ran here before.
-        lost = saved.lost or (not saved.used_before and any(slot.run.sent for slot in ledger.slots()))
-        ledger.open(self._host.kubepods() if lost else ())
+        cgroups = self._host.kubepods()
+        if ledger.node.cgroup_v2:
+            # kubelet sets the cpuset of kubepods itself.
+            below = set(cgroups) - set(self._host.kubepods_tops())
+            self._host.cgroups.cpuset_owners.inherited(below, ledger.node.topology.balanced)
+        ledger.open(cgroups if self._lost else ())
+        self._lost = False
         saved.pods.clear()
         log.info("in step with the runtime", {"pods": len(ledger.sandboxes), "containers": len(ledger.by_id)})
 
@@ -377,7 +402,7 @@ def _concerns_grants(record: ContainerRecord) -> bool:
 
 
 def _in_call(slot: Slot) -> bool:
-    return slot.run.progress.phase is not Phase.IDLE or slot.run.progress.writing
+    return slot.run.progress.phase is not Phase.IDLE
 
 
 def _current(listing: Listing) -> Iterable[ListedContainer]:

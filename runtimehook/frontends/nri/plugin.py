@@ -174,9 +174,6 @@ class Plugin:
             reply.adjust.annotations.update(decision.annotations)
         if decision.parent:
             reply.adjust.linux.cgroups_path = f"{decision.parent}/{container.id}"
-        for container_id, patch in decision.neighbours.items():
-            # A neighbour may have just exited, which must not fail this create.
-            _fill(reply.update.add(container_id=container_id, ignore_failure=True).linux.resources, patch)
         return reply
 
     async def _update(self, container_id: str, asked: nri.Resources) -> nri.UpdateContainerResponse:

@@ -16,10 +16,11 @@ from runtimehook.model.workload import Container, Pod, Qos, State
 from runtimehook.plan import _planning as planning
 from runtimehook.plan._isolation import Isolated, survey
 from runtimehook.plan._ledger import changes
+from runtimehook.plan._pod_cpusets import PodNeed, carries_cpus, stays_shared
 from runtimehook.plan._pod_resources import is_ephemeral, newly_shared, resources_of
 from runtimehook.plan.ancestors import Ancestors
 from runtimehook.plan.budget import Budget
-from runtimehook.plan.cpuset import claim_of, confinement, is_pod_wide
+from runtimehook.plan.cpuset import claim_of, confinement, is_pod_wide, shared_pool, usable_cpus
 from runtimehook.plan.draft import Draft, Plan
 from runtimehook.plan.grants import Claim, Grants, Supply
 from runtimehook.plan.slots import Run, Sandbox, Slot
@@ -163,17 +164,38 @@ class LedgerBase:
     def kubelet_values(self, slot: Slot) -> Values:
         return planning.kubelet_values(self.node, slot)
 
-    def kernel_will_move(self, slot: Slot) -> bool:
-        """Whether the container's only pending change is to leave the CPUs of another pod's new partition.
+    def cpus(self, slot: Slot) -> CpuSet | None:
+        """Returns the CPUs that we keep the container on, by its own cpuset or its pod's; None if we set none."""
+        if self.limits.enforce and self.plan(slot).follows_pod:
+            return self._shared_pool(slot.sandbox) if self.grants.supply.closed else None
+        return self.wanted(slot).cpuset
 
-        The kernel moves it when that partition begins, so the start need not wait for an update.
-        """
-        run, starting = slot.run, self.isolated.starting
-        if not starting or run.state is not State.RUNNING or run.progress.stale:
-            return False
-        taken = CpuSet.union(cpus for sandbox, cpus in starting.items() if sandbox is not slot.sandbox)
-        now, target = run.sent.cpuset or self.node.topology.balanced, self.target(slot)
-        return bool(now & taken) and run.sent | target == replace(run.sent, cpuset=now - taken)
+    def pod_need(self, sandbox: Sandbox) -> PodNeed:
+        """A container that has exited counts if it keeps a grant for its restart, or if no other runs."""
+        slots = [slot for slot in sandbox.slots.values() if slot.run.state.live or self.grant(slot)]
+        sets = [self.cpus(slot) for slot in slots or sandbox.slots.values()]
+        # Until the runtime accepts a resize, the container stays on the CPUs that it had.
+        resizing = map(self.claimed, slots) if self.limits.enforce and self._supply.granted else ()
+        pinned = (slot.run.container.resources.values().cpuset for slot in slots if slot.run.container.pinned)
+        cpus, usable = (
+            CpuSet.union(filter(None, (*sets, *resizing, *pinned))),
+            usable_cpus(self.node, sandbox.placement),
+        )
+        carries = carries_cpus(self.node, sandbox)
+        return PodNeed(cpus, carries and bool(sets) and all(sets), usable, carries)
+
+    def to_send(self, slot: Slot) -> Values:
+        """Returns the target for the runtime's spec, without a cpuset that the container can inherit from its pod."""
+        target, sandbox = self.target(slot), slot.sandbox
+        if not target.cpuset or slot.run.in_spec.cpuset or not carries_cpus(self.node, sandbox):
+            return target
+        wanted = self.wanted(slot).cpuset
+        shared = wanted == self._shared_pool(sandbox) and not self.plan(slot).pool and self.grants.is_open
+        inherits = not wanted or (shared and self.pod_need(sandbox)[:2] == (wanted, True))
+        return replace(target, cpuset=None) if inherits else target
+
+    def _shared_pool(self, sandbox: Sandbox) -> CpuSet:
+        return shared_pool(self.node.topology, usable_cpus(self.node, sandbox.placement), self.grants.supply.closed)
 
     def _update_isolated(self) -> None:
         if self._asking_isolation or self.isolated.cpus:
@@ -232,7 +254,7 @@ class LedgerBase:
     def _draft(self, slot: Slot, settings: Settings, container: Container) -> Draft:
         sandbox, supply = slot.sandbox, self.grants.supply
         draft = Draft(settings, sandbox.pod, container, self.node, sandbox.placement, supply, repaired=sandbox.repaired)
-        draft.starting_up = slot.run.starting_up
+        draft.starting_up, draft.follows_pod = slot.run.starting_up, sandbox.all_shared
         return draft
 
     def _dry_run(self, slot: Slot, settings: Settings, container: Container, inherited: CpuSet = EMPTY) -> Plan:
@@ -332,19 +354,36 @@ class LedgerBase:
     def _review(self, slots: Iterable[Slot], already: Iterable[Slot] = ()) -> None:
         """Renews these slots' claims, and discards the plan of every container that this affects."""
         affected = self._claim_all(slots).union(already, members(self.grants.settle()))
-        self._dirty_sandboxes.update(slot.sandbox for slot in affected)
-        # A change to a grant affects the whole pod: an ephemeral container runs on it unless it has cpuIsolation.
-        if self._supply.granted:
-            affected.update(members({slot.sandbox for slot in affected if slot in self.grants.held}))
+        sandboxes = {slot.sandbox for slot in affected}
+        self._dirty_sandboxes |= sandboxes
+        for sandbox in sandboxes:
+            affected.update(self._share_cpusets(sandbox))
         before, self._supply = self._supply, self.grants.supply
         if self._supply is not before and self._supply != before:
             # The shared pool affects only cpusets. No ancestor depends on those, so no sandbox is marked dirty.
-            affected.update(slot for slot in self.slots() if slot.run.state.live and not self.grants.met(slot))
+            affected.update(slot for slot in self.slots() if self._follows_supply(slot))
             self._queue.append(changes.GrantsChanged())
         for slot in affected:
             slot.plan = None
             self.dirty_records.add(slot.sandbox.pod.id)
         self.dirty_slots |= affected
+
+    def _share_cpusets(self, sandbox: Sandbox) -> Iterable[Slot]:
+        """Notes whether the pod's cgroup can stand for all its containers. Returns those to be planned again.
+
+        Where it cannot, a change to one container can change the CPUs that the others inherit.
+        """
+        before, slots = sandbox.all_shared, sandbox.slots.values()
+        all_shared = all(map(stays_shared, slots))
+        sandbox.all_shared = all_shared and carries_cpus(self.node, sandbox)
+        if all_shared and sandbox.all_shared == before:
+            return ()
+        return (slot for slot in slots if slot.run.state is not State.REFUSED)
+
+    def _follows_supply(self, slot: Slot) -> bool:
+        """Whether the container's plan can change with the shared pool."""
+        follows_pod = slot.sandbox.all_shared and Setting.CPUSET not in slot.settings.asks
+        return not follows_pod and slot.run.state is not State.REFUSED and not self.grants.met(slot)
 
     def _update_ancestors(self) -> None:
         while self._dirty_sandboxes:

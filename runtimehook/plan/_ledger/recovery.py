@@ -75,7 +75,6 @@ class LedgerRecovery(LedgerUpdates):
 
     def _take_run(self, sandbox: Sandbox, memory: Recollection) -> Slot:
         slot = sandbox.slots.get(memory.run.container.name) or Slot(sandbox, memory.run)
-        self._end_moves(slot.run, applied=False)
         slot.previous, slot.first = None, slot.first or memory.first
         slot.recalled = memory.known and not self.grants.is_open
         memory.run.container = self._with_request(sandbox, memory.run.container)
@@ -88,11 +87,11 @@ class LedgerRecovery(LedgerUpdates):
         claimed = {holder for slot in memories for holder in (slot, slot.sandbox) if self.grants.claims(holder)}
         affected: set[Slot] = set()
         # Containers that already have memory.min claim the budget first, so that a restart takes it from none of them.
-        for slot in sorted(memories, key=lambda slot: not memories[slot].spec.memory_min):
+        for slot in sorted(memories, key=lambda slot: not memories[slot].current.memory_min):
             affected |= self._claim(slot)
             slot.run.starting_up &= memories[slot].guessed or self.startup_left(slot) > 0
-            # If a resize was pending, the spec shows whether the old CPUs or the new ones are in use.
-            self.grants.abort(holder_of(slot, slot.settings), memories[slot].spec.cpuset or EMPTY)
+            # If a resize was pending, the kernel shows whether the old CPUs or the new ones are in use.
+            self.grants.abort(holder_of(slot, slot.settings), memories[slot].current.cpuset or EMPTY)
         grants = {holder_of(slot, slot.settings): one.grant(self.grants.reserved) for slot, one in memories.items()}
         certain_first = sorted(grants.items(), key=lambda item: not item[1][1])
         self.grants.restore({holder: cpus for holder, (cpus, _) in certain_first if holder not in claimed})
@@ -108,8 +107,10 @@ class LedgerRecovery(LedgerUpdates):
         same_state = seen.state is run.state or (seen.state, run.state) == (State.CREATED, State.STARTING)
         if not same_state or run.progress.before_update is not None:
             return False
-        if seen.spec.values() != run.container.resources.values() | run.sent:
+        if seen.spec.values() != run.container.resources.values() | run.in_spec:
             return False
+        if run.in_spec.cpu_quota not in (None, run.sent.cpu_quota):
+            return False  # kubelet may have resized to the quota that we left in the spec, which only the kernel shows
         hidden = seen.requested.unified.keys() - run.container.resources.unified.keys()
         if hidden and seen.stamp_in_spec_only:
             return False  # kubelet sent values that NRI did not show us
@@ -134,8 +135,6 @@ class LedgerRecovery(LedgerUpdates):
         if run.state is State.STARTING and seen.state is State.CREATED:
             memory.run.state = run.state  # CRI has no state for a start that is under way
         self._step(slot, Step.DESCRIBED)
-        # NRI may still show us an update of ours that timed out, and we must not take it for kubelet's.
-        memory.run.progress = replace(memory.run.progress, own_update=run.progress.own_update)
         memory.run.cgroup = run.cgroup
         self.adopt([(slot.sandbox, memory)])
         return memory

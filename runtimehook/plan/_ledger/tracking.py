@@ -1,12 +1,12 @@
 """The part of the ledger that follows updates: kubelet's resizes, our own writes, and what the runtime was sent."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from runtimehook.model.cpuset import EMPTY, CpuSet
+from runtimehook.model.cpuset import EMPTY
 from runtimehook.model.errors import Refused
-from runtimehook.model.settings import Setting, Values
+from runtimehook.model.settings import NOTHING, Setting, Values
 from runtimehook.model.workload import Resources, State, cpu_request
 from runtimehook.plan._ledger.base import LedgerBase, holder_of, publishing
 from runtimehook.plan._ledger.changes import CameLate, PhaseChanged, Resized, ResizeRefused
@@ -14,7 +14,7 @@ from runtimehook.plan._pod_resources import outgrows
 from runtimehook.plan._preconditions import lost_by_resize
 from runtimehook.plan._updates import TRANSITIONS, Phase, Step, advance
 from runtimehook.plan.bandwidth import startup_seconds
-from runtimehook.plan.slots import Run, Sandbox, Slot
+from runtimehook.plan.slots import Sandbox, Slot
 
 
 class LedgerUpdates(LedgerBase):
@@ -75,24 +75,22 @@ class LedgerUpdates(LedgerBase):
         self._queue.append(Resized(sandbox))
 
     @publishing
-    def offer_resize(self, slot: Slot) -> Values:
-        """Returns our values, which are sent to the runtime together with kubelet's resize."""
-        run, target = slot.run, self.note_changing(slot)
-        cpus = target.cpuset or run.sent.cpuset or self.kubelet_values(slot).cpuset or EMPTY
-        self._step(slot, Step.RESIZE_OFFERED, offered=target, offered_cpus=cpus | run.progress.offered_cpus)
-        return target
+    def offer_resize(self, slot: Slot, values: Values) -> None:
+        """kubelet's resize is going to the runtime, and puts these values in the place of ours."""
+        run = slot.run
+        self.note_changing(slot)
+        cpus = values.cpuset or run.in_spec.cpuset or EMPTY
+        self._step(slot, Step.RESIZE_OFFERED, offered=values, offered_cpus=cpus | run.progress.offered_cpus)
 
     @publishing
     def end_resize(self, slot: Slot, accepted: bool) -> None:
         """The runtime has answered an update: commits or aborts the resize."""
         run, progress = slot.run, slot.run.progress
-        if progress.echoed:
-            self._step(slot, Step.ECHO_ENDED)  # the answer is to our own update
-        elif progress.before_update is None or not self._step(slot, Step.RESIZE_ENDED):
+        if progress.before_update is None or not self._step(slot, Step.RESIZE_ENDED):
             if accepted:
                 self._step(slot, Step.DOUBTED)  # an update has landed that we had given up on, or never saw
         elif accepted and not progress.unsure:
-            self.note_sent(slot, progress.offered)
+            self.note_in_spec(slot, run.in_spec | progress.offered)  # runc has written the whole spec again
             self.grants.commit(holder_of(slot, slot.settings))
             if run.container.resources.cpu_shares != progress.before_update.cpu_shares:
                 self._set_waiting(slot, "")
@@ -108,45 +106,6 @@ class LedgerUpdates(LedgerBase):
         self._set_waiting(slot, "")
 
     @publishing
-    def begin_moves(self, owner: Slot, moves: Mapping[Slot, CpuSet]) -> None:
-        """The reply to the owner's create gives these containers new cpusets."""
-        for slot, cpus in moves.items():
-            self.note_changing(slot)
-            self._step(slot, Step.MOVE_BEGAN)
-            owner.run.moved.append((slot, slot.run, cpus))
-
-    @publishing
-    def begin_write(self, slot: Slot, update: Resources, values: Values) -> None:
-        """The daemon is sending an update of its own, which carries these values."""
-        self._step(slot, Step.WRITE_BEGAN, own_update=update, own_cpus=values.cpuset or EMPTY)
-
-    @publishing
-    def echo_write(self, slot: Slot) -> Values:
-        """NRI is showing us our own update. Returns the latest target, which replaces it."""
-        target = self.note_changing(slot)
-        self._step(slot, Step.WRITE_ECHOED, own_cpus=target.cpuset or EMPTY)
-        return target
-
-    @publishing
-    def end_write(self, slot: Slot, run: Run, applied: Values | None) -> None:
-        if slot.run is not run:
-            run.progress = advance(run.progress, Step.WRITE_FAILED) or run.progress  # a failed create may bring it back
-            return
-        self._step(slot, Step.WRITE_FAILED if applied is None else Step.WRITE_APPLIED)
-        if applied:
-            self.note_sent(slot, applied)
-
-    @publishing
-    def note_changed(self, slot: Slot, settings: Iterable[Setting], resend: bool = False) -> None:
-        """Notes that we changed these settings without an update, by a write to a cgroup file for example.
-
-        With `resend`, an update must follow, so that the runtime's spec has them too.
-        """
-        slot.run.changed = slot.run.changed.union(settings)
-        if resend:
-            self._step(slot, Step.FILE_WRITTEN)
-
-    @publishing
     def doubt(self, slots: Iterable[Slot]) -> None:
         """Marks containers whose specs may have changed without our seeing it. The runtime must describe them again."""
         for slot in slots:
@@ -157,21 +116,24 @@ class LedgerUpdates(LedgerBase):
     def lose_outcome(self, slots: Iterable[Slot]) -> None:
         """Gives up on the calls that are under way for these containers, because no event will report their end."""
         for slot in slots:
-            self._end_moves(slot.run, applied=False)
             if slot.run.state.live:
                 self._step(slot, Step.OUTCOME_LOST)
 
     @publishing
     def note_changing(self, slot: Slot) -> Values:
-        """Returns the target, which is about to be sent and may take effect even if the call fails."""
+        """Marks the target's settings as changed by us, and returns the target.
+
+        Call it and flush the records before a write, so that the next daemon knows what to give back after a crash.
+        """
         target = self.target(slot)
-        slot.run.changed |= target.settings()
-        self.dirty_records.add(slot.sandbox.pod.id)
+        if not target.settings() <= slot.run.changed:
+            slot.run.changed |= target.settings()
+            self.dirty_records.add(slot.sandbox.pod.id)
         return target
 
     @publishing
     def note_sent(self, slot: Slot, values: Values) -> None:
-        """Notes that the runtime has these values, or is about to get them."""
+        """Notes that we have given the container these values."""
         run = slot.run
         quota_moved = values.cpu_quota not in (None, run.sent.cpu_quota)
         run.sent |= values
@@ -181,17 +143,29 @@ class LedgerUpdates(LedgerBase):
             self._dirty_sandboxes.add(slot.sandbox)
 
     @publishing
+    def note_in_spec(self, slot: Slot, values: Values) -> None:
+        """Notes that the runtime's spec has these values."""
+        slot.run.in_spec |= values
+        self.note_sent(slot, values)
+
+    @publishing
     def note_verified(self, slot: Slot) -> None:
         """Notes that the kernel shows the target. Settings restored to kubelet's values are no longer ours."""
-        run, ours = slot.run, self.wanted(slot).settings()
-        if run.verified != self.wanted(slot):
-            run.verified = self.wanted(slot)
+        run, wanted, target = slot.run, self.wanted(slot), self.target(slot)
+        if run.verified != wanted:
+            run.verified = wanted
             self.dirty_records.add(slot.sandbox.pod.id)
-        if not self.grants.is_open:
-            ours |= {Setting.CPUSET}  # `target` has not widened it yet
-        if not run.changed <= ours:
-            run.changed, run.sent = run.changed & ours, run.sent.only(ours)
-            self.dirty_records.add(slot.sandbox.pod.id)
+        if run.sent | target != run.sent:
+            self.note_sent(slot, target)
+        if given_back := run.changed - wanted.settings():
+            # While the spec has a value of ours, runc or systemd may write it again, and we must then undo that.
+            done = {key for key in given_back if run.in_spec.get(key) in (None, target.get(key))}
+            if not self.grants.is_open:
+                done -= {Setting.CPUSET}  # `target` has not widened it yet
+            if done:
+                run.changed -= done
+                run.sent, run.in_spec = run.sent.only(run.changed), run.in_spec.only(run.changed)
+                self.dirty_records.add(slot.sandbox.pod.id)
 
     @publishing
     def note_problems(self, slot: Slot, problems: dict[Setting, str]) -> None:
@@ -233,8 +207,9 @@ class LedgerUpdates(LedgerBase):
     def still_changed(self, slot: Slot) -> bool:
         """Whether the container may still have a value that is not kubelet's."""
         run = slot.run
-        restored = self.kubelet_values(slot).only(run.changed)
-        return bool(run.changed) and (run.state is State.RUNNING or run.sent.only(run.changed) != restored)
+        if not run.changed or (run.state is State.RUNNING and run.verified != NOTHING):
+            return bool(run.changed)
+        return run.sent.only(run.changed) != self.kubelet_values(slot).only(run.changed)
 
     def _check_or_wait(self, slot: Slot, resources: Resources, millicores: int) -> None:
         try:
@@ -263,13 +238,6 @@ class LedgerUpdates(LedgerBase):
         affected = self._claim_all([slot])
         self.grants.abort(holder_of(slot, slot.settings))
         return affected
-
-    def _end_moves(self, owner: Run, applied: bool) -> None:
-        """The runtime ignores a move that fails, so each moved container is still read back afterwards."""
-        while owner.moved:
-            slot, run, cpus = owner.moved.pop()
-            if slot.run is run and self._step(slot, Step.MOVE_APPLIED if applied else Step.MOVE_FAILED) and applied:
-                self.note_sent(slot, Values(cpuset=cpus))
 
     def _set_waiting(self, slot: Slot, reason: str) -> None:
         if reason != slot.waiting_resize:

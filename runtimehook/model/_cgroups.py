@@ -1,0 +1,20 @@
+"""How kubelet nests its cgroups."""
+
+import posixpath
+from functools import lru_cache
+
+
+def is_class(path: str) -> bool:
+    """Whether this is the cgroup of the Burstable or the BestEffort QoS class."""
+    return path.removesuffix(".slice").endswith(("burstable", "besteffort"))
+
+
+@lru_cache(maxsize=4096)
+def class_of(pod_path: str) -> str:
+    """The cgroup of a pod's QoS class. A Guaranteed pod has none: it lies directly in kubepods."""
+    parent = posixpath.dirname(pod_path)
+    return parent if is_class(parent) else ""
+
+
+def pod_and_class(pod_path: str) -> tuple[str, ...]:
+    return (pod_path, parent) if (parent := class_of(pod_path)) else (pod_path,)

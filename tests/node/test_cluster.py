@@ -37,7 +37,7 @@ def test_requests_resizes_events_and_rbac_with_a_real_api_server(rig):
     def expect(name, values):
         folder = rig.folder(name)
         for file, value in values.items():
-            for path in (folder, posixpath.dirname(folder))[: 1 if file == "cpuset.cpus" else 2]:
+            for path in (folder, posixpath.dirname(folder))[: 1 if file == "cpuset.cpus.effective" else 2]:
                 rig.expect(path, file, str(value))
 
     def described(name, *words):
@@ -53,10 +53,10 @@ def test_requests_resizes_events_and_rbac_with_a_real_api_server(rig):
         assert apply(pod("pinned", ask={"cpu-period": "1ms"}, **BURSTABLE))["memory.min"] == str(80 * MI)
         described("pinned", "SettingRefused", "cpu-period: it goes beyond the pod's request")
         assert "ready=yes" in cluster.kubectl("logs", "pinned")
-        assert cluster.kubectl("exec", "pinned", "--", "cat", "/sys/fs/cgroup/cpuset.cpus") == "2-3\n"
+        assert cluster.kubectl("exec", "pinned", "--", "cat", "/sys/fs/cgroup/cpuset.cpus.effective") == "2-3\n"
         first_id = rig.container_id("pinned")
         resize("pinned", requests={"memory": "150Mi"}, limits={"cpu": "2"})
-        expect("pinned", {"cpu.max": "200000 100000", "memory.min": 120 * MI, "cpuset.cpus": "2-3"})
+        expect("pinned", {"cpu.max": "200000 100000", "memory.min": 120 * MI, "cpuset.cpus.effective": "2-3"})
         resize("pinned", requests={"memory": "50Mi"})
         expect("pinned", {"memory.min": 40 * MI})
         assert rig.container_id("pinned") == first_id
@@ -64,7 +64,7 @@ def test_requests_resizes_events_and_rbac_with_a_real_api_server(rig):
         assert apply(pod("db", ask={"cpuset": "exclusive"}, limits={"cpu": "2", "memory": "64Mi"}))["cpus"] == "4-5"
         for count, cpus in (("4", "4-7"), ("2", "4-5")):
             resize("db", requests={"cpu": count}, limits={"cpu": count})
-            expect("db", {"cpuset.cpus": cpus})
+            expect("db", {"cpuset.cpus.effective": cpus})
             path = "jsonpath={.status.containerStatuses[0].resources.requests.cpu}"
             rig.node.wait(lambda: cluster.kubectl("get", "pod", "db", "-o", path) == count, "the resize")  # noqa: B023
             expect("db", {"cpu.max": "max 100000"})

@@ -61,7 +61,7 @@ def test_a_repaired_pod_keeps_its_sandbox_and_its_limits(rig, pytestconfig):
     rig.configure(rule("app", cpuset="2-3", memoryMin="32Mi"))  # the hold slice outlasts the setting
     rig.node.run(f"systemctl set-property --runtime {pod_slice} CPUWeight=77; systemctl daemon-reload")
     time.sleep(max(0, began + (190 if pytestconfig.getoption("--thorough") else 45) - time.monotonic()))
-    values = [rig.value(folder, file) for file in ("memory.max", "cpu.max", "cpuset.cpus", "../memory.min")]
+    values = [rig.value(folder, file) for file in ("memory.max", "cpu.max", "cpuset.cpus.effective", "../memory.min")]
     assert values == [str(128 * MI), "30000 100000", "2-3", str(32 * MI)]
     assert ([one.metadata.attempt for one in rig.sandboxes("app")], rig.container_id("app")) == ([0], container)
     rig.node.remove_pod("app")

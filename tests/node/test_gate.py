@@ -22,7 +22,7 @@ def test_nri_gives_the_three_values_isolated_cpus_and_a_start_up_quota_in_an_ela
     pods = pod("pinned", **BURSTABLE), pod("db", script=TYPE, **TWO), pod("job", limits={"cpu": "200m"})
     pinned, database, started = rig.run(*pods)
     assert started["cpu.max"] == "max 100000"
-    for file, value in (("cpu.max", "20000 100000"), ("cpuset.cpus", "6-7")):
+    for file, value in (("cpu.max", "20000 100000"), ("cpuset.cpus.effective", "6-7")):
         rig.expect(rig.folder("job"), file, value)
     three_values(pinned)
     assert (database["partition"], database["cpu.max"], judge(rig, database["cpus"])) == ("root", "max 100000", NOBODY)

@@ -43,11 +43,13 @@ def test_every_setting_holds_under_crun(rig):
 
     assert rig.folder("web").endswith(".scope/container")
     memory = {"memory.min": 16 * MI, "memory.low": 24 * MI, "memory.high": 48 * MI, "memory.oom.group": 0}
-    expect("web", {"cpuset.cpus": "0-1", "cpuset.mems": "0", "cpu.max": "20000 50000", "cpu.max.burst": 10000} | memory)
+    expect("web", {"cpu.max": "20000 50000", "cpu.max.burst": 10000} | memory)
+    expect("web", {"cpuset.cpus.effective": "0-1", "cpuset.mems.effective": "0"})
     for count, cpus in ((2, "2-3"), (4, "2-5")):
         update = cri.Update(container_id=rig.container_id("db"), linux=resources(count * 1000, memory=64))
         rig.call_as_kubelet("UpdateContainerResources", update)
-        expect("db", {"cpu.max": "max 100000", "cpuset.cpus": cpus})
+        expect("db", {"cpu.max": "max 100000"})
+        rig.expect(rig.folder("db"), "cpuset.cpus.effective", cpus)
         rig.expect(rig.folder("db"), "cpuset.cpus.partition", "root")
         assert judge(rig, cpus) == NOBODY
     node.run(f"systemctl daemon-reload; systemctl reload {rig.unit}")

@@ -42,7 +42,9 @@ def create(rig, *objects):
 
 
 def rolled_out(rig):
-    rig.cluster.kubectl("rollout", "status", "daemonset/runtimehook", "--namespace", "kube-system", "--timeout", "280s")
+    """Under emulation the node needs close to three minutes to unpack the image, and twice that on a busy host."""
+    status = ("rollout", "status", "daemonset/runtimehook", "--namespace", "kube-system", "--watch=false")
+    rig.node.wait(lambda: "successfully" in rig.cluster.kubectl(*status), "the rollout", timeout=600, interval=2)
     return json.loads(rig.cluster.kubectl("get", "pods", *DAEMON, "-o", "json"))["items"][0]
 
 
@@ -151,7 +153,7 @@ def test_helm_uninstall_alone_gives_everything_back(rig):
     rig.expect(cache, "memory.min", str(64 * MI))
     create(rig, workload("StatefulSet", "pinned", readme_pod()["spec"]))
     rig.ready("pinned-0")
-    assert judge(rig, rig.value(database, "cpuset.cpus"), "db-0") == NOBODY
+    assert judge(rig, rig.value(database, "cpuset.cpus.effective"), "db-0") == NOBODY
     written = {path.rpartition("/")[2] for path in changes(before, kernel(rig))}
     assert written >= {"cpuset.cpus", "cpuset.cpus.exclusive", "cpu.max", "memory.min", "smp_affinity", "cpumask"}
     assert published(rig) == {"runtimehook.io/exclusive-cpus", "RuntimehookReady", "runtimehook.io/Applied"}

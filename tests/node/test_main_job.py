@@ -154,7 +154,8 @@ def test_values_survive_a_restart_with_lost_records_and_a_resize_below_the_burst
     )
     rig.expect(folder, burst, "50000")
     rig.expect(posixpath.dirname(folder), burst, "50000")
-    assert rig.value(rig.folder("app", controller="cpuset"), "cpuset.cpus") == "2-3"
+    cpus = "cpuset.cpus" + ".effective" * rig.node.cgroup_v2
+    assert rig.value(rig.folder("app", controller="cpuset"), cpus) == "2-3"
     assert rig.container_id("app") == container_id
 
 

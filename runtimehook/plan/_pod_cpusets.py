@@ -62,7 +62,7 @@ def cgroup_cpusets(
     for path, needs in _by_class(pods, ours).items():
         # A class that has once named CPUs would keep its ignored pods off the `isolcpus` for good.
         sound = closed and not topology.isolated and path not in foreign
-        if sound and all(need.confined and need.carries for need in needs):
+        if sound and all(map(_ours_to_confine, needs)):
             confining.add(path)
         if path in confining or path in ours:
             by_class[path] = CpuSet.union(need.cpus for need in needs) | (shared if path in confining else everything)
@@ -70,9 +70,13 @@ def cgroup_cpusets(
     by_pod = {path: rest for path in ours if path not in pods and path not in by_class}
     for path, need in pods.items():
         inherited = by_class[parent] & need.usable if (parent := class_of(path)) in confining else EMPTY
-        if path in ours or (need.carries and need.confined and need.cpus != inherited):
+        if path in ours or (_ours_to_confine(need) and need.cpus != inherited):
             by_pod[path] = need.cpus if need.confined else need.cpus | everything
     return by_pod | by_class
+
+
+def _ours_to_confine(need: PodNeed) -> bool:
+    return need.confined and need.carries
 
 
 def _by_class(pods: Mapping[str, PodNeed], ours: Collection[str]) -> dict[str, list[PodNeed]]:

@@ -71,7 +71,8 @@ class Kubelet:
             annotations=annotations | details.get("annotations", {}),
             linux={"cgroup_parent": parent, "resources": details.get("resources", resources(cpu))},
         )
-        config.linux.security_context.namespace_options.MergeFrom(cri.Namespaces(**HOST_NETWORK))
+        namespaces = HOST_NETWORK | {"pid": details.get("pid", HOST_NETWORK["pid"])}
+        config.linux.security_context.namespace_options.MergeFrom(cri.Namespaces(**namespaces))
         self.make_cgroup(parent, cpu)
         reply = await self.call("RunPodSandbox", cri.RunPod(config=config, runtime_handler=details.get("handler")))
         return Pod(reply.id, config)

@@ -32,6 +32,7 @@ class Cluster(Struct, frozen=True):
     watch_pods: bool = False
     advertise: bool = False
     conditions: bool = False
+    advertise_in_observe: bool = False  # `advertise: always`
 
 
 class Condition(Struct, frozen=True):

@@ -74,7 +74,8 @@ def one_of(choices: Mapping[str, T]) -> Callable[[str], T]:
     return parse_choice
 
 
-flag = one_of({"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False})
+FLAGS = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
+flag = one_of(FLAGS)
 
 
 def switch(text: str) -> Wish:

@@ -44,24 +44,20 @@ def merged(pod: Pod, found: ApiPod) -> Pod:
 def to_advertise(ledger: Ledger, pods: Iterable[ApiPod]) -> int | None:
     """Returns the node's capacity in the extended resource, or None to withdraw the resource.
 
+    A grant counts as free if a pod that names the resource would preempt it. Otherwise that pod would stay Pending.
+
     At each restart kubelet admits its pods afresh, and fails those that exceed the capacity. It ignores a resource that
     the node does not have. So the capacity is never below what the node's pods request, and never 0.
     """
     node = ledger.node
-    if (
-        not ledger.limits.enforce
-        or node.no_grants
-        or node.kubelet.static_cpu_policy
-        or Setting.CPUSET in node.unsupported
-    ):
+    if node.no_grants or node.kubelet.static_cpu_policy or Setting.CPUSET in node.unsupported:
         return None
-    paid_for = sum(
-        min(sum(sandbox.pod.exclusive_cpus.values()), len(CpuSet.union(map(ledger.claimed, sandbox.slots.values()))))
-        for sandbox in ledger.sandboxes.values()
-        if sandbox.pod.exclusive_cpus
-    )
+    yielding, paid_for = ledger.grants.yielding(), 0
+    for sandbox in ledger.sandboxes.values():
+        if named := sum(sandbox.pod.exclusive_cpus.values()):
+            paid_for += min(named, len(CpuSet.union(map(ledger.claimed, sandbox.slots.values())) - yielding))
     requested = sum(pod.scheduled_cpus for pod in pods if not pod.ended)
-    return max(ledger.grants.free_count() + paid_for, requested) or None
+    return max(ledger.grants.free_count(yielding) + paid_for, requested) or None
 
 
 def applied(ledger: Ledger, sandbox: Sandbox, found: ApiPod) -> Condition | None:

@@ -50,11 +50,22 @@ def claim_of(draft: Draft, live: bool = True) -> Claim | None:
         return Claim(len(wish.cpus), wish.cpus & usable, settings.priority, required=True, exact=True)
     count = _requested(draft)
     whole = Setting.WHOLE_CORES in settings.asks and _wants_whole_cores(draft)
-    count += -count % draft.node.topology.threads if whole else 0
-    near = _beside_memory(draft)
+    rounding = -count % draft.node.topology.threads if whole else 0
     if isinstance(wish, PodCpus):
-        return Claim(count, usable, wish.priority, wish.required, whole_cores=whole, preferred=near)
-    return Claim(count, usable, settings.priority, settings.requires_grant, live, whole_cores=whole, preferred=near)
+        priority, required, live, named = wish.priority, wish.required, True, sum(draft.pod.exclusive_cpus.values())
+    else:
+        priority, required = settings.priority, settings.requires_grant
+        named = draft.pod.exclusive_cpus.get(draft.container.name, 0)
+    return Claim(
+        count + rounding,
+        usable,
+        priority,
+        required,
+        live,
+        whole_cores=whole,
+        preferred=_beside_memory(draft),
+        scheduled=named + rounding if named else 0,
+    )
 
 
 def _chosen_mems(draft: Draft) -> CpuSet:

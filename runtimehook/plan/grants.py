@@ -36,6 +36,22 @@ class Claim:
     whole_cores: bool = False
     # The CPUs on the NUMA nodes of the container's memory. It gets others only if too few of these are free.
     preferred: CpuSet = EMPTY
+    # How many of these CPUs the scheduler has counted, because the pod names the extended resource.
+    scheduled: int = 0
+
+    @property
+    def rank(self) -> int:
+        """Orders claims by priority. At equal priority, one that the scheduler has counted ranks higher."""
+        return 2 * self.priority + bool(self.scheduled)
+
+    @property
+    def yields(self) -> bool:
+        """Whether a pod of the default priority that names the extended resource may preempt this claim."""
+        return not (self.required or self.scheduled) and self.priority <= 0
+
+    def outranks(self, other: "Claim") -> bool:
+        """A claim wins a tie only if the scheduler has counted all of it, so naming one CPU does not win four."""
+        return self.priority > other.priority or (self.rank > other.rank and self.scheduled >= self.count)
 
     @property
     def narrowed(self) -> "Claim":
@@ -198,8 +214,13 @@ class Grants(Generic[K]):
     def meets(self, cpus: CpuSet, claim: Claim) -> bool:
         return len(cpus) >= claim.count and not (claim.whole_cores and self._topology.siblings(cpus))
 
-    def free_count(self) -> int:
-        return self._available(Claim(0, self._topology.online), self._granted)
+    def free_count(self, released: CpuSet = EMPTY) -> int:
+        """Returns how many CPUs could be granted now, if the `released` ones were given back first."""
+        return self._available(Claim(0, self._topology.online), self._granted - released)
+
+    def yielding(self) -> CpuSet:
+        """Returns the granted CPUs that a pod can take by naming the extended resource."""
+        return CpuSet.union(self.claimed(key) for key in self.held if self._claims[key].yields)
 
     def restore(self, found: Mapping[K, CpuSet]) -> None:
         """Gives claimants the CPUs on which they were found running. If two were found on one CPU, only one gets it."""
@@ -227,11 +248,7 @@ class Grants(Generic[K]):
         need = claim.count - len(own)
         if cpus := self._place(need, claim, self._granted, own or inherited):
             return Offer(own | cpus)
-        candidates = [
-            Candidate(other, self._claims[other].priority, len(self.claimed(other) & claim.usable))
-            for other in self._preemptible(key, claim, inherited)
-        ]
-        victims = choose_victims(candidates, need - self._available(claim, self._granted))
+        victims = self._victims(key, claim, inherited, need - self._available(claim, self._granted))
         kept = self._granted - CpuSet.union(map(self.claimed, victims))
         cpus = self._place(need, claim, kept, own or inherited) if victims else EMPTY
         return Offer(own | cpus, tuple(victims)) if cpus else Offer()
@@ -262,7 +279,7 @@ class Grants(Generic[K]):
             self._due = False
             unmet = [key for key, one in self._claims.items() if not self.met(key) or len(self.held[key]) > one.count]
             hopeless: set[Claim] = set()
-            for key in sorted(unmet, key=lambda key: (key not in self.held, -self._claims[key].priority)):
+            for key in sorted(unmet, key=lambda key: (key not in self.held, -self._claims[key].rank)):
                 if (key in self.held or self._claims[key] not in hopeless) and not self.serve(key):
                     hopeless.add(self._claims[key])
         moved, self._moved = self._moved, set()
@@ -290,8 +307,17 @@ class Grants(Generic[K]):
             other
             for other, theirs in reversed(self._claims.items())
             if other in self.held and other != key and not theirs.required
-            if theirs.priority < claim.priority or (theirs.priority == claim.priority and self.held[other] & inherited)
+            if claim.outranks(theirs) or (theirs.rank <= claim.rank and self.held[other] & inherited)
         ]
+
+    def _victims(self, key: K, claim: Claim, inherited: CpuSet, missing: int) -> list[K]:
+        """A claim that the scheduler has counted first takes the grants that the scheduler was told are free."""
+        candidates = [
+            Candidate(other, self._claims[other].rank, len(self.claimed(other) & claim.usable))
+            for other in self._preemptible(key, claim, inherited)
+        ]
+        yielding = [one for one in candidates if claim.scheduled and self._claims[one.key].yields]
+        return choose_victims(yielding, missing) or choose_victims(candidates, missing)
 
     def _offer_cores(self, key: K, claim: Claim, own: CpuSet, inherited: CpuSet) -> Offer[K]:
         """Tries victims one by one, lowest priority first, since a count of freed CPUs says nothing of whole cores."""
@@ -299,7 +325,7 @@ class Grants(Generic[K]):
             return Offer(cpus)
         if not self._open or not claim.live:
             return Offer()
-        others = sorted(self._preemptible(key, claim, inherited), key=lambda other: self._claims[other].priority)
+        others = sorted(self._preemptible(key, claim, inherited), key=lambda other: self._claims[other].rank)
         for count in range(len(others) + 1):
             kept = self._granted - CpuSet.union(map(self.claimed, others[:count]))
             if cpus := self._place_cores(claim, own, kept, inherited):
@@ -361,7 +387,7 @@ class Grants(Generic[K]):
     def _assign_found(self, seats: dict[K, CpuSet]) -> None:
         def rank(key: K) -> tuple[bool, bool, bool, int]:
             claim = self._claims[key]
-            return not claim.live, len(seats[key] & self._grantable) != claim.count, not claim.required, -claim.priority
+            return not claim.live, len(seats[key] & self._grantable) != claim.count, not claim.required, -claim.rank
 
         self._due = True
         for key in sorted(seats, key=rank):

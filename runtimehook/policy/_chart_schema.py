@@ -6,6 +6,7 @@ schema is for editors and has only the usual spellings. This module adds the oth
 
 from collections.abc import Iterable
 
+from runtimehook.model._wishes import FLAGS
 from runtimehook.model.settings import annotation_name
 from runtimehook.policy import _schema, vocabulary
 from runtimehook.policy._schema import Schema
@@ -19,7 +20,6 @@ def _setting_names(keys: Iterable[str]) -> str:
     return "|".join(dict.fromkeys(name for key in keys for name in (key, annotation_name(key))))
 
 
-_FLAG = _whole("true|false|yes|no|on|off")
 _QUANTITY = r"\+?[0-9.]+([eE][-+]?[0-9]+|\s*([KMGTPE]i|[numkMGTPE])?)"
 _PERCENT = r"\+?[0-9.]+\s*%"
 # The case matters here: 512m is half a byte.
@@ -48,7 +48,8 @@ _MAY_NOT_BE_NULL = ("allowAnnotations", "elastic")
 def _scalar(name: str, key: Schema) -> Schema:
     kinds = key.get("type", "string")
     if kinds in ("boolean", ["boolean", "string"]):
-        return {"type": ["boolean", "string"], "pattern": _FLAG}
+        words = dict.fromkeys([*FLAGS, *(word for word in key.get("enum", ()) if isinstance(word, str))])
+        return {"type": ["boolean", "string"], "pattern": _whole("|".join(words))}
     if kinds == "integer":
         return key | {"type": ["integer", "string"], "pattern": _whole("[-+]?[0-9]+")}
     if kinds == "string" and "enum" in key:

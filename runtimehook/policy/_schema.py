@@ -84,7 +84,11 @@ CLUSTER = {
         "Watch this node's pods, for requests, priority classes and edited annotations.", "boolean", False
     ),
     "advertise": _key(
-        "Publish the node resource `runtimehook.io/exclusive-cpus`. Turns `watchPods` on.", "boolean", False
+        "Publish the node resource `runtimehook.io/exclusive-cpus`: `true` in `mode: enforce`, and `always` in "
+        "`mode: observe` too. Turns `watchPods` on.",
+        ["boolean", "string"],
+        False,
+        enum=[True, False, "always"],
     ),
     "conditions": _key(
         "Publish `runtimehook.io/Applied` and `RuntimehookReady`. Turns `watchPods` on.", "boolean", False

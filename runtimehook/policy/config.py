@@ -10,7 +10,7 @@ from itertools import chain, islice
 from typing import TypeVar
 
 from runtimehook.model._cluster import Cluster, NodeIdentity
-from runtimehook.model._wishes import flag, one_of
+from runtimehook.model._wishes import FLAGS, flag, one_of
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.errors import InvalidValue, no_such_pool, quote
 from runtimehook.model.quantity import Amount, Percent, parse_memory, parse_percent
@@ -152,6 +152,11 @@ class Config:
         return self.cluster != Cluster() or self.matches_priority
 
     @property
+    def advertises(self) -> bool:
+        """Whether the Node has the extended resource in this config's mode."""
+        return self.cluster.advertise and (self.limits.enforce or self.cluster.advertise_in_observe)
+
+    @property
     def mode(self) -> str:
         return "enforce" if self.limits.enforce else "observe"
 
@@ -231,13 +236,19 @@ def _config(top: dict[str, Entry], base: Config) -> Config:
         fenced=frozenset(name for name in pools if _get(top["pools"].at(name).fields(), "fenced", flag, False)),
         elastic={name: one for name, size in pools.items() if (one := _elastic(top["pools"].at(name), size))},
     )
-    switches = Cluster(*(_get(cluster, key, flag, False) for key in keys.CLUSTER))
-    config = Config(limits, rules=rules, koordinator=_get(top, "koordinator", flag, False), cluster=switches)
+    config = Config(limits, rules=rules, koordinator=_get(top, "koordinator", flag, False), cluster=_cluster(cluster))
     if "allowAnnotations" not in top:
         return config
     if top["allowAnnotations"].value is None:
         raise top["allowAnnotations"].error("has no value; write [] to turn annotations off, or remove the key")
     return replace(config, allowances=tuple(map(_allowance, top["allowAnnotations"].items())))
+
+
+def _cluster(fields: Mapping[str, Entry]) -> Cluster:
+    advertise, in_observe = _get(fields, "advertise", _advertise, (False, False))
+    return Cluster(
+        _get(fields, "watchPods", flag, False), advertise, _get(fields, "conditions", flag, False), in_observe
+    )
 
 
 def warnings(config: Config) -> list[DocumentError]:
@@ -284,6 +295,8 @@ def _joined(entry: Entry) -> Entry:
 
 
 _qos = one_of({str(qos): qos for qos in Qos})
+# Whether the node advertises the resource at all, and whether it does in observe mode too.
+_advertise = one_of({word: (value, False) for word, value in FLAGS.items()} | {"always": (True, True)})
 
 
 def _count(text: str) -> int:

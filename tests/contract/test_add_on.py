@@ -111,7 +111,8 @@ async def test_after_lost_records_the_watch_says_whose_a_grant_and_an_edited_quo
 async def test_the_figure_is_less_what_others_hold_and_never_below_what_pods_request(world):
     named, container = await start(world, "named", cpus=2)
     assert world.first_seen[container]["cpuset.cpus"] == "2-3"
-    annotated, _ = await start(world, "annotated", cpu=3000, annotations=EXCLUSIVE)
+    required = EXCLUSIVE | {"runtimehook.io/require": "cpuset"}
+    annotated, _ = await start(world, "annotated", cpu=3000, annotations=required)
     await advertises(world, "3")
     world.api.bind("bound-meanwhile", cpus=4)
     await advertises(world, "6")

@@ -3,7 +3,7 @@ config:
   mode: observe  # report only; set it to enforce when the reports look right
   cluster:
     watchPods: true
-    advertise: true
+    advertise: true  # `always` keeps the resource on Nodes in observe mode too, for a rollback
     conditions: true
   rules: []
 

@@ -151,9 +151,9 @@ class NodeController:
         return True
 
     def _advertised(self, now: DaemonStatus, node: ApiNode) -> str | None:
-        if not now.config.cluster.advertise:
+        if not now.config.advertises:
             return None
-        if now.config.limits.enforce and not (self.pods.current and now.ledger.grants.is_open):
+        if not (self.pods.current and now.ledger.grants.is_open):
             # We keep the old value, because a new one can be computed only when every pod's request is known.
             return node.advertised
         count = to_advertise(now.ledger, self.pods.objects.values())

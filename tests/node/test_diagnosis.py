@@ -81,7 +81,7 @@ def test_hand_edits_come_back_and_a_settled_node_is_left_alone(rig):
     rig.run(pod("app", **LIMITS))
     folder = rig.folder("app")
     edits = {
-        f"{folder}/cpuset.cpus": "0-7",
+        f"{folder}/cpuset.cpus": "2",
         f"{folder}/memory.min": "0",
         "/sys/fs/cgroup/kubepods.slice/memory.min": "0",
     }

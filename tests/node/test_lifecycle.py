@@ -8,6 +8,7 @@ from testnode import daemon_image
 from tests.node.rig import on, rule
 from tests.node.test_isolation import ISOLATED, NOBODY, TWO, judge
 from tests.node.test_readme import first_instruction, readme_pod
+from tests.node.test_upgrade import without_cpus_of_pods
 from tests.support.tree import MI
 
 # That release's daemon does not start on the newest Python 3.13.
@@ -115,6 +116,7 @@ def test_a_statefulset_keeps_its_cpus_through_an_upgrade_from_a_release_and_a_de
     rig.ready("pinned-0")
     assert first_instruction(cluster.kubectl("logs", "pinned-0")) == ("2-3", "max")
     before, container = kernel(rig), rig.container_id("pinned-0")
+    before = {path: before[path] for path in without_cpus_of_pods(rig, before)}
     ready_since = ("get", "pod", "pinned-0", "-o", "jsonpath={.status.conditions[?(@.type=='Ready')]}")
     ready, ours = cluster.kubectl(*ready_since), published(rig)
     # Looking only afterwards would miss a value that is given back and then set again.
@@ -161,8 +163,11 @@ def test_helm_uninstall_alone_gives_everything_back(rig):
 
     cluster.helm("uninstall", "runtimehook")
 
-    # docs/limits.md: a container's cpuset that has been given back reads as all CPUs, not as empty.
-    assert changes(before, kernel(rig)) == {f"{folder}/cpuset.cpus": ("", "0-7") for folder in (database, cache)}
+    # docs/limits.md: a cpuset that has been given back reads as all CPUs, not as empty.
+    left = changes(before, kernel(rig))
+    assert {(path.rpartition("/")[2], change) for path, change in left.items()} == {("cpuset.cpus", ("", "0-7"))}
+    assert f"{cache}/cpuset.cpus" not in left
+    assert all("/kubepods.slice/kubepods-" in path for path in left)
     pinned = rig.folder("pinned-0")
     assert (rig.value(pinned, "cpuset.cpus.effective"), rig.value(pinned, "cpu.max")) == ("0-7", "200000 100000")
     assert [rig.running(name) for name in ("db-0", "cache-0", "pinned-0")] == containers

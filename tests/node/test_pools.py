@@ -24,7 +24,7 @@ def test_a_fence_holds_and_an_elastic_pool_follows_the_load_and_keeps_off_a_gran
     batch, freezer = rig.folder("batch"), f"{rig.folder('web')}/../cgroup.freeze"
     node.run(f"echo 1 >{freezer}; touch /proc/{rig.pid('web')}/root/tmp/go")
     rig.configure(member, pools=ELASTIC)
-    node.wait(lambda: rig.log().count("container updated") == 2, "the pool's first place")
+    rig.expect(rig.folder("web"), CPUS, "0-7")
 
     def grows():
         """Under emulation the node's own services can keep a CPU or two busy."""
@@ -35,6 +35,7 @@ def test_a_fence_holds_and_an_elastic_pool_follows_the_load_and_keeps_off_a_gran
         rig.expect(batch, CPUS, "6-7")
 
     shrinks()
+    updates = rig.log().count("container updated")
     node.run("systemctl daemon-reload", timeout=240)
     rig.expect(batch, CPUS, "6-7")
     node.run(f"systemctl kill --signal STOP {rig.unit}; echo 1 >{freezer}; sleep 5")
@@ -44,7 +45,7 @@ def test_a_fence_holds_and_an_elastic_pool_follows_the_load_and_keeps_off_a_gran
     shrinks()
     node.run(f"echo 1 >{freezer}")
     grows()
-    assert rig.log().count("container updated") == 2
+    assert rig.log().count("container updated") == updates
 
     (owner,) = rig.run(pod("db", ask={"cpuset": "exclusive"}, **TWO))
     assert (owner["cpus"], rig.value(batch, CPUS) in ("6-7", "4-7")) == ("2-3", True)

@@ -1,14 +1,32 @@
 """This checkout takes over from a released daemon."""
 
+import re
 import subprocess
 
 import pytest
 
 from tests.node.rig import PROJECT, on, pod, rule
+from tests.support.protos import cri
 
 RELEASES = ["041194f"]
-FILES = "cpuset.cpus cpuset.mems cpu.max cpu.max.burst memory.min memory.low memory.high memory.oom.group"
+FILES = "cpuset.cpus.effective cpuset.mems cpu.max cpu.max.burst memory.min memory.low memory.high memory.oom.group"
 KERNEL = f"grep -r '' {' '.join(f'--include {name}' for name in FILES.split())} /sys/fs/cgroup/kubepods.slice | sort"
+
+
+def without_cpus_of_pods(rig, paths):
+    """The releases did not confine the cgroups of pods and QoS classes, so an upgrade moves them and their pause."""
+    pauses = [item.id for item in rig.call("ListPodSandbox", cri.Pods).items]
+    moved = [".slice/cpuset.cpus", *(f"{pause}.scope/cpuset.cpus" for pause in pauses)]
+    return [path for path in paths if not any(part in path for part in moved)]
+
+
+def kernel(rig):
+    return without_cpus_of_pods(rig, rig.node.run(KERNEL).splitlines())
+
+
+def writes(rig):
+    """Leaves out cpusets, because the upgrade gives a shared container's own back once its pod has the pool."""
+    return re.findall(r"container updated .* (?:cpu[A-Z]|memory).*", rig.log())
 
 
 def restart(rig, meanwhile=""):
@@ -37,13 +55,13 @@ def test_no_value_moves_with_the_released_records_or_with_stamps_alone(rig, rele
         rig.run(pod("web", **burstable), pod("waiter", ask=ask, limits={"cpu": "3", "memory": "64Mi"}))
         assert database["cpus"] == "4-7"
         node.wait(lambda: node.run("cat /run/runtimehook/pods/*").count('"state":"running"') == 3, "the records")
-        before, updates = node.run(KERNEL), rig.log().count("container updated")
+        before, updates = kernel(rig), writes(rig)
     finally:
         node.install(PROJECT)
 
     for meanwhile in ("", "rm -r /run/runtimehook/*/"):
         restart(rig, meanwhile)
         node.wait(lambda: len(rig.cli("status")["pods"]) == 3, "the records")
-        assert (node.run(KERNEL), rig.log().count("container updated")) == (before, updates)
+        assert (kernel(rig), writes(rig)) == (before, updates)
     rig.node.remove_pod("db")
     rig.expect(rig.folder("waiter"), "cpu.max", "max 100000")

@@ -13,7 +13,8 @@ from tests.bench import measures
 from tests.bench.stage import Target, listener, staged
 from tests.support.world import eventually
 
-GROUPS = ("calls", "nri", "scale", "input", "grant", "idle", "cluster", "elastic", "allocation")
+GROUPS = ("calls", "nri", "plain", "scale", "input", "grant", "idle", "cluster", "elastic", "allocation")
+_FEW = 10
 
 
 async def _calls(staged, size, rounds, peer):
@@ -41,11 +42,16 @@ async def _nri(staged, size, rounds, peer):
 
 
 async def _rows(staged, groups, size, rounds, peer, nri_peer):
+    ordinary = partial(staged, label="plain", mixed=True)
     if "calls" in groups:
         async for rows in _calls(staged, size, rounds, peer):
             yield rows
     if "nri" in groups:
         yield await _nri(staged, size, rounds, nri_peer)
+    if "plain" in groups:
+        async with ordinary("nri", size) as without, ordinary("nri", size) as granted:
+            await measures.grant(granted)
+            yield await measures.plain_create({"no grant": without, "beside a grant": granted}, rounds)
     if "input" in groups:
         async with staged("nri", 0) as plain, staged("nri", 0) as noisy:
             yield await measures.noisy_pod(plain, noisy)
@@ -59,12 +65,16 @@ async def _rows(staged, groups, size, rounds, peer, nri_peer):
                     yield await measures.restart(small, large)
                     yield await measures.stalls(large)
         if "grant" in groups:
-            async with staged(frontend, size, label="plain") as stage:
-                yield await measures.grant(stage)
+            fewer = min(_FEW, size // 2)
+            async with ordinary(frontend, fewer) as few, ordinary(frontend, size) as many:
+                yield await measures.exclusive_start({fewer: few, size: many}, max(rounds // 50, 1))
         if "idle" in groups:
             async with staged(frontend, size) as stage:
                 yield await measures.idle(stage, rounds * 0.06)
                 yield await measures.start(stage, rounds)
+            async with ordinary(frontend, size) as stage:
+                await measures.grant(stage)
+                yield await measures.idle(stage, rounds * 0.06, " beside a grant")
     if "cluster" in groups:
         async with staged("nri", size, api=True) as stage:
             yield await measures.cluster(stage, rounds * 0.06)

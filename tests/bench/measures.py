@@ -5,6 +5,7 @@ import random
 import signal
 import statistics
 import time
+from functools import partial
 from typing import NamedTuple
 
 from runtimehook.host.machine import Host
@@ -13,12 +14,16 @@ from runtimehook.model.settings import Limits
 from runtimehook.plan.grants import Claim, Grants
 from tests.bench.stage import container_config, cpu_seconds, listener
 from tests.bench.traces import TRACES, replay
+from tests.support.kubelet import resources
 from tests.support.process import footprint
+from tests.support.protos import cri
 from tests.support.tree import Tree
 from tests.support.world import eventually
 
 # So that what a proxy does after its reply is not booked to the next one.
 _REST = 0.002
+# What a `runc update` takes.
+_UPDATE_SECONDS = 0.03
 # Ten seconds of a quiet kubelet with 25 exec probes: relists each second, housekeeping every two, Status every five.
 _STEADY = ("ListPodSandbox", "ListContainers") * 15 + ("Status", "Version") * 2 + ("ExecSync",) * 25
 
@@ -72,7 +77,7 @@ def relayed(measure, method, targets, rounds, other, most):
 async def _creator(stage, target, label):
     """A run that times one create in a pod of its own, and removes the container again."""
     kubelet = stage.kubelet(target)
-    pod = await kubelet.pod(f"timed-{time.time_ns()}", labels={"bench": label})
+    pod = await kubelet.pod(f"timed-{time.time_ns()}", labels={"bench": label}, resources=resources(2000, memory=64))
     config = container_config(pod, "main")
 
     def run():
@@ -96,13 +101,19 @@ def _ratio(measure, ratio, most, detail=""):
     return Row(measure, f"{ratio:.2f}{detail and f' ({detail})'}", f"at most {most}", ratio <= most)
 
 
-async def nri_create(stages, rounds):
-    """Round trips as the runtime sees them. `stages` are by the name of their plugin."""
-    runs = {name: await _creator(stage, stage.ours, "set") for name, stage in stages.items()}
+async def _round_trips(stages, label, rounds):
+    """The seconds that each stage's plugin took for each call, by the name of the call."""
+    runs = {name: await _creator(stage, stage.ours, label) for name, stage in stages.items()}
     for stage in stages.values():
+        stage.control("Rest", _REST)
         stage.measured()
     _interleave(runs, rounds)
-    trips = {name: stage.measured()["seconds"] for name, stage in stages.items()}
+    return {name: stage.measured()["seconds"] for name, stage in stages.items()}
+
+
+async def nri_create(stages, rounds):
+    """Round trips as the runtime sees them. `stages` are by the name of their plugin."""
+    trips = await _round_trips(stages, "set", rounds)
     creates, events = (
         {name: _spread(trips[name][call]) for name in stages} for call in ("CreateContainer", "StateChange")
     )
@@ -112,6 +123,16 @@ async def nri_create(stages, rounds):
     rows.append(_ratio("NRI create / an event with no decision", ours / events["runtimehook"][0], 1.4))
     if "peer" in creates:
         rows.append(Row("NRI create: runtimehook / peer", f"{ours / creates['peer'][0]:.2f}"))
+    return rows
+
+
+async def plain_create(stages, rounds):
+    """The same round trips for a pod that asks for nothing. `stages` are by a word on the node's grants."""
+    rows = []
+    for name, trips in (await _round_trips(stages, "plain", rounds)).items():
+        create, event = (_spread(trips[call])[0] for call in ("CreateContainer", "StateChange"))
+        measure = f"NRI create that asks for nothing / an event with no decision, {name}"
+        rows.append(_ratio(measure, create / event, 1.3, f"{create:.2f} ms / {event:.2f} ms"))
     return rows
 
 
@@ -224,26 +245,56 @@ async def many_rules(few, many):
 
 
 async def grant(stage):
+    """Starts a pod with two exclusive CPUs. Returns the seconds that its create and start took, and what stops it."""
     kubelet = stage.kubelet(stage.ours)
-    pod = await kubelet.pod("db", labels={"bench": "exclusive"})
-    stage.measured()
-    began, spent = time.perf_counter(), cpu_seconds(stage.daemon.pid)
-    await kubelet.run(pod, cpu=2000)
-    took = time.perf_counter() - began
-    await asyncio.sleep(1)
-    spent, updates = cpu_seconds(stage.daemon.pid) - spent, stage.measured()["updates"]
-    figure = f"{sum(updates)} updates to {len(updates)}; started in {took:.2f} s, for {spent:.2f} s of CPU"
-    return [Row(f"One exclusive grant, {stage.frontend}", figure, "one update each", set(updates) == {1})]
+    pod = await kubelet.pod(f"db-{time.time_ns()}", labels={"bench": "exclusive"})
+    request = kubelet.create_request(pod, config=container_config(pod, "main"), cpu=2000, memory=64)
+    await stage.at_rest(0.1)
+    creating, container = stage.ours.timed("CreateContainer", request.SerializeToString())
+    starting, _ = stage.ours.timed("StartContainer", container)
+    owner = cri.Id.FromString(container).id
+    cpus = {name: CpuSet.parse(text) for name, text in stage.cpusets().items()}
+    granted = cpus.pop(owner)
+    assert len(granted) == 2, "the container has no grant"
+    assert not granted & CpuSet.union(cpus.values()), "the start did not wait for the other containers to leave"
+    return creating + starting, partial(kubelet.remove_pod, pod)
 
 
-async def idle(stage, seconds):
+async def exclusive_start(stages, rounds):
+    """`stages` are by their number of containers. Each start takes the node's only grant, so everybody must move."""
+    order, shuffler, seconds = list(stages), random.Random(0), {size: [] for size in stages}
+    for stage in stages.values():
+        stage.control("SlowUpdates", _UPDATE_SECONDS)
+        stage.measured()
+    for _ in range(rounds + 1):
+        shuffler.shuffle(order)
+        for size in order:
+            took, stop = await grant(stages[size])
+            seconds[size].append(took * 1e3)
+            await stop()
+            await stages[size].at_rest(0.1)
+    measure, medians = f"An exclusive start, {stage.frontend}", {}
+    rows = []
+    for size, (_, *times) in seconds.items():  # the first round warms up
+        medians[size] = statistics.median(times)
+        rows.append(Row(f"{measure}, beside {size}", f"{medians[size]:.1f} ms ({min(times):.1f} to {max(times):.1f})"))
+    few, many = medians.values()
+    most, updates = 1.5 * few + 50, sum(sum(stage.measured()["updates"]) for stage in stages.values())
+    return [
+        *rows,
+        Row(f"{measure}: many / few", f"{many / few:.2f}", f"1.5 times plus 50 ms: {most:.0f} ms", many <= most),
+        Row(f"{measure}: runtime updates", str(updates), "none", not updates),
+    ]
+
+
+async def idle(stage, seconds, case=""):
     await asyncio.sleep(1)
     pid = stage.daemon.pid
     before = cpu_seconds(pid)
     await asyncio.sleep(seconds)
     share, resident = (cpu_seconds(pid) - before) / seconds, footprint(pid).resident
     figure, met = f"{resident:.1f} MiB, {share:.2%} of a core", resident <= 64 and share <= 0.005
-    return [Row(f"Idle, {stage.frontend}", figure, "64 MiB, 0.5%", met)]
+    return [Row(f"Idle{case}, {stage.frontend}", figure, "64 MiB, 0.5%", met)]
 
 
 async def cluster(stage, seconds):

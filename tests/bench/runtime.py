@@ -11,7 +11,7 @@ from pathlib import Path
 import uvloop
 
 from tests.support.nri import NriContainerd
-from tests.support.protos import cri
+from tests.support.protos import cri, nri
 from tests.support.tree import Tree
 
 
@@ -26,6 +26,7 @@ class BenchRuntime(NriContainerd):
         super().__init__(tree, socket)
         self._lists, self._seconds, self._updates = {}, defaultdict(list), Counter()
         self._registered = asyncio.Event()
+        self._update_seconds = self._rest = 0
 
     async def _call(self, name, request):
         self.received.clear()
@@ -46,6 +47,33 @@ class BenchRuntime(NriContainerd):
         connection.call = timed
         await super().shake_hands(connection)
         self._registered.set()
+
+    async def _send(self, name, box, asked=None):
+        reply = await super()._send(name, box, asked)
+        if name == "CreateContainer" and self._update_seconds:
+            # containerd applies the updates in a plugin's reply one by one, inside the create.
+            await asyncio.sleep(self._update_seconds * len(nri.Created.FromString(reply).update))
+        return reply
+
+    async def _event(self, name, box):
+        if name == "PostCreateContainer" and self._rest:
+            await asyncio.sleep(self._rest)
+        await super()._event(name, box)
+
+    async def Rest(self, request):
+        """Not CRI: from now on this many seconds pass between a create and the event that follows it.
+
+        Otherwise that event would wait for what the plugin does after its reply, and the create would look cheaper.
+        """
+        self._rest = float(request.id)
+
+    async def UpdateContainerResources(self, request):
+        await asyncio.sleep(self._update_seconds)
+        await super().UpdateContainerResources(request)
+
+    async def SlowUpdates(self, request):
+        """Not CRI: from now on each update takes this many seconds, as `runc update` does."""
+        self._update_seconds = float(request.id)
 
     def apply_update(self, box, resources):
         self._updates[box.id] += 1
@@ -80,6 +108,11 @@ class BenchRuntime(NriContainerd):
         """Not CRI: drops the plugin, as a missed deadline does."""
         for plugin in self.plugins:
             plugin.close()
+
+    async def Cpusets(self, request):
+        """Not CRI: the CPUs that are in effect for each running container."""
+        running = (box for box in self.containers.values() if box.pid)
+        return cri.Id(id=json.dumps({box.id: self.tree.effective(box.cgroup) for box in running}))
 
     async def Measured(self, request):
         """Not CRI: NRI's round trips and the updates to each container, since the last time of asking."""

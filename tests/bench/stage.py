@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
+from itertools import cycle, islice
 from pathlib import Path
 from subprocess import DEVNULL
 
@@ -27,6 +28,8 @@ _RULES = [
     {"match": {"labels": {"bench": "exclusive"}}, "cpuset": "exclusive"},
 ]
 _PER_POD = 2
+# What each container of a pod of that QoS class states.
+_CLASSES = {"guaranteed": {"cpu": 2000, "memory": 64}, "burstable": {"cpu": 100, "limit": 2000}, "besteffort": {}}
 _IMAGE = "sha256:" + "5a" * 32
 
 
@@ -129,24 +132,31 @@ class Stage:
         self._stack.push_async_callback(kubelet.channel.close)
         return kubelet
 
-    async def at_rest(self):
+    async def at_rest(self, quiet=0.3):
         """Waits until the daemon has done its background work."""
         before = -1
-        while (spent := cpu_seconds(self.daemon.pid)) - before > 0.02:
+        while (spent := cpu_seconds(self.daemon.pid)) - before > quiet / 15:
             before = spent
-            await asyncio.sleep(0.3)
+            await asyncio.sleep(quiet)
 
-    async def populate(self, count, label, per_pod=_PER_POD, **details):
+    async def populate(self, count, label, per_pod=_PER_POD, mixed=False, **details):
+        """The pods are Guaranteed, or with `mixed` of each QoS class in turn."""
         kubelet = self.kubelet(self.ours)
-        for _ in range(count // per_pod):
+        for qos in islice(cycle(_CLASSES if mixed else ["guaranteed"]), count // per_pod):
             pod_name = f"app-{time.time_ns()}"
             if self.api:
                 self.api.add(pod_name, labels={"bench": label})
                 self.api.pods[pod_name]["spec"]["containers"] = [{"name": f"c{n}"} for n in range(per_pod)]
                 self.api.changed(self.api.pods[pod_name], "ADDED")
-            pod = await kubelet.pod(pod_name, labels={"bench": label}, **details)
+            pod = await kubelet.pod(pod_name, qos=qos, labels={"bench": label}, **details)
             for name in map("c{}".format, range(per_pod)):
-                await kubelet.run(pod, name, config=container_config(pod, name), cpu=2000, memory=64)
+                await kubelet.run(pod, name, config=container_config(pod, name), **_CLASSES[qos])
+
+    def control(self, method, seconds):
+        self.direct.timed(method, cri.Id(id=str(seconds)).SerializeToString())
+
+    def cpusets(self):
+        return json.loads(cri.Id.FromString(self.direct.timed("Cpusets")[1]).id)
 
     def measured(self):
         return json.loads(cri.Id.FromString(self.direct.timed("Measured")[1]).id)
@@ -163,6 +173,7 @@ async def staged(
     daemon=True,
     api=False,
     pools=False,
+    mixed=False,
 ):
     """With the label `set`, every container has a cpuset, a quota and memory.min."""
     async with AsyncExitStack() as stack:
@@ -181,7 +192,7 @@ async def staged(
         await eventually(lambda: listener(stage.runtime_socket))
         if daemon:
             await stage.start_daemon()
-        await stage.populate(containers, label, per_pod=1 if api else _PER_POD)
+        await stage.populate(containers, label, per_pod=1 if api else _PER_POD, mixed=mixed)
         yield stage
 
 

@@ -10,6 +10,7 @@ def test_the_benchmark_still_runs():
         "-m",
         "tests.bench",
         "calls",
+        "plain",
         "grant",
         "allocation",
         "--containers",
@@ -19,5 +20,6 @@ def test_the_benchmark_still_runs():
     ]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("| 4 updates to 4;") == 2
+    assert done.stdout.count("runtime updates | 0 |") == 2
+    assert done.stdout.count("NRI create that asks for nothing") == 2
     assert "One allocation" in done.stdout.splitlines()[-1]

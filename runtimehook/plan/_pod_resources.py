@@ -10,6 +10,7 @@ The amounts always come from kubelet, because a spec can name a resize that kube
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -18,6 +19,8 @@ from runtimehook.model.workload import MIN_QUOTA, Container, Pod, Qos, Resources
 from runtimehook.model.workload import Figure as Resource
 from runtimehook.plan._pod_amounts import PodResources, asks_exclusive
 from runtimehook.plan.slots import Sandbox, Slot
+
+_STATED = attrgetter("cpu_shares", "cpu_quota", "cpu_period", "memory_limit")
 
 
 def resources_of(
@@ -78,6 +81,8 @@ def newly_shared(
     that are among the `holders` of a grant.
     """
     pod = sandbox.pod
+    if container and not pod.shared_resources and _has_pod_to_itself(sandbox, container):
+        return frozenset()  # a fast path for most creates
     slots = [slot for slot in sandbox.slots.values() if slot.run.state.live or slot in holders]
     if pod.pod_level is False or any(slot.first is None for slot in slots):
         return pod.shared_resources - sandbox.overdrawn
@@ -89,6 +94,12 @@ def newly_shared(
     # The sandbox's resources date from its creation, unless the runtime has reported a resize since.
     parts = [one.resources if sandbox.reported else _first(sandbox, one) for one in present.values()]
     return (pod.shared_resources | _exceeded(pod, sandbox.reported or pod.resources, parts)) - sandbox.overdrawn
+
+
+def _has_pod_to_itself(sandbox: Sandbox, container: Container) -> bool:
+    """Whether this is the pod's only container, and states just what its sandbox does."""
+    alone = len(sandbox.slots) == (container.name in sandbox.slots)
+    return alone and not sandbox.reported and _STATED(_first(sandbox, container)) == _STATED(sandbox.pod.resources)
 
 
 def allow_for_unseen_resize(sandbox: Sandbox, holders: Collection[object], served: bool) -> None:

@@ -69,6 +69,8 @@ def _may_have_resource(view: PodView, pod: Pod, require: frozenset[Setting]) -> 
 
 def settings_for(config: Config, pod: Pod, container: Container) -> Settings:
     view, misses = PodView.of(config, pod), Misses(config.matches, pod, container.name)
+    if not (view.rules or view.mentioned or view.warnings or config.koordinator):
+        return Settings(rules=misses)  # a fast path for most pods
     matched = view.matched(container.name)
     if matched.ignored_by:
         return Settings(ignored_by=matched.ignored_by, rules=misses, matched=matched.names)

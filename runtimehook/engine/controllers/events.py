@@ -81,8 +81,9 @@ class EventRecorder:
 
     def decided(self, slot: Slot) -> None:
         """Queues a create's decision, to be logged and counted after the call has been answered."""
-        self._decisions.append((slot, slot.settings, self._ledger.plan(slot)))
-        self.reporting.add(None)
+        if (plan := self._ledger.plan(slot)).outcomes or slot.settings.warnings:
+            self._decisions.append((slot, slot.settings, plan))
+            self.reporting.add(None)
 
     def refused(self, pod: Pod, container: str, refusal: Refused) -> None:
         self._counts.settings.update((key, "refused", cause) for key, cause in refusal.causes.items())

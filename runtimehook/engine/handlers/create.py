@@ -27,6 +27,7 @@ from runtimehook.plan.slots import Run, Sandbox, Slot
 # This annotation stops crun from putting the container in a child cgroup of its scope. A partition in that child could
 # begin only after the start, because the scope would have to list the CPUs as exclusive first.
 _NO_CHILD_CGROUP = {"run.oci.systemd.subgroup": ""}
+_FOR_REPLY = 0.001
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,10 +143,13 @@ class CreateHandler:
             sandbox = self.ledger.add_sandbox(pod, pid)
         ended = await self.preparer.gather(sandbox, container, deadline)
         sandbox = self.ledger.sandboxes.get(pod.id) or self.ledger.add_sandbox(pod, pid)
-        # The ledger's changes reach the controllers two turns of the event loop later. By then the front end has sent
-        # its message, so their work does not delay it.
+        # The controllers hear of the ledger's changes two turns of the event loop later, when the front end has sent
+        # its message. Under NRI they wait a moment more, so that the runtime can have the CPU to read the reply.
         loop = asyncio.get_running_loop()
-        loop.call_soon(loop.call_soon, self.ledger.deliver)
+        if self.strategy.starts_before_runc:
+            loop.call_soon(loop.call_soon, self.ledger.deliver)
+        else:
+            loop.call_later(_FOR_REPLY, self.ledger.deliver)
         with self.ledger.undelivered():
             decision = self._decide(sandbox, container, ended)
         if decision.patch and not self.strategy.starts_before_runc and not self.ledger.node.cgroup_v2:

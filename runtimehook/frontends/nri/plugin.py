@@ -44,7 +44,7 @@ FRONTEND = calls.Frontend("nri", _deadlines(DEFAULT_TIMEOUT), inside_runtime=Tru
 
 
 def _resources_from(message: nri.Resources) -> Resources:
-    cpu = message.cpu
+    cpu, unified = message.cpu, message.unified
     return Resources(
         cpu_period=cpu.period.value,
         cpu_quota=cpu.quota.value,
@@ -52,7 +52,7 @@ def _resources_from(message: nri.Resources) -> Resources:
         memory_limit=message.memory.limit.value,
         cpuset_cpus=cpu.cpus,
         cpuset_mems=cpu.mems,
-        unified=dict(message.unified),
+        unified={key: unified[key] for key in unified},  # quicker than dict() for a protobuf map
     )
 
 

@@ -31,6 +31,7 @@ B = TypeVar("B", bound="LedgerBase")
 C = TypeVar("C", bound=changes.Change)
 P = ParamSpec("P")
 R = TypeVar("R")
+_FOLLOWS_POD = Plan(follows_pod=True)
 
 
 def publishing(method: Callable[Concatenate[B, P], R]) -> Callable[Concatenate[B, P], R]:
@@ -131,7 +132,9 @@ class LedgerBase:
 
     def plan(self, slot: Slot) -> Plan:
         """Returns what the container is given, or what it would be given if the mode were not observe."""
-        if slot.plan is None:
+        if slot.plan is None and slot.sandbox.all_shared and not slot.settings.asks and not slot.finished:
+            slot.plan = _FOLLOWS_POD  # a fast path for most containers
+        elif slot.plan is None:
             draft = self._draft(slot, slot.settings, slot.run.container)
             draft.grant = self.grant(slot)
             if not slot.finished and (claim := claim_of(draft)) and not self.grants.meets(draft.grant, claim):
@@ -297,8 +300,9 @@ class LedgerBase:
         ):
             self.grants.release(slot.sandbox)
         share = None
-        with self._guard(slot.log_fields()):
-            share = planning.memory_share(draft) if live else None
+        if live and Setting.MEMORY_MIN in slot.settings.asks:
+            with self._guard(slot.log_fields()):
+                share = planning.memory_share(draft)
         if live and slot.run.progress.before_update is not None:
             share = self._budget.covering(slot, share)
         return {slot} | self._budget.claim(slot, share)

@@ -14,6 +14,7 @@ _MODULES = {
     "proxy": "daemons",
     "nri": "daemons",
     "hook-server": "daemons",
+    "wait": "_wait",
     "status": "status",
     "doctor": "inspection",
     "resolve": "inspection",

@@ -8,6 +8,7 @@ import msgspec
 from google.protobuf.message import DecodeError, Message
 from msgspec import Struct
 
+from runtimehook.model._fail_closed import required_plugins
 from runtimehook.model.records import STAMP_KEY
 from runtimehook.model.workload import (
     Driver,
@@ -198,7 +199,7 @@ class Runtime:
         reply = await self._call("PodSandboxStatus", request, cri.PodSandboxStatusResponse)
         info, status = _verbose(reply.info, "info", _Info), reply.status
         pod = pod_from(status.id or pod_id, status, (info.config or _Request()).linux, status.runtime_handler)
-        return SeenPod(pod, info.pid, info.runtime_type)
+        return SeenPod(pod, info.pid, info.runtime_type, any(required_plugins(status.annotations).values()))
 
     async def container(self, container_id: str) -> SeenContainer:
         request = cri.StatusRequest(id=container_id, verbose=True)

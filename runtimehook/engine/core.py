@@ -75,6 +75,8 @@ class Engine:
     @link_error.setter
     def link_error(self, why: str) -> None:
         self._link_error = why
+        if self.context and not why:
+            self.context.waiters.queue.retry_now()
         self._review_node()
 
     async def sandbox(self, pod: Pod) -> Decision:
@@ -322,6 +324,7 @@ class Engine:
             self._counts,
             lambda: self._groups.config or config,
             self._node_controller.pods if self._node_controller else None,
+            lambda: not self.link_error,
         )
 
     async def _tick(self, _: None) -> bool:

@@ -21,6 +21,7 @@ from runtimehook.engine.controllers.isolation import IsolationController
 from runtimehook.engine.controllers.pod_cpusets import PodCpusetWriter
 from runtimehook.engine.controllers.records import RecordWriter
 from runtimehook.engine.controllers.startups import StartupQuotaController
+from runtimehook.engine.controllers.waiters import WaiterController
 from runtimehook.engine.handlers.create import CreateHandler, CreatePreparer
 from runtimehook.engine.handlers.frontends import strategy_for
 from runtimehook.engine.handlers.lifecycle import LifecycleHandler
@@ -62,6 +63,7 @@ class Wiring:
         counts: Counts,
         config: Callable[[], Config],
         watch: Watch[ApiPod] | None,
+        linked: Callable[[], bool],
     ) -> None:
         self.ledger, self.runtime, self.counts = ledger, runtime, counts
 
@@ -91,6 +93,7 @@ class Wiring:
         self.relister: Relister = Relister(ledger, host, runtime, cgroups, node, records, saved, watch)
         self.drift = DriftDetector(ledger, cgroups, containers.queue, ancestors, pod_cpusets, counts)
         self.repairer = Repairer(ledger, host, runtime)
+        self.waiters = WaiterController(ledger, host, runtime, lambda: self.relister.synced and linked())
 
         neighbours = Neighbours(ledger, cgroups, pod_cpusets, containers.queue, records, self.relister)
         preparer = CreatePreparer(
@@ -112,6 +115,7 @@ class Wiring:
             isolator.queue,
             self.elastic.queue,
             self.elastic.sampling,
+            self.waiters.queue,
             requests.queue,
             recorder.reporting,
             recorder.queue,

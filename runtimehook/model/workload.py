@@ -278,6 +278,7 @@ class SeenPod(Struct, frozen=True):
     pod: Pod
     pid: int
     runtime_type: str = ""
+    requires_plugin: bool = False  # Its required-plugins annotation names runtimehook.
 
 
 class SeenContainer(Struct, frozen=True):

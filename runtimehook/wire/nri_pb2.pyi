@@ -58,10 +58,12 @@ class ConfigureResponse(_message.Message):
     def __init__(self, events: _Optional[int] = ...) -> None: ...
 
 class SynchronizeRequest(_message.Message):
-    __slots__ = ("more",)
+    __slots__ = ("pods", "more")
+    PODS_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
+    pods: _containers.RepeatedScalarFieldContainer[bytes]
     more: bool
-    def __init__(self, more: _Optional[bool] = ...) -> None: ...
+    def __init__(self, pods: _Optional[_Iterable[bytes]] = ..., more: _Optional[bool] = ...) -> None: ...
 
 class SynchronizeResponse(_message.Message):
     __slots__ = ("more",)
@@ -268,6 +270,24 @@ class PodRef(_message.Message):
     id: str
     pid: int
     def __init__(self, id: _Optional[str] = ..., pid: _Optional[int] = ...) -> None: ...
+
+class ValidateRequest(_message.Message):
+    __slots__ = ("pod", "container", "adjust")
+    POD_FIELD_NUMBER: _ClassVar[int]
+    CONTAINER_FIELD_NUMBER: _ClassVar[int]
+    ADJUST_FIELD_NUMBER: _ClassVar[int]
+    pod: PodRef
+    container: Container
+    adjust: Adjustment
+    def __init__(self, pod: _Optional[_Union[PodRef, _Mapping]] = ..., container: _Optional[_Union[Container, _Mapping]] = ..., adjust: _Optional[_Union[Adjustment, _Mapping]] = ...) -> None: ...
+
+class ValidateResponse(_message.Message):
+    __slots__ = ("reject", "reason")
+    REJECT_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    reject: bool
+    reason: str
+    def __init__(self, reject: _Optional[bool] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class UpdatePodSandboxRequest(_message.Message):
     __slots__ = ("pod", "linux_resources")

@@ -5,12 +5,15 @@ import itertools
 import struct
 from contextlib import suppress
 
+import yaml
+
 from tests.support.containerd import EXITED, Failure, FakeContainerd
 from tests.support.protos import cri, nri
 
 EVENTS = {"RunPodSandbox": 1, "StopPodSandbox": 2, "RemovePodSandbox": 3, "CreateContainer": 4}
 EVENTS |= {"PostCreateContainer": 5, "StartContainer": 6, "PostStartContainer": 7, "UpdateContainer": 8}
 EVENTS |= {"PostUpdateContainer": 9, "StopContainer": 10, "RemoveContainer": 11}
+VALIDATE = 1 << 13
 ALWAYS_OWN_RPC = ("CreateContainer", "UpdateContainer", "StopContainer")
 
 
@@ -93,6 +96,9 @@ class NriContainerd(FakeContainerd):
         self.version = "v1.7.24"
         self.timeout = 20  # generous, so that a busy machine fails no test; those on deadlines lower it
         self.connections, self.plugins, self.replies = [], [], []
+        # As in containerd, a validator that has hung up stays listed until the end of the next call.
+        self.validators = []
+        self.default_validator = False
         self.dropped = 0
         self.lost = set()  # events that are never sent
         self.handshake = self.shake_hands
@@ -146,7 +152,7 @@ class NriContainerd(FakeContainerd):
         await self.configure(connection)
         async with self.lock:
             await connection.call("Synchronize", self.state(), self.timeout)
-            self.plugins.append(connection)
+            (self.validators if connection.events == VALIDATE else self.plugins).append(connection)
 
     def state(self):
         live = (box for box in self.containers.values() if box.state != EXITED)
@@ -181,7 +187,29 @@ class NriContainerd(FakeContainerd):
 
     async def _event(self, name, box):
         async with self.lock:
-            await self._send(name, box)
+            try:
+                await self._send(name, box)
+            finally:
+                self._forget_closed()
+
+    def _forget_closed(self):
+        self.validators = [one for one in self.validators if not one.writer.is_closing()]
+
+    async def _validate(self, box, adjust, present):
+        """`present` names the plugins that were registered when the create began, whether or not they answered."""
+        pod = describe_pod(self.pods[box.request.pod_sandbox_id])
+        required = yaml.safe_load(pod.annotations.get("required-plugins.noderesource.dev", "[]"))
+        if self.default_validator and (missing := set(required) - present):
+            raise Failure(f"required plugin {missing} not present")
+        request = nri.Validate(pod=pod, container=self.describe(box), adjust=adjust)
+        for validator in self.validators:
+            try:
+                reply = await validator.call("ValidateContainerAdjustment", request, self.timeout)
+            except (TimeoutError, ConnectionError) as error:
+                validator.close()
+                raise Failure(f"validator plugin {validator.name.name} failed") from error
+            if (verdict := nri.Validated.FromString(reply.payload)).reject or reply.status.code:
+                raise Failure(f"validator {validator.name.name} rejected: {verdict.reason}")
 
     async def _stop_event(self, box):
         if box.id not in self._stopped:
@@ -203,7 +231,12 @@ class NriContainerd(FakeContainerd):
 
     async def creating(self, box):
         async with self.lock:
-            reply = nri.Created.FromString(await self._send("CreateContainer", box))
+            present = {plugin.name.name for plugin in self.plugins}
+            try:
+                reply = nri.Created.FromString(await self._send("CreateContainer", box))
+                await self._validate(box, reply.adjust, present)
+            finally:
+                self._forget_closed()
             for update in reply.update:
                 assert update.container_id != box.id
                 if other := self.containers.get(update.container_id):

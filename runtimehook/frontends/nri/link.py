@@ -1,4 +1,4 @@
-"""The connection to the runtime: one at a time, made again for ever.
+"""The plugin's connection to the runtime, which is made again for ever, and the validator's while a pod needs it.
 
 The only call that we make is RegisterPlugin. An unsolicited UpdateContainers would deadlock containerd.
 """
@@ -14,12 +14,14 @@ from google.protobuf.message import DecodeError
 
 from runtimehook.engine.core import Engine
 from runtimehook.engine.guard import guard
+from runtimehook.frontends.nri._validator import OptedIn, Validator
 from runtimehook.frontends.nri.codec import Channel, Decoder, Kind, Message, ProtocolError, encode
-from runtimehook.frontends.nri.plugin import Plugin
+from runtimehook.frontends.nri.plugin import DEFAULT_TIMEOUT, Plugin
 from runtimehook.wire import nri_pb2 as nri
 
 log = logging.getLogger(__name__)
 NAME = "runtimehook"
+_VALIDATOR_NAME = "runtimehook-validator"
 # The runtime fails a create in which two plugins set one field, and only the later one can see that and give way.
 # The balloons and topology-aware plugins, which set cpusets, have 90.
 DEFAULT_INDEX = 96
@@ -41,8 +43,32 @@ class Link:
         self._engine, self._socket, self._index, self._find = engine, socket, index, find
         self._last_reason = ""
         self._calls: set[asyncio.Task[None]] = set()
+        self._opted_in = OptedIn()
 
     async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._validate_while_needed())
+            await self._stay_registered()
+
+    async def _validate_while_needed(self) -> None:
+        while True:
+            await self._opted_in.some.wait()
+            async with asyncio.TaskGroup() as tasks:
+                validating = tasks.create_task(self._keep_validating())
+                await self._opted_in.none.wait()
+                validating.cancel()
+
+    async def _keep_validating(self) -> None:
+        last_reason = ""
+        while True:
+            with guard({"in": "nri validator"}):
+                reason = await self._connection(Validator(self._opted_in, DEFAULT_TIMEOUT))
+                if reason != last_reason:
+                    log.warning("the validator is not registered with NRI; retrying", {"reason": reason})
+                last_reason = reason
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _stay_registered(self) -> None:
         self._engine.link_error = "not registered with the runtime yet"
         # Without the config we could not refuse what `require` forbids. The runtime's containers can be read later.
         with suppress(TimeoutError):
@@ -52,7 +78,7 @@ class Link:
             with guard({"in": "nri"}):
                 if self._find and tries % _TRIES_PER_SEARCH == 0:
                     self._socket = await asyncio.to_thread(self._find)
-                reason = await self._connection()
+                reason = await self._connection(Plugin(self._engine, self._opted_in))
             if reason != self._last_reason:
                 log.warning("not registered with NRI; retrying", {"socket": self._socket, "reason": reason})
             self._last_reason = reason
@@ -65,13 +91,13 @@ class Link:
                 while self._calls:
                     await asyncio.wait(self._calls)
 
-    async def _connection(self) -> str:
+    async def _connection(self, plugin: Plugin | Validator) -> str:
         """Returns why it ended."""
         try:
             reader, writer = await asyncio.open_unix_connection(self._socket)
         except OSError as error:
             return f"{error.strerror or error}; runtimehook doctor says whether NRI is on"
-        plugin, reason = Plugin(self._engine), ""
+        reason = ""
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._watch_handshake(plugin))
@@ -84,9 +110,14 @@ class Link:
         return reason
 
     async def _serve(
-        self, plugin: Plugin, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, tasks: asyncio.TaskGroup
+        self,
+        plugin: Plugin | Validator,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        tasks: asyncio.TaskGroup,
     ) -> None:
-        registration = nri.RegisterPluginRequest(plugin_name=NAME, plugin_idx=f"{self._index:02}").SerializeToString()
+        name = NAME if isinstance(plugin, Plugin) else _VALIDATOR_NAME
+        registration = nri.RegisterPluginRequest(plugin_name=name, plugin_idx=f"{self._index:02}").SerializeToString()
         request = nri.Request(service="nri.pkg.api.v1alpha1.Runtime", method="RegisterPlugin", payload=registration)
         writer.write(encode(Message(Channel.RUNTIME, 1, Kind.REQUEST, request.SerializeToString())))
         decoder = Decoder()
@@ -103,7 +134,7 @@ class Link:
                 call.add_done_callback(self._calls.discard)
         raise ProtocolError("the runtime closed the connection")
 
-    async def _watch_handshake(self, plugin: Plugin) -> None:
+    async def _watch_handshake(self, plugin: Plugin | Validator) -> None:
         """A runtime that has given up on a handshake says nothing, and may leave the socket open."""
         clock = asyncio.get_running_loop().time
         began = clock()
@@ -114,12 +145,15 @@ class Link:
                 raise ProtocolError("the daemon stalled during the handshake")
             if clock() - began > _HANDSHAKE_SECONDS:
                 raise ProtocolError("the runtime did not finish the handshake")
+        if isinstance(plugin, Validator):
+            log.info("registered the validator with NRI, because a pod requires runtimehook")
+            return
         self._last_reason = ""
         self._engine.link_error = ""
         log.info("registered with NRI", {"runtime": plugin.runtime})
 
 
-async def _answer(plugin: Plugin, call: Message, writer: asyncio.StreamWriter) -> None:
+async def _answer(plugin: Plugin | Validator, call: Message, writer: asyncio.StreamWriter) -> None:
     response = await plugin.answer(nri.Request.FromString(call.body))
     if not writer.is_closing():
         writer.write(encode(Message(Channel.PLUGIN, call.stream, Kind.RESPONSE, response.SerializeToString())))

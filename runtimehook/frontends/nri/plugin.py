@@ -6,6 +6,7 @@ from google.protobuf.message import Message
 
 from runtimehook.engine import calls
 from runtimehook.engine.core import Engine
+from runtimehook.frontends.nri._validator import ANSWERED_KEY, SERVICE, OptedIn
 from runtimehook.model.errors import Refused
 from runtimehook.model.records import STAMP_KEY
 from runtimehook.model.workload import Container, Pod, Resources, own_annotations
@@ -13,7 +14,6 @@ from runtimehook.wire import nri_pb2 as nri
 
 DEFAULT_TIMEOUT = 2.0
 _MAX_TIMEOUT = 30.0
-_SERVICE = "nri.pkg.api.v1alpha1.Plugin"
 _FAILED_PRECONDITION, _UNIMPLEMENTED = 9, 12
 # In the order of their numbers, from 1. Every NRI version knows these; one bit that it does not know fails Configure.
 _EVENTS = (
@@ -32,6 +32,7 @@ _EVENTS = (
 _BY_NUMBER = dict(enumerate(_EVENTS, 1))
 # Event 12, UpdatePodSandbox. containerd knows it from 2.2, and sends it from 2.3.
 _POD_RESIZES, _POD_RESIZES_FROM = 1 << 11, (2, 2)
+_VALIDATES_FROM = (2, 2)
 _NO_RESOURCES = nri.Resources()
 
 
@@ -87,15 +88,17 @@ def _pod_from(pod: nri.Pod) -> Pod:
 class Plugin:
     """Serves one connection."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, opted_in: OptedIn | None = None) -> None:
+        self._engine, self._opted_in = engine, opted_in or OptedIn()
+        self._can_validate = False
+        self._listed: list[bytes] = []  # the pods of a Synchronize that comes in several parts
         self.runtime = ""
         self.timeout = DEFAULT_TIMEOUT
         self.synchronized = False
 
     async def answer(self, request: nri.Request) -> nri.Response:
         """Raises DecodeError."""
-        method, payload = request.method if request.service == _SERVICE else "", request.payload
+        method, payload = request.method if request.service == SERVICE else "", request.payload
         reply: Message | None = None
         try:
             if method in _EVENTS:
@@ -126,10 +129,15 @@ class Plugin:
         events, release = 2 ** len(_EVENTS) - 1, tuple(map(int, re.findall("[0-9]{1,4}", request.runtime_version)[:2]))
         if request.runtime_name == "containerd" and release >= _POD_RESIZES_FROM:
             events |= _POD_RESIZES
+        self._can_validate = request.runtime_name == "containerd" and release >= _VALIDATES_FROM
         return nri.ConfigureResponse(events=events)
 
     def _synchronize(self, request: nri.SynchronizeRequest) -> nri.SynchronizeResponse:
+        if self._can_validate:
+            self._listed += request.pods
         if not request.more:
+            self._opted_in.reset(self._listed)
+            self._listed = []
             self.synchronized = True
             self._engine.observe(calls.Unsure())
         return nri.SynchronizeResponse(more=request.more)
@@ -145,8 +153,11 @@ class Plugin:
                 await engine.start(container.id, container.pid, lambda: (self._pod(pod)[0], container.name))
             case "RunPodSandbox":
                 engine.observe(calls.SandboxUp(*self._pod(pod)))
+                if self._can_validate:
+                    self._opted_in.add(pod)
             case "StopPodSandbox" | "RemovePodSandbox":
-                engine.observe(calls.SandboxDown(nri.PodRef.FromString(pod).id))
+                engine.observe(calls.SandboxDown(pod_id := nri.PodRef.FromString(pod).id))
+                await self._opted_in.remove(pod_id)
             case "PostCreateContainer":
                 engine.observe(calls.Created(container.id))
             case "PostStartContainer":
@@ -172,6 +183,8 @@ class Plugin:
             reply.adjust.annotations[STAMP_KEY] = decision.stamp
         if decision.annotations:
             reply.adjust.annotations.update(decision.annotations)
+        if self._opted_in.binds(pod.id, container.name):
+            reply.adjust.annotations[ANSWERED_KEY] = "true"
         if decision.parent:
             reply.adjust.linux.cgroups_path = f"{decision.parent}/{container.id}"
         return reply

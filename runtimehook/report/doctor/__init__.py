@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from runtimehook.report.doctor import _api, _isolation, _kubelet, cgroups, deployment
+from runtimehook.report.doctor import _api, _isolation, _kubelet, _required_plugins, cgroups, deployment
 from runtimehook.report.doctor.facts import Facts
 from runtimehook.report.doctor.findings import Finding, Unknown
 
@@ -24,6 +24,7 @@ _CHECKS = (
     deployment.proxy,
     deployment.hook_server,
     deployment.require,
+    _required_plugins.required_plugins,
 )
 
 

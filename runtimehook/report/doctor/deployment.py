@@ -183,6 +183,8 @@ def hook_server(facts: Facts) -> Results:
 def _users_of_require(facts: Facts) -> list[str]:
     rules = facts.config.rules if facts.config else ()
     pods = (pod for pod in facts.seen.pods if any(re.search(r"(^|/)require\b", key) for key in pod.annotations))
+    if facts.frontend == "nri":  # The `required-plugins` check speaks for a pod that has containerd's annotation.
+        pods = (pod for pod in pods if pod not in facts.seen.requiring_plugin)
     return [f"rule {rule.name}" for rule in rules if rule.require] + [f"the pod {pod}" for pod in pods]
 
 

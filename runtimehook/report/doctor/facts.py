@@ -72,6 +72,7 @@ class Seen:
     pods: list[Pod] = field(default_factory=list)
     members: list[Member] = field(default_factory=list)
     unseen: int = 0
+    requiring_plugin: list[Pod] = field(default_factory=list)  # by their required-plugins annotation
 
     @property
     def release(self) -> tuple[int, int] | None:
@@ -167,6 +168,8 @@ async def _ask(host: Host, runtime: Runtime, seen: Seen) -> None:
             sandbox = await runtime.pod(pod_id)
             pod = sandbox.pod
             seen.pods.append(pod)
+            if sandbox.requires_plugin:
+                seen.requiring_plugin.append(pod)
             running = [one.id for one in listing.containers if one.pod_id == pod_id and one.state is State.RUNNING]
             processes = [(one.name, one.id, one.pid) for one in [await runtime.container(each) for each in running]]
             try:

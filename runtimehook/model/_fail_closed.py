@@ -1,0 +1,26 @@
+"""The two ways in which a pod asks not to start without the daemon: an init container, and containerd's annotation."""
+
+import re
+from collections.abc import Mapping
+
+# The daemon knows the init container that runs `runtimehook wait` by this name.
+WAIT_CONTAINER = "runtimehook-wait"
+# The daemon makes an empty cgroup of this name below that container's own. A container can read its cgroup with no
+# volume and no privilege, and the cgroup is new at each start, so no mark is left from an earlier boot.
+SERVING_MARK = "runtimehook-serving"
+
+REQUIRED_PLUGINS = "required-plugins.noderesource.dev"
+# containerd reads the annotation as a YAML list, in which a plugin's name may have its index in front.
+_OUR_NAME = re.compile(r"(?<![\w.-])(\d\d-)?runtimehook(?![\w.-])")
+
+
+def required_plugins(annotations: Mapping[str, str]) -> dict[str, bool]:
+    """For each form of containerd's annotation that a pod has, whether it names runtimehook."""
+    keys = (key for key in annotations if key.partition("/")[0] == REQUIRED_PLUGINS)
+    return {key: bool(_OUR_NAME.search(annotations[key])) for key in keys}
+
+
+def binds(required: Mapping[str, bool], container: str) -> bool:
+    """Whether this container needs runtimehook. As in containerd, the most specific form of the annotation wins."""
+    keys = (f"{REQUIRED_PLUGINS}/container.{container}", f"{REQUIRED_PLUGINS}/pod", REQUIRED_PLUGINS)
+    return next((required[key] for key in keys if key in required), False)

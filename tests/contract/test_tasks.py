@@ -1,16 +1,19 @@
 """Runs each page of docs/tasks as written: its config and pod go in, and its table says what must come out."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from runtimehook.model._fail_closed import WAIT_CONTAINER
 from runtimehook.policy import manifest
 from tests.contract.test_pools import Load
+from tests.contract.test_wait import released
 from tests.support import process
 from tests.support.kubelet import resources
 from tests.support.tree import MI
-from tests.support.world import needs_outcomes
+from tests.support.world import eventually, needs_outcomes
 
 TASKS = Path(__file__).parents[2] / "docs/tasks"
 pytestmark = needs_outcomes
@@ -30,7 +33,8 @@ async def run_example(world, text):
     world.config_path.write_text(config)
     await world.tick()
     [spec] = manifest.read_pods(pod_text.encode(), "default")
-    cpu, memory = (sum(getattr(one, key) for one in spec.containers) for key in ("cpu_limit", "memory_limit"))
+    main = [one for one in spec.containers if one.name != WAIT_CONTAINER]
+    cpu, memory = (sum(getattr(one, key) for one in main) for key in ("cpu_limit", "memory_limit"))
     pod = await world.kubelet.pod(
         spec.pod.name,
         spec.pod.namespace,
@@ -40,12 +44,14 @@ async def run_example(world, text):
         annotations=dict(spec.pod.annotations),
         resources=resources(cpu, memory=memory // MI),
     )
-    containers = {
-        one.name: await world.kubelet.run(
+    containers = {}
+    for one in spec.containers:
+        containers[one.name] = await world.kubelet.run(
             pod, one.name, cpu=one.cpu_request, limit=one.cpu_limit, memory=one.memory_limit // MI
         )
-        for one in spec.containers
-    }
+        if one.name == WAIT_CONTAINER:
+            await eventually(partial(released, world, containers[one.name]))
+            await world.runtime.exit(containers.pop(one.name))
     await world.settle()
     return containers
 

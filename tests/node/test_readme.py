@@ -20,7 +20,11 @@ def blocks(language):
 
 
 def readme_pod():
-    return yaml.safe_load(*blocks("yaml"))
+    """The README's pod, cut down to what every release can serve: no `runtimehook wait`, and the older gate."""
+    pod = yaml.safe_load(*blocks("yaml"))
+    del pod["spec"]["initContainers"]
+    pod["spec"]["readinessGates"] = [{"conditionType": "runtimehook.io/Applied"}]
+    return pod
 
 
 def first_instruction(output):
@@ -33,7 +37,7 @@ def test_the_readmes_commands_give_its_pod_two_cpus_of_its_own_and_no_quota(rig,
     checkout = shutil.copytree(
         PROJECT, tmp_path / "checkout", symlinks=True, ignore=shutil.ignore_patterns(".git", "*venv", ".*_cache")
     )
-    (checkout / "pinned.yaml").write_text(*blocks("yaml"))
+    (checkout / "pinned.yaml").write_text(blocks("yaml")[0].replace("REGISTRY", rig.cluster.registry.address))
     env = os.environ | rig.cluster.environment() | daemon_image.buildah_environment()
     env |= {"BASE_IMAGE": daemon_image.base(), "PIPX_HOME": f"{tmp_path}/pipx", "PIPX_BIN_DIR": f"{tmp_path}/bin"}
     env |= {"PATH": f"{tmp_path}/bin:{env['PATH']}", "PYTHONPATH": ""}

@@ -31,6 +31,7 @@ _REPORTS = {
     "explain": "report.explain:Explanation",
     "doctor": "report.doctor:Diagnosis",
     "resolve": "report.resolve:Resolution",
+    "kubectl-configs": "report._cluster:ConfigRow",
     "kubectl-nodes": "report._cluster:NodeRow",
     "kubectl-pods": "report._cluster:PodRow",
 }

@@ -3,13 +3,16 @@
 import re
 import sys
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import click
 
 from runtimehook import VERSION
 from runtimehook.cli import _listing, output
-from runtimehook.report._cluster import node_row, pod_row
+from runtimehook.report._cluster import ConfigRow, NodeRow, config_rows, node_row, pod_row
+
+_NAMES_SHOWN = 5
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -34,9 +37,26 @@ def nodes(form: str | None, no_headers: bool, arguments: tuple[str, ...]) -> Non
     """Each node's daemon, its config, and its granted and free exclusive CPUs."""
     rows = [node_row(one) for one in _listing.get("nodes", arguments)]
     header = ("NAME", "READY", "MODE", "CONFIG", "GROUP", "GRANTED", "FREE", "ADVERTISED", "MESSAGE")
-    counts = ("granted_cpus", "free_cpus", "advertised_cpus")
-    fields = ("name", "ready", "mode", "config_hash", "node_group", *counts, "message")
-    _print(rows, () if no_headers else header, fields, form)
+
+    def cells(row: NodeRow) -> Sequence[object]:
+        counts = row.granted_cpus, row.free_cpus, row.advertised_cpus
+        ready = "Stale" if row.stale else row.ready
+        return row.name, ready, row.mode, row.config_hash, row.node_group, *counts, row.message
+
+    _print(rows, () if no_headers else header, cells, form)
+
+
+@_table_command
+def configs(form: str | None, no_headers: bool, arguments: tuple[str, ...]) -> None:
+    """Which nodes run which config and node group. `-o wide` names every node."""
+    rows = config_rows(map(node_row, _listing.get("nodes", arguments)))
+
+    def cells(row: ConfigRow) -> Sequence[object]:
+        shown = row.nodes if form == "wide" else row.nodes[:_NAMES_SHOWN]
+        more = f" and {len(row.nodes) - len(shown)} more" if shown != row.nodes else ""
+        return row.config_hash, row.node_group, row.mode, f"{row.ready_nodes}/{len(row.nodes)}", ",".join(shown) + more
+
+    _print(rows, () if no_headers else ("CONFIG", "GROUP", "MODE", "READY", "NODES"), cells, form)
 
 
 @_table_command
@@ -45,17 +65,18 @@ def pods(form: str | None, no_headers: bool, arguments: tuple[str, ...]) -> None
     found = _listing.get("pods", arguments)
     rows = sorted(filter(None, map(pod_row, found)), key=lambda row: row.applied is True)
     fields = ("namespace", "name", "node", "applied", "reason", "message")
-    _print(rows, () if no_headers else [name.upper() for name in fields], fields, form)
+    _print(rows, () if no_headers else [name.upper() for name in fields], attrgetter(*fields), form)
 
 
-def _print(rows: Sequence[Any], header: Sequence[str], fields: Sequence[str], form: str | None) -> None:
+def _print(
+    rows: Sequence[Any], header: Sequence[str], cells: Callable[[Any], Sequence[object]], form: str | None
+) -> None:
     if form == "json":
         output.print_json({"items": rows})
     elif not rows:
         click.echo("No resources found.", err=True)
     else:
-        cells = ([getattr(row, name) for name in fields] for row in rows)
-        output.table(header, (["-" if cell is None else str(cell) for cell in row] for row in cells))
+        output.table(header, (["-" if cell is None else str(cell) for cell in cells(row)] for row in rows))
 
 
 def _as_click_takes(word: str) -> list[str]:

@@ -132,10 +132,11 @@ class Api:
         await self._patch("Pod", pod.name, {"metadata": {"uid": pod.api_uid}, "status": status}, pod.namespace)
 
     async def set_node_status(
-        self, name: str, node: ApiNode, advertised: str | None, condition: Condition | None
+        self, name: str, node: ApiNode, advertised: str | None, condition: Condition | None, heartbeat: bool = False
     ) -> None:
+        """With `heartbeat`, the condition is written even if it has not changed."""
         status: Json = {"capacity": {RESOURCE: advertised}} if advertised != node.advertised else {}
-        if condition != node.condition:
+        if heartbeat or condition != node.condition:
             beat = {"lastHeartbeatTime": _now()} if condition else {}
             status["conditions"] = [_condition_patch(READY, node.condition, condition) | beat]
         await self._patch("Node", name, {"status": status})

@@ -308,7 +308,7 @@ class Engine:
 
     async def _wire(self, config: Config, node: Node) -> Wiring:
         saved = await asyncio.to_thread(self._store.load)
-        ledger = Ledger(node, config.limits, policy_of(config), guard, time.time)
+        ledger = Ledger(node, config.limits, policy_of(config), guard, lambda: time.clock_gettime(time.CLOCK_BOOTTIME))
         ledger.subscribe(GrantsChanged, lambda _: self._mark_record())
         for change in (GrantsChanged, LedgerOpened):
             ledger.subscribe(change, lambda _: self._review_node())

@@ -9,6 +9,8 @@ from runtimehook.model.workload import DOMAIN, Figure
 RESOURCE = f"{DOMAIN}/exclusive-cpus"
 APPLIED = f"{DOMAIN}/Applied"
 READY = "RuntimehookReady"
+# How often the daemon renews that condition. kubelet reports an unchanged node status as often.
+HEARTBEAT_SECONDS = 300
 
 
 class ApiCause(StrEnum):

@@ -11,6 +11,7 @@ from runtimehook.model.errors import InvalidValue, quote, suggest
 from runtimehook.model.quantity import UNLIMITED, Percent, parse_memory, parse_microseconds, parse_millicores
 
 T = TypeVar("T")
+DEFAULT_STARTUP_SECONDS = 60
 
 
 class Keyword(StrEnum):

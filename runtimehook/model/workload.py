@@ -298,6 +298,7 @@ class SeenContainer(Struct, frozen=True):
     stamp_in_spec_only: bool = False
     started_at: float = 0  # seconds since 1970; 0 before its start
     kernel: Values = NOTHING  # what its cgroup shows, if that has been read
+    started_since_boot: float = 0  # when its process started, in seconds since the boot, if that has been read
 
 
 class ListedContainer(Struct, frozen=True):

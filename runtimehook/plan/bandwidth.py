@@ -1,12 +1,10 @@
 """A container's CFS shares, quota, period and burst."""
 
-from runtimehook.model._wishes import PodCpus
+from runtimehook.model._wishes import DEFAULT_STARTUP_SECONDS, PodCpus
 from runtimehook.model.quantity import UNLIMITED, Percent
 from runtimehook.model.settings import Cause, Setting, Settings
 from runtimehook.model.workload import MIN_QUOTA, quota_for
-from runtimehook.plan.draft import Draft
-
-_STARTUP_SECONDS = 60
+from runtimehook.plan.draft import STARTUP_OVER, Draft
 
 
 def _has_smaller_limit(draft: Draft) -> bool:
@@ -17,7 +15,7 @@ def _has_smaller_limit(draft: Draft) -> bool:
 
 def startup_seconds(settings: Settings) -> int:
     ask = settings.asks.get(Setting.STARTUP_DURATION)
-    return ask.wish if ask and isinstance(ask.wish, int) else _STARTUP_SECONDS
+    return ask.wish if ask and isinstance(ask.wish, int) else DEFAULT_STARTUP_SECONDS
 
 
 def _give_startup(draft: Draft, usual: int) -> int:
@@ -35,7 +33,7 @@ def _give_startup(draft: Draft, usual: int) -> int:
             draft.give(setting, quota, f"for up to {startup_seconds(draft.settings)}s from each start")
             draft.imply(Setting.CPU_QUOTA, quota, str(setting))
         else:
-            why = "its start-up is over" if asked > usual else "its usual quota is no lower"
+            why = STARTUP_OVER if asked > usual else "its usual quota is no lower"
             draft.skip(setting, why)
     if isinstance(seconds := draft.wish(Setting.STARTUP_DURATION), int):
         if why:

@@ -12,6 +12,8 @@ from runtimehook.plan.grants import Supply
 
 NOT_ENFORCEABLE = "not enforceable on the host: this runtime gives the container no cgroup there"
 
+STARTUP_OVER = "its start-up is over"
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:
@@ -39,6 +41,8 @@ class Plan:
             if one.state == "given" and one.asked:
                 as_asked = one.asked.lower() == "shared" or not key.row.file or (self.elastic and key is Setting.CPUSET)
                 words.append(f"{key} {one.asked if as_asked else show(key, self.values.get(key))}")
+            elif key is Setting.STARTUP_CPU_QUOTA and one.reason == STARTUP_OVER:
+                words.append(f"its usual CPU quota ({STARTUP_OVER})")
         return ", ".join(words)
 
 

@@ -140,14 +140,14 @@ def _container(
 
 def _run(container: Container, seen: SeenContainer, stamp: Stamp | None, record: ContainerRecord | None) -> Run:
     run = Run(container, seen.state)
-    run.described, run.started_at = True, seen.started_at or (record.started_at if record else 0)
+    run.described, run.started_at = True, (record.started_since_boot if record else 0) or seen.started_since_boot
     if record:
         run.starting_up, run.late, run.problems = record.starting_up, record.late, dict(record.problems)
     else:
         # The start-up is over if kubelet's quota is back, or if there is no start time to count from.
         kubelets = Values(cpu_quota=stamp.original.quota if stamp and stamp.values.cpu_quota else None)
         ended = bool(kubelets) and not differences(kubelets, seen.spec.values() | seen.kernel)
-        run.starting_up = not ended and (bool(seen.started_at) or seen.state is not State.RUNNING)
+        run.starting_up = not ended and (bool(seen.started_since_boot) or seen.state is not State.RUNNING)
     return run
 
 

@@ -36,7 +36,7 @@ def container_record(ledger: Ledger, slot: Slot) -> ContainerRecord:
         held_back=slot.held_back,
         elastic=plan.elastic,
         starting_up=run.starting_up,
-        started_at=run.started_at if run.starting_up else 0,
+        started_since_boot=run.started_at if run.starting_up else 0,
         in_spec=run.in_spec if run.in_spec != run.sent else None,
         follows_pod=plan.follows_pod,
     )

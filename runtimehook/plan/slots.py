@@ -29,11 +29,12 @@ class Run:
     cgroup: Cgroup | None
     problems: dict[Setting, str]
     late: bool
+    is_daemon: bool
     # Whether the runtime has described the container, so that `container` has the `unified` keys that NRI hides.
     described: bool
     # The target that the kernel last showed.
     verified: Values | None
-    # Whether its start-up quota is still in force, and when it started, in seconds since 1970 (0 before the start).
+    # Whether its start-up quota is still in force, and when it started, in seconds since the boot (0 if not known).
     starting_up: bool
     started_at: float
     # Whether kubelet has sent this container's resources since the latest reported pod-level resize.
@@ -63,7 +64,7 @@ class Run:
     ) -> None:
         self.container, self.state, self.sent, self.changed = container, state, sent, changed
         self.cgroup, self.problems, self.late, self.moved = cgroup, problems or {}, late, moved or []
-        self.in_spec, self.described, self.verified = sent, False, None
+        self.in_spec, self.described, self.verified, self.is_daemon = sent, False, None, False
         self.starting_up, self.started_at, self.follows_report = False, 0, False
         self.stale, self.own_update, self.echoed = stale, own_update, echoed
         self.progress = Progress(before_update=before_update, offered=offered, offered_cpus=arriving or EMPTY)
@@ -144,6 +145,7 @@ class Slot:
     held_back: str = ""
     # What the log and the Events last reported: whether the mode was enforce, and the plan's summary.
     told_values: tuple[bool, str] | None = None
+    told_warnings: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:

@@ -2,12 +2,14 @@
 
 For each key the strongest source wins: the first matching rule that sets it, then the container's annotation, then
 the pod's, then Koordinator's. A source that wins and is then refused does not hand over to a weaker one.
+Only a start-up duration can be shortened by a weaker source.
 """
 
 from collections.abc import Iterable
 from dataclasses import replace
 
 from runtimehook.model._cluster import RESOURCE
+from runtimehook.model._wishes import DEFAULT_STARTUP_SECONDS
 from runtimehook.model.errors import InvalidValue, quote
 from runtimehook.model.settings import OF_A_GRANT, Ask, Cause, Setting, Settings, annotation_name
 from runtimehook.model.workload import DOMAIN as DOMAIN
@@ -59,6 +61,19 @@ def _annotated(view: PodView, setting: Setting, annotation: Annotation, pod: Pod
     return vocabulary.within_request(setting, ask, pod, container, annotation.pod_wide) if capped else ask
 
 
+def _startup_duration(asks: dict[Setting, Ask], annotated: Ask) -> Ask:
+    """An annotation can shorten the time that a rule gives, also where that is the default, and never prolong it."""
+    duration, quota = asks[Setting.STARTUP_DURATION], asks.get(Setting.STARTUP_CPU_QUOTA)
+    if not isinstance(annotated.wish, int):
+        return duration
+    if duration.by_rule and isinstance(duration.wish, int):
+        return annotated if annotated.wish < duration.wish else duration
+    if quota and quota.by_rule and annotated.wish > DEFAULT_STARTUP_SECONDS:
+        note = f"an annotation cannot prolong its start-up quota to {annotated.text}"
+        return Ask(f"{DEFAULT_STARTUP_SECONDS}s", quota.source, DEFAULT_STARTUP_SECONDS, by_rule=True, note=note)
+    return annotated
+
+
 def _may_have_resource(view: PodView, pod: Pod, require: frozenset[Setting]) -> bool:
     """Whether the pod itself requires CPUs for which only its resource, which CRI does not carry, could be asking."""
     if not view.config.cluster.advertise or pod.watched or pod.is_static:
@@ -78,6 +93,9 @@ def settings_for(config: Config, pod: Pod, container: Container) -> Settings:
     for key, annotation in view.annotations(container.name).items() if view.mentioned else ():
         if key != REQUIRE and key not in asks:
             asks[Setting(key)] = _annotated(view, Setting(key), annotation, pod, container)
+    if duration := view.annotations(container.name).get(Setting.STARTUP_DURATION) if view.mentioned else None:
+        annotated = _annotated(view, Setting.STARTUP_DURATION, duration, pod, container)
+        asks[Setting.STARTUP_DURATION] = _startup_duration(asks, annotated)
     warnings, request = list(view.warnings), None
     require = _required(view, container.name, warnings)
     if config.koordinator:

@@ -1,5 +1,6 @@
 """startupCpuQuota. The pod has a limit of 200m."""
 
+import re
 import shutil
 import time
 
@@ -15,9 +16,9 @@ RAISED, USUAL = ["200000 100000"] * 2, ["20000 100000"] * 2
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Seconds by which the daemon's wall clock is ahead."""
-    ahead, real = [0], time.time
-    monkeypatch.setattr("runtimehook.engine.core.time.time", lambda: real() + ahead[0])
+    """Seconds by which the clock that counts from the boot is ahead."""
+    ahead, real = [0], time.clock_gettime
+    monkeypatch.setattr(time, "clock_gettime", lambda which: real(which) + ahead[0])
     return ahead
 
 
@@ -115,6 +116,50 @@ async def test_it_ends_when_this_very_container_is_ready_and_the_owner_is_told(m
     await eventually(lambda: quotas(world, pod, container) == USUAL)
     await world.settle()
     assert (world.api.said(), starting_up()) == ([("app", "StartupQuota"), ("app", "StartupQuotaEnded")], False)
+
+
+@pytest.mark.parametrize("records", [True, False])
+@pytest.mark.parametrize(("wall", "passed", "expected"), [(-86400, 601, USUAL), (86400, 300, RAISED)])
+async def test_the_wall_clock_does_not_matter(world, clock, records, wall, passed, expected):
+    await world.configure(RULE)
+    pod, container = await start(world)
+    await world.settle()
+    clock[0] = passed
+    # Once the wall clock has been set, the start time that the runtime reports is off by as much.
+    world.runtime.containers[container].started_at -= wall * 10**9
+    await world.restart_daemon(lambda: records or shutil.rmtree(world.store.folder))
+    assert quotas(world, pod, container) == expected
+
+
+async def test_a_record_with_a_wall_clock_start_still_ends_on_time(world, clock):
+    def as_released():
+        [path] = (world.store.folder / "pods").iterdir()
+        text, count = re.subn(r'"startedSinceBoot":[\d.]+', f'"startedAt":{time.time()}', path.read_text())
+        assert count == 1
+        path.write_text(text)
+
+    await world.configure(RULE)
+    pod, container = await start(world)
+    await world.settle()
+    clock[0] = 601
+    await world.restart_daemon(as_released)
+    await eventually(lambda: quotas(world, pod, container) == USUAL)
+
+
+@pytest.mark.parametrize(
+    ("rule", "asked", "seconds"),
+    [
+        ({"startupCpuQuota": "4"}, "30m", 60),
+        ({"startupCpuQuota": "4"}, "20s", 20),
+        (RULE, "30m", 600),
+        (RULE, "2m", 120),
+        (RULE, "soon", 600),
+    ],
+)
+async def test_an_annotation_can_only_shorten_a_rules_time(world, rule, asked, seconds):
+    await world.configure(rule)
+    container = await world.kubelet.run(await world.kubelet.pod(cpu=200, ask={"startup-duration": asked}), cpu=200)
+    assert await world.reason(container, "startupCpuQuota") == f"for up to {seconds}s from each start"
 
 
 async def test_an_annotation_cannot_lift_a_rules_cap(world):

@@ -249,7 +249,15 @@ def test_each_alert_fires_on_the_series_that_the_daemon_exports_and_only_when_it
     names = [rule["alert"] for rule in made["PrometheusRule"]["spec"]["groups"][0]["rules"]]
     assert "RuntimehookPodHeldBack" in names
     dead = [{"series": 'up{job="runtimehook"}', "values": "0+0x30"}]
-    cases = [case(list(series(1)), names), case(list(series(0)), []), case(dead, ["RuntimehookDown"])]
+    condition = 'kube_node_status_condition{condition="RuntimehookReady",status="true",node="a"}'
+    says_ready = {"series": condition, "values": "1+0x30"}
+    a_up, b_up = ({"series": f'up{{job="runtimehook",instance="{name}"}}', "values": "1+0x30"} for name in "ab")
+    cases = [
+        case([*series(1), says_ready], names),
+        case([*series(0), says_ready, a_up], []),
+        case(dead, ["RuntimehookDown"]),
+        case([says_ready, b_up], ["RuntimehookStale"]),
+    ]
     (tmp_path / "test.yaml").write_text(yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": cases}))
     done = subprocess.run(
         [program("promtool"), "test", "rules", tmp_path / "test.yaml"], capture_output=True, text=True, check=False

@@ -1,7 +1,9 @@
 """A node's sys and proc as plain folders. They enforce no kernel rule; the stand-in runtime adds a few."""
 
+import os
 import posixpath
 import shutil
+import time
 
 from runtimehook.host.systemd import SystemdError
 from runtimehook.model.cpuset import CpuSet
@@ -139,7 +141,9 @@ class Tree:
         else:
             paths = path if isinstance(path, dict) else dict.fromkeys(V1_MOUNTS, path)
             lines = [*(f"{n}:{V1_MOUNTS[name]}:{paths[name]}" for n, name in enumerate(self.controllers, 1)), "0::/"]
-        write_tree(self.root, {f"proc/{pid}/cgroup": "\n".join(lines)})
+        ticks = int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
+        stat = f"{pid} (a) b) S {'0 ' * 18}{ticks} 0"
+        write_tree(self.root, {f"proc/{pid}/cgroup": "\n".join(lines), f"proc/{pid}/stat": stat})
 
     def run_kubelet(self):
         """Adds kubelet's or k3s's process, unless the test has made one. It reads kubeadm's config, if any."""

@@ -8,6 +8,15 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations: {summary: "Settings are not being enforced on {{ $labels.instance }}. /readyz says why."}
+      # RuntimehookDown misses a daemon whose scrape target has gone with it. This one needs kube-state-metrics, and an
+      # `instance` label that has the node's name, as in the PodMonitor.
+      - alert: RuntimehookStale
+        expr: >-
+          kube_node_status_condition{condition="RuntimehookReady", status="true"} == 1
+          unless on (node) label_replace(up{job="runtimehook"} == 1, "node", "$1", "instance", "([^:]*).*")
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "The Node {{ $labels.node }} says RuntimehookReady, but its daemon does not answer."}
       - alert: RuntimehookConfigInvalid
         expr: runtimehook_config_valid == 0
         for: 5m

@@ -11,7 +11,7 @@ from runtimehook.clients._objects import key_of, node_of, pod_of
 from runtimehook.clients.kubernetes import Api, ApiFailure
 from runtimehook.engine.cluster.watch import Watch
 from runtimehook.engine.workqueue import WorkQueue, after, within
-from runtimehook.model._cluster import ApiNode, Condition
+from runtimehook.model._cluster import HEARTBEAT_SECONDS, ApiNode, Condition
 from runtimehook.model.errors import printable
 from runtimehook.model.records import NodeRecord
 from runtimehook.plan._cluster import to_advertise
@@ -53,7 +53,7 @@ class NodeController:
         self._api, self._file, self._taint = api, file, taint
         self._status, self._relabelled = status, relabelled
         self._record = self._saved = NodeRecord(1)
-        self._stopping = False
+        self._stopping, self._next_heartbeat = False, 0.0
         self.pods = Watch(api, "Pod", key_of, pod_of)
         self._node = Watch(api, "Node", lambda found: found["metadata"]["name"], node_of)
         self.queue: WorkQueue[None] = WorkQueue(
@@ -135,9 +135,7 @@ class NodeController:
         try:
             if advertised or condition:
                 await self._save(published=True)
-            if (advertised, condition) != (node.advertised, node.condition):
-                await self._api.set_node_status(name, node, advertised, condition)
-                self._node.assume(name, node, replace(node, advertised=advertised, condition=condition))
+            await self._write_status(name, node, advertised, condition)
             if not (advertised or condition):
                 await self._save(published=False)
             in_step = self.pods.current or not now.config.watches_pods
@@ -149,6 +147,19 @@ class NodeController:
                 log.warning("cannot update the Node; retrying", {"error": error})
             return False
         return True
+
+    async def _write_status(
+        self, name: str, node: ApiNode, advertised: str | None, condition: Condition | None
+    ) -> None:
+        """Writes what has changed, and renews the condition's heartbeat, by which a killed daemon is recognised."""
+        heartbeat = condition is not None and (condition != node.condition or after(0) >= self._next_heartbeat)
+        if heartbeat or (advertised, condition) != (node.advertised, node.condition):
+            await self._api.set_node_status(name, node, advertised, condition, heartbeat)
+            self._node.assume(name, node, replace(node, advertised=advertised, condition=condition))
+        if heartbeat:
+            self._next_heartbeat = after(HEARTBEAT_SECONDS)
+        if condition:
+            self.queue.add_within(None, self._next_heartbeat - after(0))
 
     def _advertised(self, now: DaemonStatus, node: ApiNode) -> str | None:
         if not now.config.advertises:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from runtimehook.host import _pids as pids
 from runtimehook.host.locate import ProcessGone
 from runtimehook.host.machine import Host
 from runtimehook.model.cpuset import EMPTY, CpuSet
@@ -86,6 +87,14 @@ class ContainerCgroups:
             self._ledger.learn_pod(slot.sandbox, found)
         placement = self._host.place_beside(cgroup, slot.sandbox.pod.cgroup_parent) if cgroup else NOT_ON_HOST
         self._ledger.located(slot, cgroup, placement)
+        if pids.is_self(self._host.root, pid):
+            self._ledger.note_daemon(slot)
+
+    def with_start(self, seen: SeenContainer) -> SeenContainer:
+        """Adds when its process started. The runtime's own start time is by the wall clock, which can be set."""
+        if seen.state is not State.RUNNING:
+            return seen
+        return replace(seen, started_since_boot=pids.started_since_boot(self._host.root, seen.pid))
 
     def with_kernel(self, seen: SeenContainer) -> SeenContainer:
         """Adds what the container's cgroup shows. The runtime's spec lacks all that we have written since its start."""

@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from boltons.cacheutils import LRI
@@ -136,13 +137,21 @@ class EventRecorder:
             self.post(pod, slot.name, "SettingsChanged", f"now gets {plan.summary()}", False)
         for setting in sorted(refusals.keys() - slot.told_refusals):
             self.post(pod, slot.name, "SettingRefused", f"{annotation_name(setting)}: {refusals[setting]}")
+        # A create reports its own warnings, so these come from an edit of the running pod.
+        if enforce and slot.run.state is State.RUNNING:
+            self._warn(slot, [one for one in slot.settings.warnings if one not in slot.told_warnings])
         ledger.note_told(slot)
+
+    def _warn(self, slot: Slot, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            log.warning("annotation not used", {**slot.log_fields(), "reason": warning})
+            self.post(slot.sandbox.pod, slot.name, "AnnotationNotUsed", warning)
 
     def _can_announce(self, slot: Slot) -> bool:
         """Whether the container is live, has settings now or had some, and its plan is no longer provisional."""
         provisional = slot.recalled or slot.run.progress.before_update or slot.sandbox in self._ledger.outdated
         final = self._ledger.grants.is_open and not provisional
-        return final and slot.run.state.live and bool(slot.settings.asks or slot.told_values)
+        return final and slot.run.state.live and bool(slot.settings.asks or slot.settings.warnings or slot.told_values)
 
     def post(self, pod: Pod, container: str, reason: str, text: str, warning: bool = True) -> None:
         if self._api is None or not self._ledger.limits.enforce:
@@ -164,9 +173,7 @@ class EventRecorder:
     async def _report(self, _: None) -> bool:
         while self._decisions:
             slot, settings, plan = self._decisions.popleft()
-            for warning in settings.warnings:
-                log.warning("annotation not used", {**slot.log_fields(), "reason": warning})
-                self.post(slot.sandbox.pod, slot.name, "AnnotationNotUsed", warning)
+            self._warn(slot, settings.warnings)
             if plan.elastic or plan.pool in self._ledger.limits.fenced:
                 text = f"runs in {plan.pool}, {plan.outcomes[Setting.CPUSET].reason}"
                 self.post(slot.sandbox.pod, slot.name, "RunsInPool", text, False)

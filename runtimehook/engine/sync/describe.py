@@ -56,7 +56,7 @@ class Describer:
     async def _describe(self, slot: Slot) -> None:
         while self._due(slot) and slot.run.state is not State.CREATING:
             ledger, run, progress, state = self._ledger, slot.run, slot.run.progress, slot.run.state
-            seen = await self._runtime.container(run.id)
+            seen = self._cgroups.with_start(await self._runtime.container(run.id))
             if (slot.run, run.state) != (run, state) or run.progress is not progress:
                 continue  # The container changed while we waited, so the answer is out of date.
             if seen.id != run.id or seen.name != slot.name:

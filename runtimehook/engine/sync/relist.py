@@ -328,7 +328,7 @@ class Relister:
                     record = self._record(seen.pod_id, seen.id)
                     if record or seen.stamp or self._lost:
                         seen = self._cgroups.with_kernel(seen)
-                    memory = Recollection(sandbox.pod, seen, record, self._lost)
+                    memory = Recollection(sandbox.pod, self._cgroups.with_start(seen), record, self._lost)
                     if seen.state.live or seen.id in ledger.by_id or memory.keeps_grant:
                         found.append((sandbox, memory))
                     else:

@@ -57,7 +57,7 @@ class LedgerBase:
     def __init__(
         self, node: Node, limits: Limits, policy: Policy, guard: Guard = nullcontext, clock: Callable[[], float] = float
     ) -> None:
-        """`clock` gives seconds since 1970."""
+        """`clock` gives seconds since the boot, so setting the node's time does not move it."""
         self._guard, self._clock = guard, clock
         self.sandboxes: dict[str, Sandbox] = {}
         self.by_id: dict[str, Slot] = {}

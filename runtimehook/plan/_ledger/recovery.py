@@ -39,7 +39,7 @@ class LedgerRecovery(LedgerUpdates):
         self._queue.append(LedgerOpened())
         self._review(members(self.grants.waiting()))
         for slot in self.slots():
-            if slot.settings.asks and slot.recalled and self.limits.enforce:
+            if (slot.settings.asks or slot.settings.warnings) and slot.recalled and self.limits.enforce:
                 self.note_told(slot)
             elif slot.settings.asks:
                 self.dirty_slots.add(slot)  # so that its settings are logged and posted as an Event
@@ -114,7 +114,9 @@ class LedgerRecovery(LedgerUpdates):
         hidden = seen.requested.unified.keys() - run.container.resources.unified.keys()
         if hidden and seen.stamp_in_spec_only:
             return False  # kubelet sent values that NRI did not show us
-        run.described, run.started_at = True, seen.started_at or run.started_at
+        run.described = True
+        # We may have learnt of the start long after it happened.
+        run.started_at = min(filter(None, (run.started_at, seen.started_since_boot)), default=0)
         if slot.first is None:
             slot.first = Recollection(slot.sandbox.pod, seen, None, records_lost=False).first
             allow_for_unseen_resize(slot.sandbox, self.grants.held, served=True)  # it came from a record

@@ -180,13 +180,17 @@ class LedgerUpdates(LedgerBase):
         self.dirty_slots.add(slot)
 
     def startup_left(self, slot: Slot) -> float:
-        """Returns the seconds until the start-up quota ends. Setting the clock back cannot exceed its duration."""
+        """Returns the seconds until the start-up quota ends."""
         seconds, started = startup_seconds(slot.settings), slot.run.started_at
-        return min(started + seconds - self._clock(), seconds) if started else seconds
+        return started + seconds - self._clock() if started else seconds
+
+    def note_daemon(self, slot: Slot) -> None:
+        """Notes the container that this daemon runs in. It always starts before the daemon, so it is never late."""
+        slot.run.is_daemon = True
 
     @publishing
     def note_late(self, slot: Slot) -> None:
-        if not slot.run.late:
+        if not (slot.run.late or slot.run.is_daemon):
             slot.run.late = True
             self.dirty_records.add(slot.sandbox.pod.id)
             self._queue.append(CameLate(slot))
@@ -194,7 +198,7 @@ class LedgerUpdates(LedgerBase):
     def note_told(self, slot: Slot) -> None:
         """Notes that the log and the pod's Events have reported the present plan. Observe mode posts no Events."""
         plan, enforce = self.plan(slot), self.limits.enforce
-        slot.told_values = enforce, plan.summary()
+        slot.told_values, slot.told_warnings = (enforce, plan.summary()), slot.settings.warnings if enforce else ()
         slot.told_grant = self.grant(slot) if enforce else EMPTY
         slot.told_refusals = frozenset(plan.refusals() if enforce else ())
 

@@ -5,6 +5,7 @@ import re
 from copy import deepcopy
 
 import pytest
+import yaml
 from click.testing import CliRunner
 
 from runtimehook.cli import _kubectl, _listing
@@ -34,14 +35,16 @@ def row(plugin, found, command):
 
 async def test_a_config_is_staged_as_the_manual_says(make_world, plugin):
     text = page("stage-a-config")
-    (label, show), [shown] = (block.split() for block in blocks(text, "sh")), blocks(text, "text")
+    (label, _, show), [shown] = (block.split() for block in blocks(text, "sh")), blocks(text, "text")
     worlds, containers = {}, {}
     for name in ("node-1", "node-2", "node-3"):
         world = worlds[name] = await make_world(api=True)
         containers[name] = await world.kubelet.run(await world.kubelet.pod("web", "shop", cpu=1000), cpu=1000)
     worlds[label[3]].api.node["metadata"]["labels"] = dict([label[4].split("=")])
     steps, printed = re.findall(r"(?m)^\| The change .*? \| `(\d+)` \| `(\d+)` \|", text), []
-    for config, (canary, others) in zip(blocks(text, "yaml"), steps, strict=True):
+    staged = yaml.safe_load(first := blocks(text, "yaml")[0])
+    last = yaml.safe_dump(staged | {"rules": staged["nodeGroups"][0]["rules"], "nodeGroups": []})
+    for config, (canary, others) in zip((first, last), steps, strict=True):
         for world in worlds.values():
             world.config_path.write_text(config)
             await world.tick()

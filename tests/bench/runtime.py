@@ -10,9 +10,9 @@ from pathlib import Path
 
 import uvloop
 
+from tests.bench.tree import BenchTree
 from tests.support.nri import NriContainerd
 from tests.support.protos import cri, nri
-from tests.support.tree import Tree
 
 
 class Canned:
@@ -125,7 +125,7 @@ class BenchRuntime(NriContainerd):
 
 async def main(root, socket):
     gc.disable()  # its pauses would be booked to whichever proxy was being timed
-    await BenchRuntime(Tree(Path(root), cores=16), Path(socket)).start()
+    await BenchRuntime(BenchTree(Path(root)), Path(socket)).start()
     await asyncio.Event().wait()
 
 

@@ -15,12 +15,12 @@ from subprocess import DEVNULL
 import grpc
 import yaml
 
+from tests.bench.tree import BenchTree
 from tests.support.api import FakeApi
 from tests.support.containerd import UNLIMITED_MESSAGES
 from tests.support.kubelet import Kubelet
 from tests.support.process import environment, free_port
 from tests.support.protos import cri
-from tests.support.tree import Tree
 from tests.support.world import eventually
 
 _RULES = [
@@ -84,7 +84,7 @@ class Stage:
         self._stack, self.frontend, self._checkout = stack, frontend, checkout
         # In memory, as sysfs, the cgroups and /run are.
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rh-", dir="/dev/shm")))
-        self.tree = Tree(self.folder / "host", cores=16)
+        self.tree = BenchTree(self.folder / "host")
         self.runtime_socket = runtime_socket or self.folder / "containerd.sock"
         self.direct = Target("direct", self.runtime_socket)
         self.ours = Target("runtimehook", self.folder / "cri.sock") if frontend == "proxy" else self.direct

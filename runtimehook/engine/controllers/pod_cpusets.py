@@ -226,4 +226,8 @@ class PodCpusetWriter:
             del self._being_told[path]
             if self.wanted.get(path, cpus) != cpus:
                 self.repair(path)
+        if self.drifted(path):
+            # systemd has applied the slice with its old AllowedCPUs since we wrote the file, as it does whenever
+            # kubelet updates a QoS class. An empty AllowedCPUs does not undo that, because the kernel refuses it.
+            self.repair(path)
         return True

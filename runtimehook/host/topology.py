@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from runtimehook.host._boot import read_boot
 from runtimehook.host.files import read_list, read_text
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import OperatorError
@@ -57,6 +58,7 @@ def read_topology(root: Path) -> Topology:
         isolated=(read_list(system / "cpu/isolated") or EMPTY) & online,
         nodes=nodes or (NumaNode(0, online, read_memory_total(root / "proc/meminfo")),),
         cores=tuple(_cores(root, online, nodes)),
+        boot=read_boot(root, online),
     )
 
 

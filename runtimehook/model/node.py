@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
+from runtimehook.model._boot import Boot
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.settings import Setting
 from runtimehook.model.workload import Pod
@@ -38,6 +39,22 @@ class Topology:
     isolated: CpuSet
     nodes: tuple[NumaNode, ...]
     cores: tuple[Core, ...]  # by lowest CPU; each online CPU is in exactly one
+    boot: Boot = field(default_factory=Boot)
+
+    @property
+    def quiet(self) -> CpuSet:
+        """The CPUs that boot arguments have set apart. An argument that names every CPU sets none apart."""
+        return CpuSet.union(self._set_apart)
+
+    @property
+    def quietest(self) -> CpuSet:
+        """The quiet CPUs that every one of those arguments names."""
+        return self.quiet - CpuSet.union(self.quiet - cpus for cpus in self._set_apart)
+
+    @property
+    def _set_apart(self) -> list[CpuSet]:
+        named = self.isolated, self.boot.nohz_full, self.boot.managed_irq, self.boot.rcu_nocbs
+        return [cpus for cpus in named if cpus and cpus != self.online]
 
     @property
     def balanced(self) -> CpuSet:

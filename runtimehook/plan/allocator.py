@@ -1,7 +1,8 @@
 """Chooses CPUs by topology. The same arguments always give the same answer.
 
-The preferences, from the strongest: whole cores; the fewest NUMA nodes, L3 caches and sockets; nearness to given CPUs;
-CPUs in the kernel's `isolcpus`, then performance cores; the tightest fit, which keeps large blocks for large requests.
+The preferences, from the strongest: whole cores; the CPUs that boot arguments made quiet, or else those that they did
+not; the fewest NUMA nodes, L3 caches and sockets; nearness to given CPUs; performance cores; the tightest fit, which
+keeps large blocks for large requests. A caller with a stronger preference offers only the CPUs that meet it.
 In this module, and in `Topology`, `isolated` means `isolcpus` and has nothing to do with cpuIsolation.
 """
 
@@ -51,19 +52,34 @@ class Allocator:
         self._caches = _groups(cores, lambda core: core.cache)
         self._fast = _union(core.cpus.bits for core in cores if not core.efficient)
         self._online, self._isolated = topology.online.bits, topology.isolated.bits
+        self._quiet, self._quietest = topology.quiet.bits, topology.quietest.bits
 
-    def place(self, count: int, free: CpuSet, near: CpuSet = EMPTY) -> CpuSet:
-        """Returns `count` of the free CPUs, or none if there are not that many."""
-        bits = free.bits & self._online
+    def place(self, count: int, free: CpuSet, near: CpuSet = EMPTY, quiet: bool = False) -> CpuSet:
+        """Returns `count` of the free CPUs, or none if there are not that many.
+
+        The quiet CPUs are taken first if `quiet` is set, and otherwise last.
+        """
+        bits, liked = free.bits & self._online, self._liked(quiet, near.bits)
         isolated, ordinary = bits & self._isolated, bits & ~self._isolated
         # The kernel does not balance load to or from `isolcpus`, so mixing those with other CPUs is the last resort.
-        for tiers in ((isolated & self._fast, ordinary & self._fast, isolated, ordinary), (bits,)):
-            if fitting := [tier for tier in dict.fromkeys(tiers) if tier.bit_count() >= count > 0]:
-                _, region = min(self._candidates(count, fitting, bits, near.bits))
-                return CpuSet(self._pick(count, region, near.bits))
+        for kinds in ((ordinary & self._fast, isolated & self._fast, ordinary, isolated), (bits,)):
+            tiers = dict.fromkeys(kind & wanted for kind in kinds for wanted in (*liked, bits))
+            if fitting := [tier for tier in tiers if tier.bit_count() >= count > 0]:
+                _, region = min(self._candidates(count, fitting, bits, near.bits, liked))
+                return CpuSet(self._pick(count, region, near.bits, liked))
         return EMPTY
 
-    def _candidates(self, count: int, tiers: list[int], free: int, near: int) -> Iterator[tuple[tuple[int, ...], int]]:
+    def _liked(self, quiet: bool, near: int) -> tuple[int, ...]:
+        """Returns the sets of CPUs to stay within, the most important first."""
+        if not self._quiet:
+            return ()
+        if near & self._isolated:  # a grant on `isolcpus` grows there
+            return (self._isolated,)
+        return (self._quiet, self._quietest) if quiet else (~self._isolated, ~self._quiet, ~self._quietest)
+
+    def _candidates(
+        self, count: int, tiers: list[int], free: int, near: int, liked: tuple[int, ...]
+    ) -> Iterator[tuple[tuple[int, ...], int]]:
         for rank, tier in enumerate(tiers):
             cores = [core for core in self._cores if core & tier]
             whole = _union(core for core in cores if core & tier == core)
@@ -73,6 +89,7 @@ class Allocator:
                 nodes = [node for node in self._nodes if node & region]
                 score = (
                     max(0, in_whole_cores - (region & whole).bit_count()),
+                    *(max(0, count - (region & wanted).bit_count()) for wanted in liked),
                     len(nodes),
                     _spanned(self._caches, region),
                     _spanned(self._sockets, region),
@@ -95,8 +112,11 @@ class Allocator:
                     seen.add(within)
                     yield scope & nodes & next(_covers(self._caches, within, count))
 
-    def _pick(self, count: int, region: int, near: int) -> int:
-        cores = sorted((core for core in self._cores if core & region), key=lambda core: not core & near)
+    def _pick(self, count: int, region: int, near: int, liked: tuple[int, ...]) -> int:
+        def distance(core: int) -> list[bool]:
+            return [not core & wanted for wanted in (*liked, near)]
+
+        cores = sorted((core for core in self._cores if core & region), key=distance)
         taken, rest = 0, []
         for core in cores:
             if core & region == core and core.bit_count() <= count:
@@ -104,7 +124,7 @@ class Allocator:
             else:
                 rest.append(core)
         # The remainder fills a core that is split already before it splits another.
-        rest.sort(key=lambda core: (not core & near, core & region == core))
+        rest.sort(key=lambda core: (distance(core), core & region == core))
         for core in rest:
             for cpu in CpuSet(core & region):
                 if not count:

@@ -65,7 +65,14 @@ def claim_of(draft: Draft, live: bool = True) -> Claim | None:
         whole_cores=whole,
         preferred=_beside_memory(draft),
         scheduled=named + rounding if named else 0,
+        quiet=_wants_isolation(draft),
     )
+
+
+def _wants_isolation(draft: Draft) -> bool:
+    """A grant that a whole pod shares cannot be isolated."""
+    ask = draft.settings.asks.get(Setting.CPU_ISOLATION)
+    return ask is not None and bool(ask.wish) and not is_pod_wide(draft.settings)
 
 
 def _chosen_mems(draft: Draft) -> CpuSet:

@@ -10,6 +10,7 @@ After every `settle`:
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Generic, TypeVar
 
 from runtimehook.model.cpuset import EMPTY, CpuSet
@@ -38,6 +39,8 @@ class Claim:
     preferred: CpuSet = EMPTY
     # How many of these CPUs the scheduler has counted, because the pod names the extended resource.
     scheduled: int = 0
+    # Whether it takes the CPUs that boot arguments made quiet first, and not last. `preferred` outranks this.
+    quiet: bool = False
 
     @property
     def rank(self) -> int:
@@ -242,7 +245,7 @@ class Grants(Generic[K]):
         if claim.whole_cores:
             return self._offer_cores(key, claim, own, inherited)
         if len(own) >= claim.count:
-            return Offer(own if len(own) == claim.count else self._allocator.place(claim.count, own))
+            return Offer(own if len(own) == claim.count else self._allocator.place(claim.count, own, quiet=claim.quiet))
         if not self._open or not claim.live:
             return Offer()
         need = claim.count - len(own)
@@ -347,12 +350,14 @@ class Grants(Generic[K]):
         for size in sorted({len(core) for core in cores if claim.count % len(core) == 0}, reverse=True):
             pool = CpuSet.union(core for core in cores if len(core) == size)
             kept = CpuSet.union(core for core in cores if len(core) == size and core & own)
-            if len(kept) >= claim.count:
-                cpus = self._allocator.place(claim.count, kept)
-            else:
-                cpus = kept | self._allocator.place(claim.count - len(kept), pool - kept, own or near)
-            if self.meets(cpus, claim) and len(cpus - own - self._topology.isolated) <= self._spare(granted):
-                return cpus
+            # The `isolcpus` cost the shared pool nothing, so they may fit where other CPUs do not.
+            for more in (pool - kept, (pool - kept) & self._topology.isolated):
+                if len(kept) >= claim.count:
+                    cpus = self._allocator.place(claim.count, kept, quiet=claim.quiet)
+                else:
+                    cpus = kept | self._allocator.place(claim.count - len(kept), more, own or near, claim.quiet)
+                if self.meets(cpus, claim) and len(cpus - own - self._topology.isolated) <= self._spare(granted):
+                    return cpus
         return EMPTY
 
     def _assign(self, key: K, cpus: CpuSet) -> None:
@@ -426,7 +431,7 @@ class Grants(Generic[K]):
             return cpus
         if self._available(claim, granted) < count:
             return EMPTY
-        place, isolated = self._allocator.place, self._topology.isolated
+        place, isolated = partial(self._allocator.place, quiet=claim.quiet), self._topology.isolated
         cpus = place(count, self._grantable & claim.usable - granted, near)
         if self._exhausted_lists(granted, cpus):
             cpus = place(count, self._free(claim, granted), near)

@@ -173,8 +173,8 @@ async def test_a_hand_edit_of_a_pods_cpuset_is_repaired(world):
 async def test_no_ordinary_container_is_ever_given_the_isolcpus_by_name(make_world, v2):
     world = await make_world(v2=v2, isolated="4-7")
     _, shared = await run(world, "shared", qos="burstable")
-    pod, owner = await run(world, "owner", 2, EXCLUSIVE)
-    assert await cpusets(world, owner) == ["4-5"]
+    pod, owner = await run(world, "owner", 4, EXCLUSIVE)
+    assert await cpusets(world, owner) == ["4-7"]
     await world.kubelet.remove_pod(pod)
     assert await cpusets(world, shared) == ["0-3"]
     given = [value for path, _, value in world.writes if pod.cgroup not in path]

@@ -24,12 +24,13 @@ def write_tree(root, files):
         path.write_text(f"{text}\n")
 
 
-def machine_files(nodes=2, cores=2, threads=2, isolated=""):
+def machine_files(nodes=2, cores=2, threads=2, isolated="", nohz_full="", cmdline=""):
     """Like the test node: siblings have adjacent ids, and each NUMA node is a socket with one L3 cache."""
     per_node, system = cores * threads, "sys/devices/system"
     everything = CpuSet.of(range(nodes * per_node))
     files = {f"{system}/cpu/{name}": everything for name in ("online", "present")}
     files |= {f"{system}/cpu/isolated": isolated, "proc/meminfo": f"MemTotal: {nodes * 4 * MI} kB"}
+    files |= {f"{system}/cpu/nohz_full": nohz_full or "(null)", "proc/cmdline": cmdline}
     for node in range(nodes):
         cpus = CpuSet.of(range(node * per_node, (node + 1) * per_node))
         files[f"{system}/node/node{node}/cpulist"] = cpus

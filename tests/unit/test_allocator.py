@@ -49,10 +49,8 @@ def test_placement(count, free, expected):
     assert Allocator(SERVER).place(count, free) == expected
 
 
-def test_performance_and_isolated_cores_come_first():
+def test_performance_cores_come_first():
     assert [str(Allocator(HYBRID).place(count, S("2-7"))) for count in (1, 2, 3)] == ["2", "2-3", "2-4"]
-    allocator = Allocator(machine(SERVER.cores, isolated="15,31"))
-    assert (allocator.place(2, cores("0,12-15")), allocator.place(4, cores("12-15"))) == (cores("15"), cores("12-13"))
 
 
 @given(st.sets(st.integers(0, 31)), st.integers(1, 20))

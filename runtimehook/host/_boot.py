@@ -1,4 +1,4 @@
-"""Reads the boot arguments that keep the kernel's own work off some CPUs."""
+"""Reads the kernel's version, and the boot arguments that keep its own work off some CPUs."""
 
 import re
 from collections.abc import Iterator
@@ -10,6 +10,11 @@ from runtimehook.model.cpuset import EMPTY, CpuSet
 
 _RANGE = re.compile(r"(\d{1,4})(?:-(\d{1,4})(?::(\d{1,4})/([1-9]\d{0,3}))?)?")
 _FLAGS = re.compile(r"(?:(?!all,|N,)[A-Za-z_]+,)*")
+
+
+def kernel_release(proc: Path) -> tuple[int, ...]:
+    """Returns the major and the minor version, or nothing if they cannot be read."""
+    return tuple(map(int, re.findall("[0-9]{1,4}", read_text(proc / "sys/kernel/osrelease") or "")[:2]))
 
 
 def read_boot(root: Path, online: CpuSet) -> Boot:

@@ -38,7 +38,8 @@ class LoadMeter:
             return None
         steady = used.keys() == used_before.keys()
         counted = [cpu for cpu in (cpus if steady else cpus - theirs) if cpu in idle and cpu in idle_before]
-        # The kernel times idleness exactly, and the rest only by sampling at each tick.
+        # The kernel times idleness exactly, and the rest only by sampling at each tick. Steal and interrupt time count
+        # as busy on purpose: other workloads cannot use that time, so it must not pass for the idle buffer.
         busy = len(counted) - sum(idle[cpu] - idle_before[cpu] for cpu in counted) / _TICKS / seconds
         own = sum(terms[path] * (total - used_before[path]) for path, total in used.items()) if steady else 0
         return max(busy - max(own, 0) / self._per_second / seconds, 0)

@@ -13,8 +13,9 @@ from runtimehook.model.cpuset import CpuSet
 # A mask's key in the isolation record. The others are irq/NUMBER, irqbalance/SOCKET and unit/NAME.
 DEFAULT, WORKQUEUE = "irq/default", "workqueue"
 IRQ, IRQBALANCE, UNIT = "irq/", "irqbalance/", "unit/"
-# How the kernel refuses to move a timer or a managed interrupt: EIO before 6.12, and since then the other two.
-UNMOVABLE = (errno.EIO, errno.EPERM, errno.EACCES)
+# How the kernel refuses to move a timer or a managed interrupt: EIO before 6.12, and since then the next two.
+# The rest come from an interrupt controller that cannot steer one, such as Intel VMD's.
+UNMOVABLE = (errno.EIO, errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
 _TIMEOUT = 2
 
 
@@ -84,6 +85,6 @@ def _ask(path: Path, command: str) -> str:
     with socket.socket(socket.AF_UNIX) as link:
         link.settimeout(_TIMEOUT)
         link.connect(str(path))
-        link.sendall(command.encode())
+        link.sendall(command.encode() + b"\0")  # irqbalance 1.8.0 and older do not end the string themselves
         with link.makefile(errors="replace") as reply:
             return reply.read()

@@ -2,10 +2,10 @@
 
 import os
 import posixpath
-import re
 from collections.abc import Container
 from pathlib import Path
 
+from runtimehook.host._boot import kernel_release
 from runtimehook.host.files import read_list, read_text, write_text
 from runtimehook.model._wishes import Isolation
 from runtimehook.model.cpuset import EMPTY, CpuSet
@@ -21,7 +21,7 @@ class Partitions:
 
     def __init__(self, mount: Path, proc: Path) -> None:
         self._mount = str(mount)
-        release = tuple(map(int, re.findall("[0-9]{1,4}", read_text(proc / "sys/kernel/osrelease") or "")[:2]))
+        release = kernel_release(proc)
         # Vendors backport them, so the file decides. In 6.7 to 6.10 they lack a scheduling domain of their own.
         self.supported = (mount / "cpuset.cpus.isolated").exists() and not (6, 7) <= release < (6, 11)
 

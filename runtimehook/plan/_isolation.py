@@ -18,6 +18,7 @@ from runtimehook.plan.draft import Draft
 from runtimehook.plan.slots import Slot
 
 _FALLBACK = "systemd's units keep off; kernel threads, pause containers and ignored containers are not moved"
+_ON_ISOLCPUS = "isolcpus has turned load balancing off on CPU {}, so the program must pin its own threads"
 _REMEMBERED = 4  # irqbalance reports a ban up to 10 s late
 
 
@@ -45,6 +46,9 @@ def give_isolation(draft: Draft) -> None:
     elif not placement.inside_pod or draft.repaired:
         why = "kubelet and containerd disagree on the cgroup driver; runtimehook doctor says how to end that"
         draft.refuse(setting, why, Cause.UNSUPPORTED)
+    elif draft.node.partitions and wish is Keyword.HOST and (unbalanced := draft.grant & draft.node.topology.isolated):
+        # The newest kernels make a `root` partition on `isolcpus` invalid. Every kernel accepts an `isolated` one.
+        draft.give(setting, int(Isolation.UNBALANCED), _ON_ISOLCPUS.format(unbalanced))
     elif draft.node.partitions:
         draft.give(setting, int(Isolation.HOST if wish is Keyword.HOST else Isolation.UNBALANCED))
     elif wish is Keyword.HOST:
@@ -92,6 +96,11 @@ def narrow(now: CpuSet, held: Narrowed | None, isolated: CpuSet, online: CpuSet,
     found = _found(now, held)
     target = found - isolated if (found - isolated) & online or not found & isolated else spare
     return Narrowed(found, _last((now, target)))
+
+
+def aim(now: CpuSet, held: Narrowed, target: CpuSet) -> Narrowed:
+    """Replaces the value that `narrow` has chosen for a mask."""
+    return Narrowed(held.found, _last((now, target)))
 
 
 def ban(now: CpuSet, held: Narrowed | None, isolated: CpuSet) -> Narrowed:

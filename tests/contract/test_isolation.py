@@ -179,7 +179,9 @@ async def test_a_later_interrupt_and_the_administrators_edit_are_kept_off_and_pu
     assert masks(world)[2:] == ["1-3", "2", "3,6", "0-7", "3"]
 
 
-@pytest.mark.parametrize(("error", "starts"), [(errno.EPERM, True), (errno.EIO, True), (errno.EROFS, False)])
+@pytest.mark.parametrize(
+    ("error", "starts"), [(errno.EPERM, True), (errno.EIO, True), (errno.EINVAL, True), (errno.EROFS, False)]
+)
 async def test_an_unmovable_interrupt_is_no_failure_and_an_unwritable_mask_is(world, monkeypatch, error, starts):
     def write_text(path, text, real=_masks.write_text):
         if "/24/" in str(path):
@@ -206,11 +208,12 @@ async def test_an_unmovable_interrupt_is_no_failure_and_an_unwritable_mask_is(wo
 
 @asynccontextmanager
 async def irqbalance(world, pid, banned):
-    """Like the real one, it goes on reporting its old ban for a while."""
+    """Like the real one, it goes on reporting its old ban for a while. Like 1.8.0, it reads on until a NUL."""
     commands = []
 
     async def answer(reader, writer):
-        if (command := (await reader.read(100)).decode()) == "setup":
+        command = (await reader.read(100) + b"9junk").decode().partition("\0")[0]
+        if command.startswith("setup"):
             writer.write(f"SLEEP 10 BANNED {CpuSet.parse(banned).bits:08x}".encode())
         else:
             commands.append(command.removeprefix("settings cpus "))

@@ -234,3 +234,14 @@ def test_a_member_that_comes_or_goes_is_not_taken_for_other_load(tmp_path, monke
         write_tree(tree.mount, files)
         found.append(meter.others(CpuSet.parse("0-7"), {f"/{name}": 1 for name in members}, CpuSet.parse("4-7")))
     assert found == [None, 1, 1, 1, 1]
+
+
+def test_steal_and_interrupt_time_count_as_other_load(tmp_path, monkeypatch):
+    Tree(tmp_path)
+    meter, found = _load.LoadMeter(tmp_path, Host(tmp_path).cgroups), []
+    for second in range(2):
+        monkeypatch.setattr(_load, "_clock", lambda now=second: now)
+        idle, irq, softirq, steal = (second * ticks for ticks in (50, 10, 15, 25))
+        write_tree(tmp_path, {"proc/stat": f"cpu\ncpu0 0 0 0 {idle} 0 {irq} {softirq} {steal}"})
+        found.append(meter.others(CpuSet.parse("0"), {}, CpuSet()))
+    assert found == [None, 0.5]

@@ -34,17 +34,17 @@ def test_metrics_are_right_on_a_mismatched_node_and_doctors_advice_mends_it(rig)
     assert series["container_memory_working_set_bytes"] > 40 * MI
 
     found = findings(rig)
-    assert list(found) == ["driver-mismatch", "outside-pod"]
+    assert list(found) == ["driver-mismatch", "outside-pod", "thread-affinity"]
     edit, restart, *_ = found["driver-mismatch"]["fix"]
     assert (edit["key"], edit["value"]) == ("SystemdCgroup", "true")
     head, table, rest = rig.node.read(edit["file"]).partition(edit["table"] + "\n")
     kept = (line for line in rest.splitlines(keepends=True) if edit["key"] not in line)
     rig.node.write(edit["file"], f"{head}{table}{edit['key']} = {edit['value']}\n{''.join(kept)}")
     rig.node.run(restart.split("`")[1])
-    rig.node.wait(lambda: list(findings(rig)) == ["outside-pod"], "the mismatch to clear")
+    rig.node.wait(lambda: list(findings(rig)) == ["outside-pod", "thread-affinity"], "the mismatch to clear")
     rig.clean()
     rig.run(pod("later"))
-    assert findings(rig) == {}
+    assert list(findings(rig)) == ["thread-affinity"]  # advice about Linux 6.1
 
 
 @on(mismatched=True, usual="stable-mismatched-nri")

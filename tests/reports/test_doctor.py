@@ -178,3 +178,32 @@ async def test_what_cannot_be_found_out_is_called_unknown(make_world):
         "driver-mismatch",
         "kubelet-settings",
     ]
+
+
+ISOLATED = {"cpuset": "exclusive", "cpuIsolation": "host"}
+
+
+@pytest.mark.parametrize(
+    ("machine", "rule", "expected"),
+    [
+        ({"nohz_full": "4-7", "cmdline": "nohz_full=4-7 isolcpus=managed_irq,4-7 rcu_nocbs=all"}, ISOLATED, []),
+        ({"cmdline": "nohz_full=4-7"}, ISOLATED, ["nohz-full-ignored"]),
+        ({"nohz_full": "5-7"}, ISOLATED, ["quiet-cores-split"]),
+        ({"cmdline": "isolcpus=managed_irq,0-3"}, ISOLATED, ["quiet-cpus-reserved"]),
+        ({"nohz_full": "4-7"}, {"cpuset": "exclusive"}, ["quiet-cpus-unused"]),
+        ({"isolated": "4-7"}, {"cpuset": "4-7"}, []),
+        ({"isolated": "4-7"}, ISOLATED, ["isolcpus-unbalanced"]),
+        ({"isolated": "4-7"}, ISOLATED | {"cpuIsolation": "unbalanced"}, []),
+    ],
+)
+async def test_it_says_when_the_boot_arguments_and_the_config_disagree(examine, machine, rule, expected):
+    findings, _ = await examine(rules=[rule], partitions=True, **machine)
+    assert list(findings) == expected
+
+
+@pytest.mark.parametrize(
+    ("release", "partitions", "warned"), [("6.1.0-37", False, True), ("6.2.0", False, False), ("5.14.0", True, False)]
+)
+async def test_it_warns_of_a_kernel_that_forgets_a_programs_own_pinning(examine, release, partitions, warned):
+    findings, _ = await examine({"proc/sys/kernel/osrelease": release}, partitions=partitions)
+    assert ("thread-affinity" in findings) == warned

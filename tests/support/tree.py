@@ -49,7 +49,7 @@ class Tree:
 
     def __init__(self, root, v2=True, controllers="cpuset cpu memory", burst=True, partitions=False, **machine):
         self.root, self.v2, self.controllers, self.burst = root, v2, controllers.split(), burst
-        self.partitions = partitions
+        self.partitions, self.isolcpus = partitions, CpuSet.parse(machine.get("isolated", ""))
         self.mount = root / "sys/fs/cgroup"
         write_tree(root, machine_files(**machine))
         self.cpus = (root / "sys/devices/system/cpu/online").read_text().strip()
@@ -70,6 +70,8 @@ class Tree:
             if (kind := self.read(path, "cpuset.cpus.partition")) in ("root", "isolated"):
                 if not all(cpus <= CpuSet.parse(self.read(one, "cpuset.cpus.exclusive")) for one in lineage(parent)):
                     self.write(path, "cpuset.cpus.partition", f"{kind} invalid (Invalid cpu list)")
+                elif kind == "root" and cpus & self.isolcpus:  # as the newest kernels do
+                    self.write(path, "cpuset.cpus.partition", "root invalid (conflicts with housekeeping setup)")
                 elif any(theirs & cpus for other, theirs in named.items() if other != path):
                     self.write(path, "cpuset.cpus.partition", f"{kind} invalid (Cpu list in cpuset.cpus not exclusive)")
 

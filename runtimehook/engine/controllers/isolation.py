@@ -206,9 +206,21 @@ class IsolationController:
     def _online(self) -> CpuSet:
         return self._ledger.node.topology.online
 
+    def _takes_last_housekeeper(self, slot: Slot) -> bool:
+        """The newest kernels make an `isolated` partition invalid if it leaves no CPU for tickless CPUs' work."""
+        ledger, topology = self._ledger, self._ledger.node.topology
+        if not topology.boot.nohz_full:
+            return False
+        owners = [one for one in ledger.isolated.owners if ledger.wanted(one).cpu_isolation == Isolation.UNBALANCED]
+        housekeepers = topology.balanced - topology.boot.nohz_full
+        taken = CpuSet.union(map(ledger.grant, owners))
+        return slot in owners and bool(housekeepers & ledger.grant(slot)) and housekeepers <= taken
+
     def _blocked(self, slot: Slot) -> str:
         """Returns why the kernel would make the container's partition invalid, or an empty string if it would not."""
         partitions, grant, pod = self._partitions, self._ledger.grant(slot), pod_path(slot)
+        if self._takes_last_housekeeper(slot):
+            return "not in effect: the kernel needs one CPU outside nohz_full, isolcpus and unbalanced grants"
         for path in above_partition(slot):
             if missing := grant - (partitions.listed(path) or EMPTY):
                 return f"not in effect: {self._list_error or f'{path} does not list CPU {missing} as exclusive'}"

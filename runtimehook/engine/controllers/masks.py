@@ -13,7 +13,8 @@ from runtimehook.host._masks import DEFAULT, IRQ, IRQBALANCE, UNIT, UNMOVABLE
 from runtimehook.host.machine import Host
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.records import IsolationRecord, Narrowed
-from runtimehook.plan._isolation import ban, inherited, narrow
+from runtimehook.plan._interrupts import spread
+from runtimehook.plan._isolation import aim, ban, inherited, narrow
 from runtimehook.plan.ledger import Ledger
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ class MaskWriter:
         self.unrecorded = EMPTY
         self.failures: dict[str, OSError] = {}
         self.written_for = EMPTY  # The CPUs that were isolated when the masks were last written.
+        self._crowded: set[str] = set()  # The interrupts for which the kernel has found no free vector.
         self._bans: dict[str, CpuSet] = {}  # The banned CPUs that were last sent to each irqbalance process.
 
     @property
@@ -53,6 +55,7 @@ class MaskWriter:
             return 0
         self.held = {key: self._plan(key, now, isolated) for key, now in kernel.items()}
         self.unmovable &= kernel.keys()
+        self.held |= self._spread(kernel, isolated)
         self.unrecorded = EMPTY
         writes = {key: one.ours[-1] for key, one in self.held.items() if self._differs(key, kernel[key])}
         await self._save()
@@ -89,6 +92,19 @@ class MaskWriter:
         held = held or inherited(now, default, self.unrecorded, topology.online)
         spare = self._ledger.grants.reserved & topology.online or topology.online - isolated
         return narrow(now, held, isolated, topology.online, spare)
+
+    def _spread(self, kernel: dict[str, CpuSet], isolated: CpuSet) -> dict[str, Narrowed]:
+        """Plans the interrupts again, all together, since they compete for each CPU's vectors."""
+        full = {key for key, error in self.failures.items() if error.errno == errno.ENOSPC}
+        self._crowded = self._crowded | full if isolated else set()
+        found = {
+            key: one.found
+            for key, one in self.held.items()
+            if key.startswith(IRQ) and key != DEFAULT and not (key in self.unmovable and one.found & isolated)
+        }
+        ledger = self._ledger
+        targets = spread(found, isolated, ledger.grants.supply.closed, ledger.node.topology, self._crowded)
+        return {key: aim(kernel[key], self.held[key], cpus) for key, cpus in targets.items()}
 
     def _differs(self, key: str, now: CpuSet) -> bool:
         held = self.held[key]

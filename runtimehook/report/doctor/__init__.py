@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from runtimehook.report.doctor import _api, _isolation, _kubelet, _required_plugins, cgroups, deployment
+from runtimehook.report.doctor import _api, _boot, _isolation, _kubelet, _required_plugins, cgroups, deployment
 from runtimehook.report.doctor.facts import Facts
 from runtimehook.report.doctor.findings import Finding, Unknown
 
@@ -18,6 +18,9 @@ _CHECKS = (
     _kubelet.settings,
     cgroups.kubelet_managers,
     _isolation.isolation,
+    _boot.arguments,
+    _boot.against_config,
+    _boot.thread_affinity,
     deployment.daemon,
     _api.api_server,
     deployment.nri,
@@ -53,7 +56,7 @@ def diagnose(facts: Facts) -> Diagnosis:
         if facts.frontend
         else "not installed",
         "isolation": _isolation.ability(facts),
-        "bootArguments": _isolation.boot_arguments(facts),
+        "bootArguments": _boot.summary(facts),
     }
     return Diagnosis(
         node, [one for one in results if isinstance(one, Finding)], [one for one in results if isinstance(one, Unknown)]

@@ -1,14 +1,8 @@
-"""What this node can do for cpuIsolation, and what a boot argument would add."""
+"""What this node can do for cpuIsolation."""
 
 from runtimehook.model.settings import Setting
 from runtimehook.report.doctor.facts import Facts
 from runtimehook.report.doctor.findings import Finding, Results
-
-_BOOT_ARGUMENTS = {
-    "isolcpus=managed_irq": "steers NVMe and other managed interrupts away",
-    "nohz_full=": "stops the timer tick",
-    "rcu_nocbs=": "moves RCU callbacks",
-}
 
 
 def ability(facts: Facts) -> str:
@@ -17,18 +11,6 @@ def ability(facts: Facts) -> str:
     if facts.node.partitions:
         return "cpuset partitions: host processes, unbound kernel work and movable interrupts keep off"
     return "systemd's units are narrowed and movable interrupts keep off; Linux 6.11 would move kernel threads too"
-
-
-def boot_arguments(facts: Facts) -> str:
-    """They name fixed CPUs, so they help only where grants fall on those."""
-    words = facts.kernel_arguments
-
-    def present(argument: str) -> bool:
-        key, _, flag = argument.partition("=")
-        return any(word.startswith(f"{key}=") and flag in word for word in words)
-
-    missing = [f"{argument} {effect}" for argument, effect in _BOOT_ARGUMENTS.items() if not present(argument)]
-    return f"for the CPUs that it names, {'; '.join(missing)}" if missing else "nothing more to add"
 
 
 def isolation(facts: Facts) -> Results:

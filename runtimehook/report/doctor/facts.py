@@ -10,6 +10,7 @@ import msgspec
 
 from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
 from runtimehook.clients.endpoint import HOOK_DIR
+from runtimehook.host._boot import kernel_release
 from runtimehook.host._distro.kubelet_settings import KubeletSettings
 from runtimehook.host._distro.launch import Launch
 from runtimehook.host._distro.services import text_of
@@ -103,6 +104,7 @@ class Facts:
     chain: dict[str, tuple[int, int]]
     kernel_arguments: tuple[str, ...] = ()
     other_runtime: bool = False  # kubelet uses another containerd than the one at `runtime_socket`
+    kernel_release: tuple[int, ...] = ()  # such as (6, 12)
 
     @property
     def runtime(self) -> RuntimeInfo | None:
@@ -155,6 +157,7 @@ async def gather(host: Host, runtime: Runtime, socket: Path, config_file: Config
         chain=_chain(host, seen.members),
         kernel_arguments=tuple((read_text(host.root / "proc/cmdline") or "").split()),
         other_runtime=is_other_containerd(host.root, str(socket), kubelet.endpoint or str(socket)),
+        kernel_release=kernel_release(host.root / "proc"),
     )
 
 

@@ -17,7 +17,7 @@ from runtimehook.model.quantity import show_bytes
 from runtimehook.model.settings import Setting
 from runtimehook.report import status as reporting
 from runtimehook.report._occupants import Occupants
-from runtimehook.report.status import ContainerStatus, NumaMap, Status
+from runtimehook.report.status import ContainerStatus, DeviceStatus, NumaMap, Status
 from runtimehook.store.lock import is_locked
 from runtimehook.store.records import RecordStore
 
@@ -108,6 +108,7 @@ def _print_node(report: Status) -> None:
         )
         output.say()
     _print_map(report.cpus)
+    _print_devices(report.devices)
 
 
 def _print_pods(report: Status) -> None:
@@ -134,18 +135,31 @@ def _print_pods(report: Status) -> None:
                 output.say(f"  warning: {warning}")
 
 
-def _print_occupants(cpus: str, found: Occupants) -> None:
-    def some(names: Collection[str]) -> str:
-        return ", ".join(islice(names, _NAMED)) + (", ..." if len(names) > _NAMED else "")
+def _some(names: Collection[str]) -> str:
+    return ", ".join(islice(names, _NAMED)) + (", ..." if len(names) > _NAMED else "")
 
+
+def _print_devices(devices: list[DeviceStatus]) -> None:
+    """Devices that differ only by name share a row, since a network card can offer hundreds."""
+    groups = defaultdict(list)
+    for one in devices:
+        user = one.container or "-", one.exclusive_cpus or "-", one.locality or "-"
+        groups[one.numa_nodes or "unknown", one.resource or "-", user].append(one.name)
+    if groups:
+        output.say()
+        rows = [(nodes, resource, _some(names), *user) for (nodes, resource, user), names in sorted(groups.items())]
+        output.table(("NUMA", "RESOURCE", "DEVICES", "CONTAINER", "ITS CPUS", "LOCALITY"), rows)
+
+
+def _print_occupants(cpus: str, found: Occupants) -> None:
     threads = {
         "other user threads": found.user_threads,
         "unbound kernel threads": found.unbound_kernel_threads,
         "per-CPU kernel threads": found.per_cpu_kernel_threads,
     }
     interrupts = {"movable interrupts": found.movable_interrupts, "unmovable interrupts": found.unmovable_interrupts}
-    rows = [(kind, str(sum(names.values())), some(names)) for kind, names in threads.items()]
-    rows += [(kind, str(len(names)), some(names)) for kind, names in interrupts.items()]
+    rows = [(kind, str(sum(names.values())), _some(names)) for kind, names in threads.items()]
+    rows += [(kind, str(len(names)), _some(names)) for kind, names in interrupts.items()]
     rows.append(("unbound work queues", "yes" if found.work_queues else "no", ""))
     if found.shared_siblings:
         rows.append(("shared sibling threads", "yes", f"CPU {found.shared_siblings}"))

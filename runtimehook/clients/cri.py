@@ -8,6 +8,7 @@ import msgspec
 from google.protobuf.message import DecodeError, Message
 from msgspec import Struct
 
+from runtimehook.model._devices import DeviceFile, DeviceHints, ids_in
 from runtimehook.model._fail_closed import required_plugins
 from runtimehook.model.records import STAMP_KEY
 from runtimehook.model.workload import (
@@ -52,6 +53,20 @@ def resources_from(message: "cri.Resources | _RequestResources") -> Resources:
     )
 
 
+def hugepages_from(message: "cri.Resources | _RequestResources") -> tuple[str, ...]:
+    """kubelet states a limit for each page size of the node, which is 0 for those that were not requested."""
+    return tuple([one.page_size for one in message.hugepage_limits if one.limit])
+
+
+def device_hints_from(create: bytes) -> DeviceHints:
+    config = cri.DevicesInCreateRequest.FromString(create).config
+    return DeviceHints(
+        tuple(DeviceFile(one.host_path.decode(errors="replace")) for one in config.devices),
+        tuple(one.name.decode(errors="replace") for one in config.cdi_devices),
+        ids_in(one.key + b"=" + one.value for one in config.envs),
+    )
+
+
 def resources_to(resources: Resources) -> cri.Resources:
     """Merging the result into a message changes only the fields that say something."""
     return cri.Resources(
@@ -85,6 +100,11 @@ def pod_from(
 
 
 # containerd's verbose status is JSON and no stable API, so every key may be missing.
+class _RequestHugepages(Struct, frozen=True):
+    page_size: str = ""
+    limit: int = 0
+
+
 class _RequestResources(Struct, frozen=True):
     cpu_period: int = 0
     cpu_quota: int = 0
@@ -92,6 +112,7 @@ class _RequestResources(Struct, frozen=True):
     memory_limit_in_bytes: int = 0
     cpuset_cpus: str = ""
     cpuset_mems: str = ""
+    hugepage_limits: tuple[_RequestHugepages, ...] = ()
     unified: dict[str, str] = {}
 
 
@@ -223,6 +244,7 @@ class Runtime:
             stamp=status.annotations.get(STAMP_KEY) or spec.annotations.get(STAMP_KEY, ""),
             stamp_in_spec_only=STAMP_KEY not in status.annotations,
             started_at=status.started_at / 1e9,
+            hugepages=hugepages_from(info.config.linux.resources) if info.config else (),
         )
 
     async def version(self) -> str:

@@ -20,6 +20,7 @@ from runtimehook.engine.sync.node import NodeReader
 from runtimehook.engine.wiring import Wiring
 from runtimehook.engine.workqueue import WorkQueue, after, in_slices, within
 from runtimehook.host.machine import Host
+from runtimehook.model._devices import DeviceHints
 from runtimehook.model.cpuset import EMPTY
 from runtimehook.model.errors import Refused
 from runtimehook.model.figures import Counts, Figures
@@ -88,14 +89,19 @@ class Engine:
 
         return await self._decide("sandbox", {"pod": str(pod)}, decide)
 
-    async def create(self, pod: Pod, container: Container, sandbox_pid: int = 0) -> Decision:
-        """Decides a new container's settings. Raises Refused if a required setting cannot be given."""
+    async def create(
+        self, pod: Pod, container: Container, sandbox_pid: int = 0, hints: Callable[[], DeviceHints] = DeviceHints
+    ) -> Decision:
+        """Decides a new container's settings. Raises Refused if a required setting cannot be given.
+
+        `hints` reads what the request shows of devices. It is called only if the container asks for a grant.
+        """
 
         async def decide(parts: Wiring) -> Decision:
             # cgroup v1 fails a start whose cpuset names an offline CPU, so a create cannot wait for the next tick.
             if (topology := self._host.topology()) != parts.ledger.node.topology:
                 parts.ledger.change_topology(topology)
-            return await parts.creates.create(pod, container, sandbox_pid, self._lookup_deadline())
+            return await parts.creates.create(pod, container, sandbox_pid, hints, self._lookup_deadline())
 
         return await self._decide("create", {"pod": str(pod), "container": container.name}, decide)
 
@@ -309,6 +315,7 @@ class Engine:
     async def _wire(self, config: Config, node: Node) -> Wiring:
         saved = await asyncio.to_thread(self._store.load)
         ledger = Ledger(node, config.limits, policy_of(config), guard, lambda: time.clock_gettime(time.CLOCK_BOOTTIME))
+        ledger.learn_node_devices(saved.daemon.devices if saved.daemon else ())
         ledger.subscribe(GrantsChanged, lambda _: self._mark_record())
         for change in (GrantsChanged, LedgerOpened):
             ledger.subscribe(change, lambda _: self._review_node())
@@ -369,4 +376,5 @@ class Engine:
             api_error=api_error,
             closed=grants.supply.closed if grants else EMPTY,
             foreign_cpusets=self._foreign_cpusets(config),
+            devices=grants.devices if grants else (),
         )

@@ -30,6 +30,7 @@ from runtimehook.engine.handlers.repair import Repairer
 from runtimehook.engine.handlers.resize import ResizeHandler
 from runtimehook.engine.handlers.start import StartHandler
 from runtimehook.engine.sync.describe import Describer
+from runtimehook.engine.sync.devices import DeviceFinder
 from runtimehook.engine.sync.node import NodeReader
 from runtimehook.engine.sync.placement import PlacementFinder
 from runtimehook.engine.sync.relist import Relister
@@ -96,8 +97,9 @@ class Wiring:
         self.waiters = WaiterController(ledger, host, runtime, lambda: self.relister.synced and linked())
 
         neighbours = Neighbours(ledger, cgroups, pod_cpusets, containers.queue, records, self.relister)
+        devices = DeviceFinder(ledger, host)
         preparer = CreatePreparer(
-            ledger, runtime, strategy, node, self.relister, placements, requests, self.repairer, self.pods
+            ledger, runtime, strategy, node, self.relister, placements, requests, self.repairer, self.pods, devices
         )
         self.creates = CreateHandler(ledger, preparer, strategy, cgroups, ancestors, recorder, isolator)
         self.starts = StartHandler(ledger, cgroups, ancestors, neighbours, containers.queue, pod_cpusets, isolator)
@@ -108,6 +110,7 @@ class Wiring:
             self.relister.queue,
             self.describer.queue,
             placements.queue,
+            devices.queue,
             containers.queue,
             ancestors.queue,
             pod_cpusets.queue,

@@ -13,7 +13,7 @@ import grpc
 from boltons.fileutils import atomic_save
 from google.protobuf.message import DecodeError
 
-from runtimehook.clients.cri import resources_from, resources_to
+from runtimehook.clients.cri import hugepages_from, resources_from, resources_to
 from runtimehook.engine import calls
 from runtimehook.engine.core import Engine
 from runtimehook.frontends.listener import listening
@@ -71,7 +71,8 @@ class HookServer(grpc.GenericRpcHandler):
         pod = Pod(
             "", meta.uid, meta.namespace, meta.name, dict(request.pod_labels), annotations, request.pod_cgroup_parent
         )
-        container = Container.requested(request.container_meta.name, resources_from(request.container_resources))
+        asked = request.container_resources
+        container = Container.requested(request.container_meta.name, resources_from(asked), "", hugepages_from(asked))
         decision = await self._engine.create(pod, container)
         self._tickets[_name(request)] = decision.ticket
         if len(self._tickets) > _MAX_TICKETS:  # those of creates that failed

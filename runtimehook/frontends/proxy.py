@@ -7,7 +7,7 @@ from typing import TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from runtimehook.clients.cri import pod_from, resources_from, resources_to
+from runtimehook.clients.cri import device_hints_from, hugepages_from, pod_from, resources_from, resources_to
 from runtimehook.engine import calls
 from runtimehook.engine.core import Engine
 from runtimehook.frontends import relay
@@ -103,7 +103,8 @@ class Proxy(grpc.GenericRpcHandler):
         if request is None or not (pod := self._engine.known_pod(request.pod_sandbox_id) or _pod_of(data)):
             return await forward(data)
         config, resources = request.config, resources_from(request.config.linux.resources)
-        decision = await self._engine.create(pod, Container.requested(config.metadata.name, resources))
+        container = Container.requested(config.metadata.name, resources, "", hugepages_from(config.linux.resources))
+        decision = await self._engine.create(pod, container, hints=partial(device_hints_from, data))
         if decision.patch:
             config.linux.resources.MergeFrom(resources_to(decision.patch))
             config.annotations[STAMP_KEY] = decision.stamp

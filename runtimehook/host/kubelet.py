@@ -108,7 +108,7 @@ class KubeletFiles:
             cpus, problems = EMPTY, (*problems, f"reservedSystemCPUs in {reserved.source}: {error}")
         if (policy := self.policy_in_force(settings)) not in ("", "none", "static"):
             problems = (*problems, f"kubelet's CPU policy is {quote(policy)}, which is neither none nor static")
-        return Kubelet(policy == "static", settings.memory_qos, cpus, problems)
+        return Kubelet(policy == "static", settings.memory_qos, cpus, problems, settings.root_dir)
 
     def _drop_ins(self, folder: str) -> Iterator[str]:
         """As kubelet walks them: by name, depth first, and not into a link."""

@@ -5,8 +5,10 @@ import socket
 from pathlib import Path
 
 from runtimehook.host import locate
+from runtimehook.host._devices import read_hugepages
 from runtimehook.host._masks import Masks
 from runtimehook.host.cgroups import CgroupsV2, at, open_cgroups
+from runtimehook.host.files import read_list
 from runtimehook.host.kubelet import KubeletFiles
 from runtimehook.host.systemd import Systemd, slice_name
 from runtimehook.host.topology import read_memory_total, read_online, read_topology
@@ -35,6 +37,9 @@ class Host:
 
     def node(self) -> Node:
         topology = self.topology()
+        # A GPU's driver can bring its memory online, as a NUMA node, long after the boot.
+        if read_list(self.root / "sys/devices/system/node/has_memory") not in (None, topology.mems):
+            self._topology = topology = read_topology(self.root)
         return Node(
             topology=topology,
             memory=read_memory_total(self.root / "proc/meminfo") or sum(n.memory or 0 for n in topology.nodes) or None,
@@ -43,6 +48,7 @@ class Host:
             unsupported=self.cgroups.unsupported(),
             kubelet=self.kubelet.read(),
             partitions=self.cgroups.partitions.supported,
+            hugepages=read_hugepages(self.root),
         )
 
     def node_name(self, last_known: str = "") -> str:

@@ -81,6 +81,7 @@ class Kubelet:
     memory_qos: bool = False
     reserved_cpus: CpuSet = EMPTY
     unknown: tuple[str, ...] = ()  # why some of its settings may have been missed
+    root_dir: str = "/var/lib/kubelet"
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +95,7 @@ class Node:
     no_grants: str = ""  # why the front end in use can grant no CPUs
     # The kernel has remote cpuset partitions. Without them, cpuIsolation narrows systemd's top-level units.
     partitions: bool = True
+    hugepages: Mapping[str, CpuSet] = field(default_factory=dict)  # the NUMA nodes that have some, by page size
 
 
 class Cgroup(Struct, frozen=True, omit_defaults=True):

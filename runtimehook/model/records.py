@@ -8,6 +8,7 @@ from typing import ClassVar, Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
+from runtimehook.model._devices import Device, Devices
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import InvalidValue
 from runtimehook.model.node import Cgroup, Placement
@@ -33,6 +34,7 @@ class Stamp(_Stored, frozen=True):
     # The container's id, where the front end knows it. A tenant cannot, and so cannot forge this stamp.
     id: str = ""
     first: Resources | None = None  # see ContainerRecord
+    devices: Devices | None = None
 
 
 class ContainerRecord(_Stored, frozen=True):
@@ -140,6 +142,7 @@ class DaemonRecord(_Stored, frozen=True):
     closed: CpuSet = EMPTY  # the CPUs that the shared pool lacks: grants and fenced pools
     # The pods' and QoS classes' cgroups whose cpuset another agent has set. None: the daemon has set none itself.
     foreign_cpusets: frozenset[str] | None = None
+    devices: tuple[Device, ...] = ()  # all that the device plugins offered at the latest lookup
 
 
 class ConfigRecord(_Stored, frozen=True):

@@ -126,6 +126,9 @@ class Setting(StrEnum):
     STARTUP_DURATION = "startupDuration", Row(
         "", 0, str, wishes.duration, controller="cpu", values="`1s` to `30m`; the default is `60s`.",
     )
+    NEAR_DEVICES = "nearDevices", Row(
+        "", 0, _switch, wishes.switch, values="`true`: a grant must be on the NUMA nodes of the container's devices.",
+    )
     # fmt: on
 
     @cached_property
@@ -135,7 +138,7 @@ class Setting(StrEnum):
 
 SETTINGS = tuple(Setting)
 PROTECTIONS = (Setting.MEMORY_MIN, Setting.MEMORY_LOW)
-OF_A_GRANT = (Setting.CPU_ISOLATION, Setting.WHOLE_CORES)
+OF_A_GRANT = (Setting.CPU_ISOLATION, Setting.WHOLE_CORES, Setting.NEAR_DEVICES)
 _FIELDS = {setting: setting.name.lower() for setting in Setting}
 
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from runtimehook.model._devices import Devices
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.errors import InvalidValue
 from runtimehook.model.quantity import UNLIMITED, ceil_div
@@ -226,10 +227,14 @@ class Container(Struct, frozen=True, omit_defaults=True, rename="camel"):
     id: str = ""
     pinned: bool = False
     memory_request: int | None = None  # from the Kubernetes API
+    hugepages: tuple[str, ...] = ()  # the page sizes of which it has some, such as 2MB
+    devices: Devices | None = None  # looked up only if it asks for a grant
 
     @classmethod
-    def requested(cls, name: str, resources: Resources, container_id: str = "") -> "Container":
-        return cls(name, resources, container_id, pinned=bool(resources.cpuset_cpus))
+    def requested(
+        cls, name: str, resources: Resources, container_id: str = "", hugepages: tuple[str, ...] = ()
+    ) -> "Container":
+        return cls(name, resources, container_id, pinned=bool(resources.cpuset_cpus), hugepages=hugepages)
 
 
 def cpu_request(pod: Pod, resources: Resources) -> int:
@@ -299,6 +304,7 @@ class SeenContainer(Struct, frozen=True):
     started_at: float = 0  # seconds since 1970; 0 before its start
     kernel: Values = NOTHING  # what its cgroup shows, if that has been read
     started_since_boot: float = 0  # when its process started, in seconds since the boot, if that has been read
+    hugepages: tuple[str, ...] = ()  # see Container
 
 
 class ListedContainer(Struct, frozen=True):

@@ -11,13 +11,29 @@ from runtimehook.model.settings import NOTHING, UNSET, Cause, Setting, Values
 from runtimehook.plan._isolation import give_isolation
 from runtimehook.plan.bandwidth import give_bandwidth
 from runtimehook.plan.budget import Share
-from runtimehook.plan.cpuset import give_cpus, give_mems, give_whole_cores, shared_pool, usable_cpus, usable_mems
+from runtimehook.plan.cpuset import (
+    give_cpus,
+    give_mems,
+    give_near_devices,
+    give_whole_cores,
+    shared_pool,
+    usable_cpus,
+    usable_mems,
+)
 from runtimehook.plan.draft import Draft, Plan
 from runtimehook.plan.memory import give_memory
 from runtimehook.plan.slots import Slot
 
 # The order matters: a later step may read what an earlier one gave.
-_STEPS = (give_cpus, give_whole_cores, give_isolation, give_mems, give_bandwidth, Draft.give_the_rest)
+_STEPS = (
+    give_cpus,
+    give_whole_cores,
+    give_near_devices,
+    give_isolation,
+    give_mems,
+    give_bandwidth,
+    Draft.give_the_rest,
+)
 
 
 def plan_of(draft: Draft, budget_refusal: Callable[[Share], str]) -> Plan:

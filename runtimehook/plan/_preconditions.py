@@ -29,4 +29,5 @@ def lost_by_resize(required: frozenset[Setting], now: Plan, resized: Plan) -> di
     """Returns why a container that requires its grant cannot be resized. No other setting makes a resize wait."""
     if (outcome := resized.outcomes[Setting.CPUSET]).state != "given":
         return {Setting.CPUSET: outcome.reason}
-    return unmet((required & {Setting.WHOLE_CORES}).difference(unmet(required, now)), resized)
+    shapes = required & {Setting.WHOLE_CORES, Setting.NEAR_DEVICES}
+    return unmet(shapes.difference(unmet(required, now)), resized)

@@ -44,7 +44,9 @@ def _covers(groups: list[int], pool: int, count: int) -> Iterator[int]:
 
 
 class Allocator:
-    def __init__(self, topology: Topology) -> None:
+    def __init__(self, topology: Topology, last: CpuSet = EMPTY) -> None:
+        """`last` are CPUs that it leaves free where others are as good, even at the cost of the tightest fit."""
+        self._last = last.bits
         cores = sorted(topology.cores, key=lambda core: (core.efficient, core.node, core.cache, min(core.cpus)))
         self._cores = [core.cpus.bits for core in cores]
         self._sockets = _groups(cores, lambda core: core.socket)
@@ -97,6 +99,7 @@ class Allocator:
                     _spanned(self._caches, region | near) if near else 0,
                     -(region & near).bit_count(),
                     rank,
+                    _spanned(nodes, self._last),
                     region.bit_count(),
                     (_union(nodes) & free).bit_count(),
                     region & -region,

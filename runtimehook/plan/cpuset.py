@@ -1,5 +1,6 @@
 """Which CPUs and memory nodes a container gets."""
 
+from runtimehook.model._devices import Devices
 from runtimehook.model._wishes import PodCpus
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import no_such_pool
@@ -7,6 +8,7 @@ from runtimehook.model.node import Node, Placement, Topology
 from runtimehook.model.quantity import show_bytes
 from runtimehook.model.settings import Bound, Cause, Keyword, Pool, Setting, Settings
 from runtimehook.model.workload import cpu_request
+from runtimehook.plan._devices import cpus_near, distance, names, nodes_of, unlocated
 from runtimehook.plan.draft import Draft
 from runtimehook.plan.grants import Claim
 
@@ -56,12 +58,17 @@ def claim_of(draft: Draft, live: bool = True) -> Claim | None:
     else:
         priority, required = settings.priority, settings.requires_grant
         named = draft.pod.exclusive_cpus.get(draft.container.name, 0)
+    devices, asks_near = draft.container.devices, _asks(draft, Setting.NEAR_DEVICES)
+    near = cpus_near(draft.node.topology, devices.found) if devices else ()
     return Claim(
         count + rounding,
         usable,
         priority,
         required,
-        live,
+        live and not (asks_near and devices is None),  # A container that already runs waits for the lookup.
+        near_devices=near,
+        only_near=bool(near) and asks_near and Setting.NEAR_DEVICES in settings.require,
+        movable=_is_movable(draft),
         whole_cores=whole,
         preferred=_beside_memory(draft),
         scheduled=named + rounding if named else 0,
@@ -73,6 +80,16 @@ def _wants_isolation(draft: Draft) -> bool:
     """A grant that a whole pod shares cannot be isolated."""
     ask = draft.settings.asks.get(Setting.CPU_ISOLATION)
     return ask is not None and bool(ask.wish) and not is_pod_wide(draft.settings)
+
+
+def _asks(draft: Draft, setting: Setting) -> bool:
+    return setting in draft.settings.asks and bool(draft.settings.asks[setting].wish)
+
+
+def _is_movable(draft: Draft) -> bool:
+    """An isolated program may have pinned its threads, and a list in cpusetMems would not follow the CPUs."""
+    mems = draft.settings.asks.get(Setting.CPUSET_MEMS)
+    return not _asks(draft, Setting.CPU_ISOLATION) and not (mems and isinstance(mems.wish, CpuSet))
 
 
 def _chosen_mems(draft: Draft) -> CpuSet:
@@ -161,11 +178,49 @@ def _give_grant(draft: Draft) -> None:
         notes = [f"not whole cores: the sibling CPU {rest} is shared"] if rest else []
         if (near := _beside_memory(draft)) and not grant <= near:
             notes.append(f"its memory is on NUMA node {_chosen_mems(draft)}, which had too few free CPUs")
-        draft.give(Setting.CPUSET, grant, "; ".join(notes))
+        draft.give(Setting.CPUSET, grant, "; ".join(filter(None, (*notes, _numa_note(draft)))))
     elif draft.shortage:
         draft.refuse(Setting.CPUSET, draft.shortage, Cause.SHORTAGE)
     else:
         draft.skip(Setting.CPUSET, "it has finished, and given its CPUs back")
+
+
+def _distance(draft: Draft) -> str:
+    topology, devices = draft.node.topology, draft.container.devices or Devices()
+    step = topology.threads if _asks(draft, Setting.WHOLE_CORES) else 1
+    return distance(topology, devices.found, draft.grant, step)
+
+
+def _numa_note(draft: Draft) -> str:
+    if not _asks(draft, Setting.NEAR_DEVICES) and (far := _distance(draft)):
+        return far
+    nodes = nodes_of(draft.node.topology, draft.grant)
+    return f"it spans NUMA nodes {nodes}" if len(nodes) > 1 else ""
+
+
+def give_near_devices(draft: Draft) -> None:
+    setting, topology, devices = Setting.NEAR_DEVICES, draft.node.topology, draft.container.devices
+    if setting not in draft.settings.asks or (wish := draft.wish_of_grant(setting)) is None:
+        return
+    devices = devices or Devices(error="its devices have not been looked up yet")
+    unknown = unlocated(topology, devices.found)
+    not_located = f"the NUMA node of {names(unknown)} is unknown" if unknown else ""
+    doubts = "; ".join(filter(None, (not_located, devices.error)))
+    nodes = nodes_of(topology, draft.grant)
+    if not wish:
+        draft.give(setting, 0)
+    elif devices.unassigned:
+        draft.give(setting, 1, "kubelet assigns devices at admission, so the CPUs on a node may differ from these")
+    elif nodes == nodes_of(topology, topology.online) and len(nodes) == 1:
+        draft.give(setting, 1, "all the node's CPUs are on one NUMA node")
+    elif far := _distance(draft):
+        draft.refuse(setting, far, Cause.SHORTAGE)
+    elif located := [one for one in devices.found if one not in unknown]:
+        draft.give(setting, 1, "; ".join(filter(None, (f"on NUMA node {nodes}, with {names(located)}", doubts))))
+    elif doubts:
+        draft.refuse(setting, doubts if unknown else f"its devices are unknown: {doubts}", Cause.UNSUPPORTED)
+    else:
+        draft.skip(setting, "it has no devices")
 
 
 def give_whole_cores(draft: Draft) -> None:
@@ -253,9 +308,15 @@ def _give_local(draft: Draft, usable: CpuSet) -> None:
     near = [node for node in draft.node.topology.nodes if node.cpus & cpus and node.id in usable]
     mems, size = CpuSet.of(node.id for node in near), sum(node.memory or 0 for node in near)
     limit = draft.memory_limit
+    # The kernel gives hugepages only from a cpuset's own NUMA nodes, and the scheduler counts those of all nodes.
+    pages = CpuSet.union(draft.node.hugepages.get(name, EMPTY) for name in draft.container.hugepages) & usable - mems
+    # A NUMA node with no CPUs is a GPU's memory or a CXL device, which no CPU would ever make local.
+    no_cpus = CpuSet.of(node.id for node in draft.node.topology.nodes if not node.cpus) & usable - pages
+    kept = ((pages, "for its hugepages"), (no_cpus, "which has no CPUs"))
     # A container that outgrows its nodes is OOM-killed although the machine has memory free.
-    if mems == usable or 0 < limit <= size:
-        draft.give(Setting.CPUSET_MEMS, mems)
+    if mems == usable or (near and mems | pages | no_cpus == usable) or 0 < limit <= size:
+        note = "; ".join(f"it keeps NUMA node {nodes}, {why}" for nodes, why in kept if nodes)
+        draft.give(Setting.CPUSET_MEMS, mems | pages | no_cpus, note)
     elif not near:
         draft.refuse(Setting.CPUSET_MEMS, f"no NUMA node of CPU {cpus} has memory")
     elif limit <= 0:

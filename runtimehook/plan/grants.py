@@ -13,9 +13,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Generic, TypeVar
 
+from runtimehook.model._devices import Device
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.node import Node
 from runtimehook.model.settings import Limits
+from runtimehook.plan._devices import cpus_near, nodes_of, split
 from runtimehook.plan.allocator import Allocator
 from runtimehook.plan.pools import elastic_steps, place_fixed_pools, pool_size
 from runtimehook.plan.preemption import Candidate, choose_victims
@@ -41,6 +43,17 @@ class Claim:
     scheduled: int = 0
     # Whether it takes the CPUs that boot arguments made quiet first, and not last. `preferred` outranks this.
     quiet: bool = False
+    # The CPUs of each NUMA node that has one of the container's devices. The grant is shared among them if it fits.
+    near_devices: tuple[CpuSet, ...] = ()
+    # Whether it takes no other CPUs than those. It keeps any others that it has.
+    only_near: bool = False
+    # Whether a resize may move the whole grant to another NUMA node, so that it does not span two.
+    movable: bool = False
+
+    @property
+    def takeable(self) -> CpuSet:
+        """The CPUs that may be added to the grant."""
+        return self.usable & CpuSet.union(self.near_devices) if self.only_near else self.usable
 
     @property
     def rank(self) -> int:
@@ -100,6 +113,7 @@ class Grants(Generic[K]):
         self.held: dict[K, CpuSet] = {}
         self.preempted: set[K] = set()
         self.preemptions = 0
+        self.devices: tuple[Device, ...] = ()  # all that the node's device plugins offer
         self._claims: dict[K, Claim] = {}  # oldest first
         self._lists: dict[K, CpuSet] = {}
         self._pending: dict[K, _Pending] = {}
@@ -137,8 +151,17 @@ class Grants(Generic[K]):
         pools = limits.pools, limits.fenced, limits.elastic
         layout = node.topology, self.reserved, limits.listed_cpus, limits.min_shared_cpus, pools
         if layout != self._layout:
-            self._layout, self._allocator = layout, Allocator(node.topology)
+            self._layout, self._allocator = layout, self._new_allocator()
             self._reassign(dict(self.held))
+
+    def note_devices(self, devices: tuple[Device, ...]) -> None:
+        """Makes new grants leave the CPUs near these devices for last."""
+        if devices != self.devices:
+            self.devices = devices
+            self._allocator = self._new_allocator()
+
+    def _new_allocator(self) -> Allocator:
+        return Allocator(self._topology, CpuSet.union(cpus_near(self._topology, self.devices)))
 
     def withhold(self, cpus: CpuSet) -> None:
         """Keeps the shared pool off CPUs that an earlier daemon granted, until `open`."""
@@ -242,6 +265,11 @@ class Grants(Generic[K]):
         if len(held := self.held.get(key, EMPTY) & claim.usable) == claim.count and self.meets(held, claim):
             return Offer(held)
         own = self.claimed(key) & claim.usable
+        if self._open and claim.live and (cpus := self._by_devices(claim, own, inherited) or self._move(key, claim)):
+            return Offer(cpus)
+        return self._offer_anywhere(key, claim, own, inherited)
+
+    def _offer_anywhere(self, key: K, claim: Claim, own: CpuSet, inherited: CpuSet) -> Offer[K]:
         if claim.whole_cores:
             return self._offer_cores(key, claim, own, inherited)
         if len(own) >= claim.count:
@@ -295,8 +323,9 @@ class Grants(Generic[K]):
         if claim.exact and (taken := claim.usable - own - self._free(claim, self._granted)):
             return f"CPU {taken} is granted, reserved, in a pool or in a list"
         in_cores = " in whole cores" if claim.whole_cores else ""
+        near = f" near its devices, on NUMA node {nodes_of(self._topology, claim.takeable)}" if claim.only_near else ""
         numbers = (
-            f"{claim.count} exclusive CPU{'s' * (claim.count > 1)} needed{in_cores}, "
+            f"{claim.count} exclusive CPU{'s' * (claim.count > 1)} needed{in_cores}{near}, "
             f"{self._available(claim, self._granted) + len(own)} free: of {len(online)} online, "
             f"{len(self._granted - own)} granted, {len(online & self.reserved)} reserved, "
             f"{len(online - self._grantable - self.reserved)} in pools or rules' lists; "
@@ -316,11 +345,49 @@ class Grants(Generic[K]):
     def _victims(self, key: K, claim: Claim, inherited: CpuSet, missing: int) -> list[K]:
         """A claim that the scheduler has counted first takes the grants that the scheduler was told are free."""
         candidates = [
-            Candidate(other, self._claims[other].rank, len(self.claimed(other) & claim.usable))
+            Candidate(other, self._claims[other].rank, len(self.claimed(other) & claim.takeable))
             for other in self._preemptible(key, claim, inherited)
         ]
         yielding = [one for one in candidates if claim.scheduled and self._claims[one.key].yields]
         return choose_victims(yielding, missing) or choose_victims(candidates, missing)
+
+    def _by_devices(self, claim: Claim, own: CpuSet, inherited: CpuSet) -> CpuSet:
+        """Returns a whole grant that is shared among the NUMA nodes of the claim's devices, if one fits there."""
+        nodes = [node for node in claim.near_devices if not claim.preferred or node & claim.preferred]
+        if not nodes or not own <= CpuSet.union(nodes):
+            return EMPTY
+        topology, granted = self._topology, self._granted
+        kept, free = (EMPTY, own) if len(own) > claim.count else (own, self._free(claim, granted) - own)
+        if claim.whole_cores:
+            free -= topology.siblings(topology.online - free - own)
+        # A core is split only if some NUMA node would otherwise get nothing.
+        step = topology.threads if claim.whole_cores or claim.count >= topology.threads * len(nodes) else 1
+        shares = split(claim.count, [len(kept & node) for node in nodes], [len(free & node) for node in nodes], step)
+        cpus = EMPTY
+        for node, count in zip(nodes, shares, strict=True):
+            part = replace(claim, count=count, usable=claim.usable & node, preferred=EMPTY)
+            cpus |= self._resized(part, own & node, granted | cpus, inherited)
+        return cpus if len(cpus) == claim.count and self.meets(cpus, claim) else EMPTY
+
+    def _move(self, key: K, claim: Claim) -> CpuSet:
+        """Returns CPUs on one other NUMA node, for a grant that a resize would otherwise spread over two."""
+        if not (claim.movable and key in self._pending and 0 < len(own := self.claimed(key)) < claim.count):
+            return EMPTY
+        home = CpuSet.union(node.cpus for node in self._topology.nodes if node.cpus & own)
+        tied = home & CpuSet.union((claim.preferred, *claim.near_devices))
+        if tied or self._resized(replace(claim, usable=claim.usable & home), own, self._granted, EMPTY):
+            return EMPTY
+        cpus = self._by_devices(claim, EMPTY, EMPTY) or self._resized(claim, EMPTY, self._granted, EMPTY)
+        return cpus if len(nodes_of(self._topology, cpus)) == 1 else EMPTY
+
+    def _resized(self, claim: Claim, own: CpuSet, granted: CpuSet, near: CpuSet) -> CpuSet:
+        """Returns a grant that meets the claim from `own` and the free CPUs, or none."""
+        if claim.whole_cores:
+            return self._place_cores(claim, own, granted, near)
+        if len(own) >= claim.count:
+            return self._allocator.place(claim.count, own)
+        more = self._place(claim.count - len(own), claim, granted, own or near)
+        return own | more if more else EMPTY
 
     def _offer_cores(self, key: K, claim: Claim, own: CpuSet, inherited: CpuSet) -> Offer[K]:
         """Tries victims one by one, lowest priority first, since a count of freed CPUs says nothing of whole cores."""
@@ -416,7 +483,7 @@ class Grants(Generic[K]):
 
     def _free(self, claim: Claim, granted: CpuSet) -> CpuSet:
         """Returns the CPUs that a claim can take, even all at once, and still leave every confined container one."""
-        free = self._grantable & claim.usable - granted
+        free = self._grantable & claim.takeable - granted
         for left in sorted(self._exhausted_lists(granted, free), key=lambda left: (len(left), left.bits)):
             if left <= free:
                 free -= CpuSet.of([max(left)])
@@ -432,7 +499,7 @@ class Grants(Generic[K]):
         if self._available(claim, granted) < count:
             return EMPTY
         place, isolated = partial(self._allocator.place, quiet=claim.quiet), self._topology.isolated
-        cpus = place(count, self._grantable & claim.usable - granted, near)
+        cpus = place(count, self._grantable & claim.takeable - granted, near)
         if self._exhausted_lists(granted, cpus):
             cpus = place(count, self._free(claim, granted), near)
         if len(cpus - isolated) > self._spare(granted):

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from runtimehook.model._devices import Device, Devices
 from runtimehook.model.cpuset import EMPTY
 from runtimehook.model.errors import Refused
 from runtimehook.model.node import V2, Cgroup, Node, Placement, Topology
@@ -108,6 +109,16 @@ class Ledger(LedgerRecovery):
         self._refresh_resources(sandbox)
         self.dirty_records.add(pod.id)
         self._review(sandbox.slots.values())
+
+    @publishing
+    def learn_devices(self, slot: Slot, devices: Devices) -> None:
+        """Stores the devices of a container that exists already. A grant that it has stays where it is."""
+        slot.run.container = replace(slot.run.container, devices=devices)
+        self._review([slot])
+
+    def learn_node_devices(self, devices: tuple[Device, ...]) -> None:
+        """Stores all that the node's device plugins offer. It affects only the grants that are made from now on."""
+        self.grants.note_devices(devices)
 
     def asks_for_grant(self, sandbox: Sandbox, name: str) -> bool:
         """Whether a container of which only the name is known may have been granted CPUs."""

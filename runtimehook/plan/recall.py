@@ -135,7 +135,10 @@ def _container(
     request = record.container.memory_request if record else stamp.memory_request if stamp else None
     # The create request does not show a cpuset that an earlier NRI plugin set.
     pinned = bool(created.cpuset_cpus or (record and record.container.pinned))
-    return Container(seen.name, replace(original, unified=unseen | original.unified), seen.id, pinned, request)
+    resources = replace(original, unified=unseen | original.unified)
+    hugepages = record.container.hugepages if record else ()
+    devices = record.container.devices if record else stamp.devices if stamp else None
+    return Container(seen.name, resources, seen.id, pinned, request, seen.hugepages or hugepages, devices)
 
 
 def _run(container: Container, seen: SeenContainer, stamp: Stamp | None, record: ContainerRecord | None) -> Run:

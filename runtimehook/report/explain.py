@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from runtimehook.host.locate import is_sandboxed
 from runtimehook.host.machine import Host
 from runtimehook.model._cluster import RESOURCE
+from runtimehook.model._devices import Devices
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.errors import Refused, quote, suggest
 from runtimehook.model.node import NOT_ON_HOST, V2, Cgroup, Core, Node, NumaNode, Placement, Topology
@@ -116,7 +117,8 @@ def _pod(ledger: Ledger, spec: PodSpec, uses_api: bool) -> ExplainedPod:
         refusal = ""
         try:
             finished = [slot for slot in sandbox.slots.values() if slot.run.state is State.EXITED]
-            ledger.admit(sandbox, replace(one.container(spec.limits), id=f"{pod.id}/{one.name}"), finished)
+            container = replace(one.container(spec.limits), id=f"{pod.id}/{one.name}", devices=Devices(unassigned=True))
+            ledger.admit(sandbox, container, finished)
         except Refused as error:
             refusal = str(error)
         slot = sandbox.slots[one.name]

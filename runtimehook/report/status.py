@@ -12,6 +12,7 @@ from runtimehook.model.node import Topology
 from runtimehook.model.records import ContainerRecord, DaemonRecord, PodRecord
 from runtimehook.model.settings import NOTHING, Setting, Values
 from runtimehook.model.workload import State
+from runtimehook.plan._devices import nodes_of
 from runtimehook.plan.compare import differences
 from runtimehook.plan.pools import pool_kind
 from runtimehook.policy.config import Match
@@ -69,6 +70,17 @@ class PoolStatus(Struct, rename="camel"):
     max_cpus: str
 
 
+class DeviceStatus(Struct, rename="camel"):
+    """A device that a device plugin offers, or that a container with exclusive CPUs has."""
+
+    name: str
+    resource: str
+    numa_nodes: str  # empty if they are unknown
+    container: str = ""  # NAMESPACE/POD/CONTAINER, if that has exclusive CPUs
+    exclusive_cpus: str = ""
+    locality: str = ""  # of those CPUs: near, far or unknown
+
+
 class Status(Struct, rename="camel"):
     daemon_running: bool
     frontend: str
@@ -82,6 +94,7 @@ class Status(Struct, rename="camel"):
     pools: list[PoolStatus] = []
     node_group_error: str = ""
     api_error: str = ""  # why requests to the API server fail
+    devices: list[DeviceStatus] = []
 
     @property
     def fine(self) -> bool:
@@ -117,11 +130,25 @@ def status(host: Host, saved: Saved, running: bool, wanted: str | None, with_rul
         node_group=daemon.node_group,
         node_group_error=daemon.group_error,
         api_error=daemon.api_error,
+        devices=_devices(host.topology(), daemon, records),
         pools=[
             PoolStatus(name, pool_kind(name, daemon.fenced, daemon.elastic), str(pools[name]), str(most))
             for name, most in sorted(daemon.pools.items())
         ],
     )
+
+
+def _devices(topology: Topology, daemon: DaemonRecord, records: list[PodRecord]) -> list[DeviceStatus]:
+    rows = []
+    holders = [(record.pod, one) for record in records for one in record.containers if one.grant]
+    for pod, one in holders:
+        who, used = f"{pod}/{one.container.name}", nodes_of(topology, one.grant)
+        for device in one.container.devices.found if one.container.devices else ():
+            locality = "unknown" if not device.nodes else "near" if device.nodes & used else "far"
+            rows.append(DeviceStatus(device.name, device.resource, str(device.nodes), who, str(one.grant), locality))
+    shown = {(row.resource, row.name) for row in rows}
+    others = (one for one in daemon.devices if (one.resource, one.name) not in shown)
+    return [*rows, *(DeviceStatus(one.name, one.resource, str(one.nodes)) for one in others)]
 
 
 def _pool_cpus(host: Host, name: str, records: list[PodRecord]) -> CpuSet:

@@ -40,7 +40,14 @@ class StatusRequest(_message.Message):
     def __init__(self, id: _Optional[str] = ..., verbose: _Optional[bool] = ...) -> None: ...
 
 class Resources(_message.Message):
-    __slots__ = ("cpu_period", "cpu_quota", "cpu_shares", "memory_limit_in_bytes", "cpuset_cpus", "cpuset_mems", "unified")
+    __slots__ = ("cpu_period", "cpu_quota", "cpu_shares", "memory_limit_in_bytes", "cpuset_cpus", "cpuset_mems", "hugepage_limits", "unified")
+    class Hugepages(_message.Message):
+        __slots__ = ("page_size", "limit")
+        PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+        LIMIT_FIELD_NUMBER: _ClassVar[int]
+        page_size: str
+        limit: int
+        def __init__(self, page_size: _Optional[str] = ..., limit: _Optional[int] = ...) -> None: ...
     class UnifiedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +61,7 @@ class Resources(_message.Message):
     MEMORY_LIMIT_IN_BYTES_FIELD_NUMBER: _ClassVar[int]
     CPUSET_CPUS_FIELD_NUMBER: _ClassVar[int]
     CPUSET_MEMS_FIELD_NUMBER: _ClassVar[int]
+    HUGEPAGE_LIMITS_FIELD_NUMBER: _ClassVar[int]
     UNIFIED_FIELD_NUMBER: _ClassVar[int]
     cpu_period: int
     cpu_quota: int
@@ -61,8 +69,9 @@ class Resources(_message.Message):
     memory_limit_in_bytes: int
     cpuset_cpus: str
     cpuset_mems: str
+    hugepage_limits: _containers.RepeatedCompositeFieldContainer[Resources.Hugepages]
     unified: _containers.ScalarMap[str, str]
-    def __init__(self, cpu_period: _Optional[int] = ..., cpu_quota: _Optional[int] = ..., cpu_shares: _Optional[int] = ..., memory_limit_in_bytes: _Optional[int] = ..., cpuset_cpus: _Optional[str] = ..., cpuset_mems: _Optional[str] = ..., unified: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    def __init__(self, cpu_period: _Optional[int] = ..., cpu_quota: _Optional[int] = ..., cpu_shares: _Optional[int] = ..., memory_limit_in_bytes: _Optional[int] = ..., cpuset_cpus: _Optional[str] = ..., cpuset_mems: _Optional[str] = ..., hugepage_limits: _Optional[_Iterable[_Union[Resources.Hugepages, _Mapping]]] = ..., unified: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class PodMetadata(_message.Message):
     __slots__ = ("name", "uid", "namespace")
@@ -162,6 +171,38 @@ class ShallowCreateRequest(_message.Message):
     pod_sandbox_id: str
     config: ContainerConfig
     def __init__(self, pod_sandbox_id: _Optional[str] = ..., config: _Optional[_Union[ContainerConfig, _Mapping]] = ...) -> None: ...
+
+class DevicesInCreateRequest(_message.Message):
+    __slots__ = ("config",)
+    class Variable(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: bytes
+        value: bytes
+        def __init__(self, key: _Optional[bytes] = ..., value: _Optional[bytes] = ...) -> None: ...
+    class Device(_message.Message):
+        __slots__ = ("host_path",)
+        HOST_PATH_FIELD_NUMBER: _ClassVar[int]
+        host_path: bytes
+        def __init__(self, host_path: _Optional[bytes] = ...) -> None: ...
+    class CdiDevice(_message.Message):
+        __slots__ = ("name",)
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        name: bytes
+        def __init__(self, name: _Optional[bytes] = ...) -> None: ...
+    class Config(_message.Message):
+        __slots__ = ("envs", "devices", "cdi_devices")
+        ENVS_FIELD_NUMBER: _ClassVar[int]
+        DEVICES_FIELD_NUMBER: _ClassVar[int]
+        CDI_DEVICES_FIELD_NUMBER: _ClassVar[int]
+        envs: _containers.RepeatedCompositeFieldContainer[DevicesInCreateRequest.Variable]
+        devices: _containers.RepeatedCompositeFieldContainer[DevicesInCreateRequest.Device]
+        cdi_devices: _containers.RepeatedCompositeFieldContainer[DevicesInCreateRequest.CdiDevice]
+        def __init__(self, envs: _Optional[_Iterable[_Union[DevicesInCreateRequest.Variable, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[DevicesInCreateRequest.Device, _Mapping]]] = ..., cdi_devices: _Optional[_Iterable[_Union[DevicesInCreateRequest.CdiDevice, _Mapping]]] = ...) -> None: ...
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    config: DevicesInCreateRequest.Config
+    def __init__(self, config: _Optional[_Union[DevicesInCreateRequest.Config, _Mapping]] = ...) -> None: ...
 
 class UpdatePodSandboxResourcesRequest(_message.Message):
     __slots__ = ("pod_sandbox_id", "resources")

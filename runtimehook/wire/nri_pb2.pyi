@@ -78,7 +78,7 @@ class Number(_message.Message):
     def __init__(self, value: _Optional[int] = ...) -> None: ...
 
 class Resources(_message.Message):
-    __slots__ = ("memory", "cpu", "unified")
+    __slots__ = ("memory", "cpu", "hugepage_limits", "unified")
     class Memory(_message.Message):
         __slots__ = ("limit",)
         LIMIT_FIELD_NUMBER: _ClassVar[int]
@@ -97,6 +97,13 @@ class Resources(_message.Message):
         cpus: str
         mems: str
         def __init__(self, shares: _Optional[_Union[Number, _Mapping]] = ..., quota: _Optional[_Union[Number, _Mapping]] = ..., period: _Optional[_Union[Number, _Mapping]] = ..., cpus: _Optional[str] = ..., mems: _Optional[str] = ...) -> None: ...
+    class Hugepages(_message.Message):
+        __slots__ = ("page_size", "limit")
+        PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+        LIMIT_FIELD_NUMBER: _ClassVar[int]
+        page_size: str
+        limit: int
+        def __init__(self, page_size: _Optional[str] = ..., limit: _Optional[int] = ...) -> None: ...
     class UnifiedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -106,11 +113,13 @@ class Resources(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     CPU_FIELD_NUMBER: _ClassVar[int]
+    HUGEPAGE_LIMITS_FIELD_NUMBER: _ClassVar[int]
     UNIFIED_FIELD_NUMBER: _ClassVar[int]
     memory: Resources.Memory
     cpu: Resources.Cpu
+    hugepage_limits: _containers.RepeatedCompositeFieldContainer[Resources.Hugepages]
     unified: _containers.ScalarMap[str, str]
-    def __init__(self, memory: _Optional[_Union[Resources.Memory, _Mapping]] = ..., cpu: _Optional[_Union[Resources.Cpu, _Mapping]] = ..., unified: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    def __init__(self, memory: _Optional[_Union[Resources.Memory, _Mapping]] = ..., cpu: _Optional[_Union[Resources.Cpu, _Mapping]] = ..., hugepage_limits: _Optional[_Iterable[_Union[Resources.Hugepages, _Mapping]]] = ..., unified: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Pod(_message.Message):
     __slots__ = ("id", "name", "uid", "namespace", "labels", "annotations", "runtime_handler", "linux", "pid")
@@ -156,21 +165,36 @@ class Pod(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., uid: _Optional[str] = ..., namespace: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., annotations: _Optional[_Mapping[str, str]] = ..., runtime_handler: _Optional[str] = ..., linux: _Optional[_Union[Pod.Linux, _Mapping]] = ..., pid: _Optional[int] = ...) -> None: ...
 
 class Container(_message.Message):
-    __slots__ = ("id", "name", "linux", "pid")
+    __slots__ = ("id", "name", "env", "linux", "pid")
+    class Device(_message.Message):
+        __slots__ = ("path", "type", "major", "minor")
+        PATH_FIELD_NUMBER: _ClassVar[int]
+        TYPE_FIELD_NUMBER: _ClassVar[int]
+        MAJOR_FIELD_NUMBER: _ClassVar[int]
+        MINOR_FIELD_NUMBER: _ClassVar[int]
+        path: str
+        type: str
+        major: int
+        minor: int
+        def __init__(self, path: _Optional[str] = ..., type: _Optional[str] = ..., major: _Optional[int] = ..., minor: _Optional[int] = ...) -> None: ...
     class Linux(_message.Message):
-        __slots__ = ("resources",)
+        __slots__ = ("devices", "resources")
+        DEVICES_FIELD_NUMBER: _ClassVar[int]
         RESOURCES_FIELD_NUMBER: _ClassVar[int]
+        devices: _containers.RepeatedCompositeFieldContainer[Container.Device]
         resources: Resources
-        def __init__(self, resources: _Optional[_Union[Resources, _Mapping]] = ...) -> None: ...
+        def __init__(self, devices: _Optional[_Iterable[_Union[Container.Device, _Mapping]]] = ..., resources: _Optional[_Union[Resources, _Mapping]] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    ENV_FIELD_NUMBER: _ClassVar[int]
     LINUX_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
+    env: _containers.RepeatedScalarFieldContainer[bytes]
     linux: Container.Linux
     pid: int
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., linux: _Optional[_Union[Container.Linux, _Mapping]] = ..., pid: _Optional[int] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., env: _Optional[_Iterable[bytes]] = ..., linux: _Optional[_Union[Container.Linux, _Mapping]] = ..., pid: _Optional[int] = ...) -> None: ...
 
 class Event(_message.Message):
     __slots__ = ("pod", "container", "linux_resources")

@@ -57,6 +57,8 @@ class Box:
 def _plain(message):
     """As Go writes it: 64-bit numbers are not quoted."""
     plain = MessageToDict(message, preserving_proto_field_name=True)
+    for pages in plain.get("hugepage_limits", ()):
+        pages["limit"] = int(pages.get("limit", 0))
     return {key: int(v) if isinstance(getattr(message, key), int) else v for key, v in plain.items()}
 
 

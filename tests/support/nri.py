@@ -26,7 +26,8 @@ def to_nri(resources, unified):
     cpu = {"cpus": resources.cpuset_cpus, "mems": resources.cpuset_mems}
     cpu |= {key: {"value": getattr(resources, f"cpu_{key}")} for key in ("shares", "quota", "period")}
     memory = {"limit": {"value": resources.memory_limit_in_bytes}}
-    return nri.Resources(cpu=cpu, memory=memory, unified=resources.unified if unified else None)
+    pages = [{"page_size": one.page_size, "limit": one.limit} for one in resources.hugepage_limits]
+    return nri.Resources(cpu=cpu, memory=memory, hugepage_limits=pages, unified=resources.unified if unified else None)
 
 
 def to_cri(resources):
@@ -99,6 +100,7 @@ class NriContainerd(FakeContainerd):
         # As in containerd, a validator that has hung up stays listed until the end of the next call.
         self.validators = []
         self.default_validator = False
+        self.device_numbers, self.cdi = {}, {}  # major and minor by path, and a path by CDI name
         self.dropped = 0
         self.lost = set()  # events that are never sent
         self.handshake = self.shake_hands
@@ -162,6 +164,10 @@ class NriContainerd(FakeContainerd):
         config, linux = box.request.config, {"resources": to_nri(box.spec, self.modern)}
         container = nri.Container(id=box.id, name=config.metadata.name, pid=box.pid, linux=linux, labels=config.labels)
         container.pod_sandbox_id = box.request.pod_sandbox_id
+        container.env.extend(f"{one.key}={one.value.decode(errors='replace')}" for one in config.envs)
+        for path in (*(one.container_path for one in config.devices), *(self.cdi[c.name] for c in config.cdi_devices)):
+            major, minor = self.device_numbers.get(path, (195, 255))
+            container.linux.devices.add(path=path, type="c", major=major, minor=minor)
         return container
 
     async def _send(self, name, box, asked=None):

@@ -19,3 +19,4 @@ def _compile(name):
 
 cri = _compile("kubelet.proto")
 nri = _compile("nri.proto")
+podresources = _compile("podresources.proto")

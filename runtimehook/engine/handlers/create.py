@@ -1,7 +1,10 @@
 """Handles a container's create. It first waits for the facts that it needs, and then decides without any waiting."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
 from runtimehook.engine.calls import Decision
@@ -13,10 +16,12 @@ from runtimehook.engine.controllers.events import EventRecorder
 from runtimehook.engine.controllers.isolation import IsolationController
 from runtimehook.engine.handlers.frontends import ProxyStrategy
 from runtimehook.engine.handlers.repair import Repairer
+from runtimehook.engine.sync.devices import DeviceFinder
 from runtimehook.engine.sync.node import NodeReader
 from runtimehook.engine.sync.placement import PlacementFinder
 from runtimehook.engine.sync.relist import Relister
 from runtimehook.engine.workqueue import within
+from runtimehook.model._devices import DeviceHints
 from runtimehook.model.errors import Refused
 from runtimehook.model.records import Stamp, encode
 from runtimehook.model.workload import Container, Pod, State
@@ -64,6 +69,7 @@ class CreatePreparer:
     requests: RequestFetcher
     repairer: Repairer
     pods: PodController | None
+    devices: DeviceFinder
 
     async def pod(self, pod: Pod, pid: int, deadline: float) -> Pod | None:
         """Returns the pod with its sandbox id, or None if the runtime has no such sandbox."""
@@ -77,8 +83,13 @@ class CreatePreparer:
             return pod
         return next((one.pod for one in reversed(self.ledger.sandboxes.values()) if one.pod.uid == pod.uid), None)
 
-    async def gather(self, sandbox: Sandbox, container: Container, deadline: float) -> Ended:
-        """Waits, until the deadline at most, for each fact that this container's settings depend on."""
+    async def gather(
+        self, sandbox: Sandbox, container: Container, hints: Callable[[], DeviceHints], deadline: float
+    ) -> tuple[Container, Ended]:
+        """Waits, until the deadline at most, for each fact that this container's settings depend on.
+
+        Returns the container with its devices, and its siblings that may have finished.
+        """
         ledger = self.ledger
         repaired = sandbox.repaired
         if not repaired and self.strategy.repairs_at_create(sandbox):
@@ -93,6 +104,8 @@ class CreatePreparer:
             ledger.repair(sandbox)
         if depends_on_reserved(settings):
             await within(deadline, self.node.refresh_kubelet())
+        if asks_for_grant(settings) and not ledger.node.no_grants:
+            container = replace(container, devices=await self.devices.find(sandbox, container.name, hints(), deadline))
         ended = Ended()
         if holders := ledger.may_have_finished(sandbox, container):
             ended.unread.extend(holders)
@@ -103,7 +116,7 @@ class CreatePreparer:
         # Even if the runtime has failed to describe a container, its list shows whether that container has exited.
         if ended.unread or (not ended.succeeded and (idle or ledger.runs_short(sandbox, container, settings))):
             await within(deadline, self.relister.run_once())
-        return ended
+        return container, ended
 
     async def _find_finished(self, holders: list[Slot], ended: Ended) -> None:
         """Asks the runtime how each of these containers has exited, and puts the answers in `ended`."""
@@ -134,14 +147,16 @@ class CreateHandler:
     recorder: EventRecorder
     isolator: IsolationController
 
-    async def create(self, asked: Pod, container: Container, pid: int, deadline: float) -> Decision:
+    async def create(
+        self, asked: Pod, container: Container, pid: int, hints: Callable[[], DeviceHints], deadline: float
+    ) -> Decision:
         """Raises Refused if a required setting cannot be given."""
         if (pod := await self.preparer.pod(asked, pid, deadline)) is None:
             return Decision()
         sandbox = self.ledger.sandboxes.get(pod.id)
         if sandbox is None or sandbox.placement is None:
             sandbox = self.ledger.add_sandbox(pod, pid)
-        ended = await self.preparer.gather(sandbox, container, deadline)
+        container, ended = await self.preparer.gather(sandbox, container, hints, deadline)
         sandbox = self.ledger.sandboxes.get(pod.id) or self.ledger.add_sandbox(pod, pid)
         # The controllers hear of the ledger's changes two turns of the event loop later, when the front end has sent
         # its message. Under NRI they wait a moment more, so that the runtime can have the CPU to read the reply.
@@ -175,7 +190,7 @@ class CreateHandler:
         if not slot.run.changed:
             return Decision(ticket=ticket, parent=parent)
         first = slot.first if slot.first != container.resources else None
-        request = slot.run.container.memory_request
-        stamp = Stamp(1, container.resources, values, self.ledger.grant(slot), request, container.id, first)
+        request, grant = slot.run.container.memory_request, self.ledger.grant(slot)
+        stamp = Stamp(1, container.resources, values, grant, request, container.id, first, container.devices)
         annotations = _NO_CHILD_CGROUP if values.cpu_isolation and sandbox.on_crun else {}
         return Decision(self.cgroups.patch(slot, values), encode(stamp).decode(), ticket, parent, {}, annotations)

@@ -7,6 +7,7 @@ from google.protobuf.message import Message
 from runtimehook.engine import calls
 from runtimehook.engine.core import Engine
 from runtimehook.frontends.nri._validator import ANSWERED_KEY, SERVICE, OptedIn
+from runtimehook.model._devices import DeviceFile, DeviceHints, ids_in
 from runtimehook.model.errors import Refused
 from runtimehook.model.records import STAMP_KEY
 from runtimehook.model.workload import Container, Pod, Resources, own_annotations
@@ -55,6 +56,12 @@ def _resources_from(message: nri.Resources) -> Resources:
         cpuset_mems=cpu.mems,
         unified={key: unified[key] for key in unified},  # quicker than dict() for a protobuf map
     )
+
+
+def _device_hints(container: nri.Container) -> DeviceHints:
+    """containerd has already turned CDI devices into device files."""
+    files = (DeviceFile.numbered(one.path, one.type, one.major, one.minor) for one in container.linux.devices)
+    return DeviceHints(tuple(files), (), ids_in(container.env))
 
 
 def _fill(message: nri.Resources, patch: Resources) -> None:
@@ -174,9 +181,11 @@ class Plugin:
         return self._engine.known_pod(ref.id) or _pod_from(nri.Pod.FromString(data)), ref.pid
 
     async def _create(self, data: bytes, container: nri.Container) -> nri.CreateContainerResponse:
-        requested = Container.requested(container.name, _resources_from(container.linux.resources), container.id)
+        asked = container.linux.resources
+        hugepages = tuple([one.page_size for one in asked.hugepage_limits if one.limit])
+        requested = Container.requested(container.name, _resources_from(asked), container.id, hugepages)
         pod, pid = self._pod(data)
-        decision = await self._engine.create(pod, requested, pid)
+        decision = await self._engine.create(pod, requested, pid, lambda: _device_hints(container))
         reply = nri.CreateContainerResponse()
         if decision.patch:
             _fill(reply.adjust.linux.resources, decision.patch)

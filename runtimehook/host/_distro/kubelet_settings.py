@@ -50,8 +50,12 @@ class KubeletSettings:
         return dict(self.launch.flags).get(name)
 
     @property
+    def root_dir(self) -> str:
+        return (self.flag("root-dir") or "/var/lib/kubelet").rstrip("/")
+
+    @property
     def cpu_state_file(self) -> str:
-        return f"{(self.flag('root-dir') or '/var/lib/kubelet').rstrip('/')}/cpu_manager_state"
+        return f"{self.root_dir}/cpu_manager_state"
 
     def merged(self) -> dict[str, Any]:
         """The files alone."""

@@ -66,13 +66,16 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/runtimehook, readOnly: true}
             - {name: state, mountPath: /run/runtimehook}
-            # The sockets of containerd, NRI, systemd and irqbalance; and the settings of kubelet and containerd.
+            # The sockets of containerd, NRI, kubelet, systemd and irqbalance; their settings; and CDI's specs.
             - {name: run, mountPath: /host/run, readOnly: true, mountPropagation: HostToContainer}
             - {name: etc, mountPath: /host/etc, readOnly: true}
             - {name: var-lib, mountPath: /host/var/lib, readOnly: true, mountPropagation: HostToContainer}
             - {name: proc, mountPath: /host/proc, readOnly: true}
             - {name: devices, mountPath: /host/sys/devices, readOnly: true}
             - {name: cgroup, mountPath: /host/sys/fs/cgroup}
+            # Links from a device's number or PCI address to its folder in /sys/devices, which has its NUMA node.
+            - {name: device-numbers, mountPath: /host/sys/dev, readOnly: true}
+            - {name: buses, mountPath: /host/sys/bus, readOnly: true}
             # For cpuIsolation.
             - {name: interrupts, mountPath: /host/proc/irq}
             - {name: work-queues, mountPath: /host/sys/devices/virtual/workqueue}
@@ -89,6 +92,8 @@ spec:
         - {name: proc, hostPath: {path: /proc, type: Directory}}
         - {name: devices, hostPath: {path: /sys/devices, type: Directory}}
         - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+        - {name: device-numbers, hostPath: {path: /sys/dev, type: Directory}}
+        - {name: buses, hostPath: {path: /sys/bus, type: Directory}}
         - {name: interrupts, hostPath: {path: /proc/irq, type: Directory}}
         - {name: work-queues, hostPath: {path: /sys/devices/virtual/workqueue, type: Directory}}
         - {name: last-good-config, hostPath: {path: /var/lib/runtimehook, type: DirectoryOrCreate}}

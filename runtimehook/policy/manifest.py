@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from runtimehook.model._cluster import RESOURCE
+from runtimehook.model._devices import page_size_name
 from runtimehook.model.quantity import parse_api_quantity, parse_bytes, parse_millicores
 from runtimehook.model.workload import (
     DEFAULT_PERIOD,
@@ -31,12 +32,14 @@ class ContainerSpec:
     memory_limit: int
     # An init container that is not a sidecar ends before the next container is made.
     finishes: bool
+    hugepages: tuple[str, ...] = ()  # see Container
 
     def container(self, pod: Resources = _NONE) -> Container:
         """`pod` has the pod-level limits, which kubelet gives to a container that has none of its own."""
         cpu_limit = self.cpu_limit or (pod.cpu_limit if pod.cpu_quota else 0)
         memory_limit = self.memory_limit or pod.memory_limit
-        return Container(self.name, _resources(self.cpu_request or cpu_limit, cpu_limit, memory_limit))
+        resources = _resources(self.cpu_request or cpu_limit, cpu_limit, memory_limit)
+        return Container(self.name, resources, hugepages=self.hugepages)
 
 
 def _resources(cpu_request: int, cpu_limit: int, memory_limit: int) -> Resources:
@@ -184,10 +187,20 @@ def _stated(entry: Entry) -> list[int | None]:
     return amounts
 
 
+def _hugepages(entry: Entry) -> tuple[str, ...]:
+    """The page sizes of which a container has some. Kubernetes requires a limit for each."""
+    limits = entry.at("resources", "limits").fields().items()
+    asked = ((name.removeprefix("hugepages-"), amount) for name, amount in limits if name.startswith("hugepages-"))
+    sizes = (replace(amount, value=size) for size, amount in asked if amount.value and amount.parse(_memory))
+    return tuple(page_size_name(size.parse(_memory) // 1024) for size in sizes)
+
+
 def _container(entry: Entry, init: bool) -> ContainerSpec:
     cpu, cpu_limit, memory, memory_limit = _stated(entry)
     cpu_limit, memory_limit = cpu_limit or 0, memory_limit or 0
     # The API server fills in a missing request from the limit.
     cpu_request, memory_request = cpu_limit if cpu is None else cpu, memory_limit if memory is None else memory
     finishes = init and _text(entry.at("restartPolicy")) != "Always"
-    return ContainerSpec(_name(entry), cpu_request, cpu_limit, memory_request, memory_limit, finishes)
+    return ContainerSpec(
+        _name(entry), cpu_request, cpu_limit, memory_request, memory_limit, finishes, _hugepages(entry)
+    )

@@ -3,11 +3,13 @@
 import asyncio
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from runtimehook.engine.sync import devices as finder
 from runtimehook.model.cpuset import CpuSet
+from runtimehook.report.explain import EXAMPLE_NODE
 from tests.support import process
 from tests.support.containerd import Failure
 from tests.support.devices import FakePodResources, add_device_file, add_pci_device, link
@@ -319,6 +321,13 @@ async def test_eight_gpu_pods_on_512_cpus_each_land_beside_their_gpu(make_world,
 def test_explain_takes_the_setting_and_says_that_the_node_decides():
     asked = {f"runtimehook.io/{key}": value for key, value in REQUIRED.items()}
     assert "kubelet assigns devices at admission" in gets(asked)["nearDevices"]
+
+
+@pytest.mark.parametrize(("pages", "mems"), [("100Mi", "0-1"), ("0", "0")])
+def test_explain_reads_a_manifests_hugepages(pages, mems):
+    asked = {f"runtimehook.io/{key}": value for key, value in LOCAL.items()}
+    node = replace(EXAMPLE_NODE, hugepages={"2MB": CpuSet.of([1])})
+    assert gets(asked, {"limits": {"cpu": "2", "memory": "1Gi", "hugepages-2Mi": pages}}, node)["cpusetMems"] == mems
 
 
 async def test_local_memory_keeps_the_numa_nodes_of_its_hugepages(world):

@@ -7,7 +7,7 @@ from pathlib import Path
 from runtimehook.cli import output
 from runtimehook.clients._daemonset import DaemonSet
 from runtimehook.clients.kubernetes import Api, ApiFailure
-from runtimehook.model._cluster import RESOURCE
+from runtimehook.model._cluster import APPLIED, RESOURCE
 from runtimehook.model.errors import OperatorError
 
 _POLL = 2.0
@@ -62,6 +62,10 @@ async def _clean_cluster(daemonset: DaemonSet, nodes: dict[str, str]) -> None:
             output.say(f"warning: the node {node} has not given back: {why}. {_LEFT_ON_NODE}")
             await api.warn_node(node, "NotGivenBack", f"runtimehook was uninstalled, but {why}. {_LEFT_ON_NODE}")
     for pod in await daemonset.remove_pod_conditions(nodes):
-        output.say(f"warning: the pod {pod} has runtimehook's readiness gate, and is unready until it is replaced.")
+        fate = "It is unready" if APPLIED in pod.gates else "It stays Ready, but its replacement would not be"
+        output.say(
+            f"warning: the pod {pod.namespace}/{pod.name} has runtimehook's readiness gate. "
+            f"{fate} until the gate is removed from its template."
+        )
     given_back = sum(not why for why in nodes.values())
     output.say(f"{given_back} of {len(nodes)} node(s) have given back. {RESOURCE} and the conditions are removed.")

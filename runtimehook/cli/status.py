@@ -63,6 +63,9 @@ def _print_daemon(report: Status) -> None:
         output.say(f"The daemon is not ready: {report.node_group_error}.")
     if report.api_error:
         output.say(f"Requests to the Kubernetes API fail: {report.api_error}")
+    for name, cpus in report.undescribed.items():
+        kept = f"The daemon keeps CPU {cpus} for it" if cpus else "It holds no exclusive CPUs"
+        output.say(f"The runtime lists the container {name}, but cannot describe it. {kept}.")
     for path in report.damaged_records:
         output.say(f"The record {path} is damaged; the daemon rebuilds it.")
     for pod in report.pods:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from runtimehook.clients._objects import Json, condition_of, pod_of
 from runtimehook.clients.kubernetes import Api, ApiFailure
-from runtimehook.model._cluster import APPLIED
+from runtimehook.model._cluster import POD_CONDITIONS, REQUIRED, ApiPod, Condition
 
+_UNINSTALLED = {REQUIRED: Condition(True, "Uninstalled", "runtimehook has been uninstalled, and applies nothing")}
 _ARGUMENTS = ["give-back"]
 # All pods are replaced at once, since an unreachable node would hold up a rolling update. The command serves no probes.
 _GIVE_BACK_PATCH = {
@@ -50,18 +51,21 @@ class DaemonSet:
             if (node := pod["spec"].get("nodeName"))
         }
 
-    async def remove_pod_conditions(self, nodes: Collection[str]) -> list[str]:
-        """Returns the pods that have one of our conditions as a readiness gate, and so turn unready."""
+    async def remove_pod_conditions(self, nodes: Collection[str]) -> list[ApiPod]:
+        """Returns the running pods that have one of our conditions as a readiness gate.
+
+        Such a pod keeps a true Required, as in `mode: observe`, so that an uninstall takes no pod out of its Service.
+        """
         pods = [
             pod_of(found)
             async for found in self.api.pods({})
-            if found["spec"].get("nodeName") in nodes and condition_of(found, APPLIED)
+            if found["spec"].get("nodeName") in nodes and any(condition_of(found, kind) for kind in POD_CONDITIONS)
         ]
-        patches = (self.api.set_pod_condition(pod, None) for pod in pods)
+        patches = (self.api.set_pod_conditions(pod, _UNINSTALLED if REQUIRED in pod.gates else {}) for pod in pods)
         for result in await asyncio.gather(*patches, return_exceptions=True):
             if isinstance(result, BaseException) and not (isinstance(result, ApiFailure) and result.about_one_object):
                 raise result
-        return [f"{pod.namespace}/{pod.name}" for pod in pods if pod.gated and not pod.ended]
+        return [pod for pod in pods if pod.gated and not pod.ended]
 
 
 def _why_not_given_back(pod: Json) -> str:

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from runtimehook.model._cluster import APPLIED, READY, RESOURCE, ApiNode, ApiPod, Condition, pod_key
+from runtimehook.model._cluster import POD_CONDITIONS, READY, RESOURCE, ApiNode, ApiPod, Condition, pod_key
 from runtimehook.model.quantity import parse_api_quantity
 from runtimehook.model.workload import Figure, Requests, own_annotations, share_pod_request
 
@@ -107,8 +107,8 @@ def pod_of(found: Json) -> ApiPod:
         scheduled_cpus=most,
         lasting=tuple(one["name"] for one, lasts in _containers(spec) if lasts),
         ended=status.get("phase") in ("Succeeded", "Failed"),
-        gated=any(gate["conditionType"] == APPLIED for gate in spec.get("readinessGates", ())),
-        condition=condition_of(found, APPLIED),
+        gates=frozenset(gate["conditionType"] for gate in spec.get("readinessGates", ())).intersection(POD_CONDITIONS),
+        conditions={kind: ours for kind in POD_CONDITIONS if (ours := condition_of(found, kind))},
         ready=frozenset(one.get("containerID", "").rpartition("/")[2] for one in statuses if one.get("ready")) - {""},
         pod_level=(pod_level := any(spec.get("resources", {}).values())),
         shared_resources=_shared_resources(spec) if pod_level else frozenset(),

@@ -4,7 +4,7 @@ import asyncio
 import os
 import random
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,7 +17,7 @@ from runtimehook.clients._failures import ApiFailure as ApiFailure
 from runtimehook.clients._kubeconfig import SERVICE_ACCOUNT
 from runtimehook.clients._objects import Json, requests_of
 from runtimehook.clients._session import Session, decode
-from runtimehook.model._cluster import APPLIED, READY, RESOURCE, ApiCause, ApiNode, ApiPod, Condition
+from runtimehook.model._cluster import POD_CONDITIONS, READY, RESOURCE, ApiCause, ApiNode, ApiPod, Condition
 from runtimehook.model.workload import Notice, Pod, Requests
 
 T = TypeVar("T")
@@ -126,9 +126,10 @@ class Api:
         path = _path("events", namespace=namespace)
         await self._session.request("create events", "POST", path, _FIELD_MANAGER, event, "application/json")
 
-    async def set_pod_condition(self, pod: ApiPod, condition: Condition | None) -> None:
-        """The UID keeps the patch off a new pod of the same name."""
-        status = {"conditions": [_condition_patch(APPLIED, pod.condition, condition)]}
+    async def set_pod_conditions(self, pod: ApiPod, conditions: Mapping[str, Condition]) -> None:
+        """Removes those of ours that are not given. The UID keeps the patch off a new pod of the same name."""
+        changes = ((kind, pod.conditions.get(kind), conditions.get(kind)) for kind in POD_CONDITIONS)
+        status = {"conditions": [_condition_patch(kind, old, new) for kind, old, new in changes if old != new]}
         await self._patch("Pod", pod.name, {"metadata": {"uid": pod.api_uid}, "status": status}, pod.namespace)
 
     async def set_node_status(

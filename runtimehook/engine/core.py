@@ -332,6 +332,7 @@ class Engine:
             lambda: self._groups.config or config,
             self._node_controller.pods if self._node_controller else None,
             lambda: not self.link_error,
+            self._mark_record,
         )
 
     async def _tick(self, _: None) -> bool:
@@ -342,6 +343,7 @@ class Engine:
             self.context.describer.queue.retry_now()
             await self.context.relister.run_once()
             await self.context.drift.check()
+            self.context.obstacles.check()
         self._review_node()
         await self._records.audit()
         return True
@@ -377,4 +379,5 @@ class Engine:
             closed=grants.supply.closed if grants else EMPTY,
             foreign_cpusets=self._foreign_cpusets(config),
             devices=grants.devices if grants else (),
+            undescribed=self.context.undescribed.names if self.context else {},
         )

@@ -18,6 +18,8 @@ from runtimehook.engine.controllers.drift import DriftDetector
 from runtimehook.engine.controllers.elastic import ElasticPoolController
 from runtimehook.engine.controllers.events import EventRecorder
 from runtimehook.engine.controllers.isolation import IsolationController
+from runtimehook.engine.controllers.neighbours import Neighbours
+from runtimehook.engine.controllers.obstacles import ObstacleFinder
 from runtimehook.engine.controllers.pod_cpusets import PodCpusetWriter
 from runtimehook.engine.controllers.records import RecordWriter
 from runtimehook.engine.controllers.startups import StartupQuotaController
@@ -25,7 +27,6 @@ from runtimehook.engine.controllers.waiters import WaiterController
 from runtimehook.engine.handlers.create import CreateHandler, CreatePreparer
 from runtimehook.engine.handlers.frontends import strategy_for
 from runtimehook.engine.handlers.lifecycle import LifecycleHandler
-from runtimehook.engine.handlers.neighbours import Neighbours
 from runtimehook.engine.handlers.repair import Repairer
 from runtimehook.engine.handlers.resize import ResizeHandler
 from runtimehook.engine.handlers.start import StartHandler
@@ -35,6 +36,7 @@ from runtimehook.engine.sync.node import NodeReader
 from runtimehook.engine.sync.placement import PlacementFinder
 from runtimehook.engine.sync.relist import Relister
 from runtimehook.engine.sync.timeouts import CallTimeouts
+from runtimehook.engine.sync.undescribed import Undescribed
 from runtimehook.engine.workqueue import KeyedTimers, WorkQueue
 from runtimehook.host.machine import Host
 from runtimehook.model._cluster import ApiPod
@@ -65,6 +67,7 @@ class Wiring:
         config: Callable[[], Config],
         watch: Watch[ApiPod] | None,
         linked: Callable[[], bool],
+        status_changed: Callable[[], None],
     ) -> None:
         self.ledger, self.runtime, self.counts = ledger, runtime, counts
 
@@ -91,13 +94,17 @@ class Wiring:
         StartupQuotaController(ledger, self._timers)
         self.elastic = ElasticPoolController(ledger, host, counts, recorder.pool_at_least)
         self.describer = Describer(ledger, cgroups, runtime, relist)
-        self.relister: Relister = Relister(ledger, host, runtime, cgroups, node, records, saved, watch)
+        self.undescribed = Undescribed(ledger, host, status_changed)
+        self.relister: Relister = Relister(
+            ledger, host, runtime, cgroups, node, records, saved, watch, self.undescribed
+        )
         self.drift = DriftDetector(ledger, cgroups, containers.queue, ancestors, pod_cpusets, counts)
         self.repairer = Repairer(ledger, host, runtime)
         self.waiters = WaiterController(ledger, host, runtime, lambda: self.relister.synced and linked())
 
         neighbours = Neighbours(ledger, cgroups, pod_cpusets, containers.queue, records, self.relister)
         devices = DeviceFinder(ledger, host)
+        self.obstacles = ObstacleFinder(ledger, ancestors, pod_cpusets, neighbours, isolator, self.drift)
         preparer = CreatePreparer(
             ledger, runtime, strategy, node, self.relister, placements, requests, self.repairer, self.pods, devices
         )
@@ -116,6 +123,7 @@ class Wiring:
             pod_cpusets.queue,
             pod_cpusets.telling,
             isolator.queue,
+            self.obstacles.queue,
             self.elastic.queue,
             self.elastic.sampling,
             self.waiters.queue,

@@ -54,14 +54,26 @@ def locate(root: Path, cgroups: Cgroups, pid: int, runtime_id: str) -> Cgroup | 
     return Cgroup(paths, inner) if own else None
 
 
+def find(cgroups: Cgroups, runtime_id: str) -> Cgroup | None:
+    """Searches the cpuset hierarchy for the cgroup of a container whose process is not known."""
+    controller = V2 if isinstance(cgroups, CgroupsV2) else "cpuset"
+    path, inner = _search(cgroups.mount(controller), runtime_id)
+    return Cgroup({controller: f"/{path}"}, inner) if path else None
+
+
+def _search(mount: str, runtime_id: str) -> tuple[str, str]:
+    """Returns the path that has the id in its last part, and the child in which crun keeps the process."""
+    for depth in range(_MAX_HIDDEN_DEPTH):
+        for found in glob.iglob("*/" * depth + f"*{glob.escape(runtime_id)}*", root_dir=mount):
+            return found, _CRUN_CHILD if os.path.isdir(f"{mount}/{found}/{_CRUN_CHILD}") else ""
+    return "", ""
+
+
 def _own_line(cgroups: Cgroups, line: str, runtime_id: str) -> str:
     """In the DaemonSet's own container the kernel calls the container's cgroup /, so only its id can find it."""
     controllers = line.split(":")[1]
     if isinstance(cgroups, CgroupsV2) != bool(controllers):
-        mount = cgroups.mount((controllers or V2).split(",")[0])
-        for depth in range(_MAX_HIDDEN_DEPTH):
-            for found in glob.iglob("*/" * depth + f"*{glob.escape(runtime_id)}*", root_dir=mount):
-                return line + found + (f"/{_CRUN_CHILD}" if os.path.isdir(f"{mount}/{found}/{_CRUN_CHILD}") else "")
+        return line + "/".join(filter(None, _search(cgroups.mount((controllers or V2).split(",")[0]), runtime_id)))
     return line
 
 

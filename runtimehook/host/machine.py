@@ -60,6 +60,9 @@ class Host:
     def locate(self, pid: int, runtime_id: str) -> Cgroup | None:
         return locate.locate(self.root, self.cgroups, pid, runtime_id)
 
+    def find(self, runtime_id: str) -> Cgroup | None:
+        return locate.find(self.cgroups, runtime_id)
+
     def place(self, seen: SeenPod) -> Placement:
         return locate.place(self.root, self.cgroups, self.topology(), seen)
 

@@ -1,12 +1,17 @@
 """How kubelet nests its cgroups."""
 
 import posixpath
+import re
 from functools import lru_cache
 
 
 def is_class(path: str) -> bool:
     """Whether this is the cgroup of the Burstable or the BestEffort QoS class."""
     return path.removesuffix(".slice").endswith(("burstable", "besteffort"))
+
+
+def is_pod(path: str) -> bool:
+    return "kubepods" in path and re.search(r"(^|-)pod[0-9a-f]", posixpath.basename(path)) is not None
 
 
 @lru_cache(maxsize=4096)

@@ -8,6 +8,8 @@ from runtimehook.model.workload import DOMAIN, Figure
 
 RESOURCE = f"{DOMAIN}/exclusive-cpus"
 APPLIED = f"{DOMAIN}/Applied"
+REQUIRED = f"{DOMAIN}/Required"
+POD_CONDITIONS = (APPLIED, REQUIRED)
 READY = "RuntimehookReady"
 # How often the daemon renews that condition. kubelet reports an unchanged node status as often.
 HEARTBEAT_SECONDS = 300
@@ -64,11 +66,20 @@ class ApiPod(Struct, frozen=True):
     scheduled_cpus: int = 0
     lasting: tuple[str, ...] = ()  # its containers and sidecars
     ended: bool = False
-    gated: bool = False  # our condition is one of its readiness gates
-    condition: Condition | None = None
+    gates: frozenset[str] = frozenset()  # those of our conditions that are its readiness gates
+    conditions: dict[str, Condition] = {}  # only ours
     ready: frozenset[str] = frozenset()  # container ids
     pod_level: bool = False  # its spec has pod-level resources
     shared_resources: frozenset[Figure] = frozenset()  # those in which its containers add up to more than the pod
+
+    @property
+    def gated(self) -> bool:
+        return bool(self.gates)
+
+    @property
+    def condition(self) -> Condition | None:
+        """The Applied condition, which says the most."""
+        return self.conditions.get(APPLIED)
 
 
 class ApiNode(Struct, frozen=True):

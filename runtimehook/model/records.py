@@ -45,6 +45,7 @@ class ContainerRecord(_Stored, frozen=True):
     changed: frozenset[Setting] = frozenset()
     outcomes: dict[Setting, Outcome] = {}
     problems: dict[Setting, str] = {}
+    obstacles: dict[Setting, str] = {}  # the problems whose cause is outside its own cgroup
     required: frozenset[Setting] = frozenset()
     ignored_by: str = ""
     warnings: tuple[str, ...] = ()
@@ -143,6 +144,7 @@ class DaemonRecord(_Stored, frozen=True):
     # The pods' and QoS classes' cgroups whose cpuset another agent has set. None: the daemon has set none itself.
     foreign_cpusets: frozenset[str] | None = None
     devices: tuple[Device, ...] = ()  # all that the device plugins offered at the latest lookup
+    undescribed: dict[str, CpuSet] = {}  # the containers that the runtime cannot describe, and the CPUs kept for them
 
 
 class ConfigRecord(_Stored, frozen=True):

@@ -18,7 +18,6 @@ PRECONDITIONS: dict[str, Callable[[Plan, Reasons], Reasons]] = {
 def unmet(settings: Container[Setting], plan: Plan, problems: Reasons | None = None) -> dict[Setting, str]:
     """Returns which of the `settings` are not met, each with the message of the first precondition that it fails.
 
-    For a running container's required settings, pass `slot.settings.require`, its plan and `slot.run.problems`.
     A create or a resize has only a plan to check, because nothing of it is in the kernel yet.
     """
     checks = reversed(PRECONDITIONS.values())

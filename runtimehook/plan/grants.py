@@ -118,7 +118,7 @@ class Grants(Generic[K]):
         self._lists: dict[K, CpuSet] = {}
         self._pending: dict[K, _Pending] = {}
         self._granted = EMPTY  # every CPU that is held, or kept for a pending change
-        self._withheld = EMPTY
+        self._withheld = self._kept = EMPTY  # `_kept` stays withheld after `open`
         self._pools: dict[str, CpuSet] = {}
         self._fenced, self._limits = EMPTY, Limits()
         self._crowding = EMPTY  # the grants that left a fenced pool too small
@@ -167,6 +167,20 @@ class Grants(Generic[K]):
         """Keeps the shared pool off CPUs that an earlier daemon granted, until `open`."""
         self._withheld = cpus
 
+    def keep_for(self, found: Mapping[str, CpuSet]) -> dict[str, CpuSet]:
+        """Keeps the CPUs of containers that have no claim, and returns those that look like grants.
+
+        A container that has a reserved CPU, or all that is left, runs in the shared pool.
+        """
+        kept, taken = {}, self._granted
+        for key, cpus in sorted(found.items(), key=lambda item: len(item[1])):
+            left = self._topology.balanced - taken - cpus - self._fenced
+            if cpus and cpus <= self._grantable - self._granted and len(left) >= self._limits.min_shared_cpus:
+                kept[key], taken = cpus, taken | cpus
+        self._kept, self._due = CpuSet.union(kept.values()), True
+        self._withheld = self._kept if self._open else self._withheld | self._kept
+        return kept
+
     def keep_fences(self, pools: Mapping[str, CpuSet]) -> None:
         """Puts the pools on the CPUs where an earlier daemon had them."""
         self._pools = dict(pools)
@@ -174,7 +188,7 @@ class Grants(Generic[K]):
 
     def open(self) -> None:
         self._open = self._due = True
-        self._withheld = EMPTY
+        self._withheld = self._kept
 
     def begin(self, key: K) -> None:
         """Keeps the holder's present CPUs for it, because its claim is changing in a call that may be rejected."""
@@ -251,6 +265,7 @@ class Grants(Generic[K]):
     def restore(self, found: Mapping[K, CpuSet]) -> None:
         """Gives claimants the CPUs on which they were found running. If two were found on one CPU, only one gets it."""
         seats = {key: cpus for key, cpus in found.items() if key in self._claims and key not in self.held}
+        self._kept -= CpuSet.union(seats.values())
         if seats and not self._open:
             self._reassign(self.held | seats)  # a pool may have been moved aside for these grants
         else:
@@ -318,7 +333,7 @@ class Grants(Generic[K]):
 
     def shortage(self, key: K, claim: Claim) -> str:
         if not self._open:
-            return "no CPU is granted until the runtime has been listed and has described each possible holder"
+            return "no CPU is granted until the runtime has listed its containers"
         online, own = self._topology.online, self.claimed(key)
         if claim.exact and (taken := claim.usable - own - self._free(claim, self._granted)):
             return f"CPU {taken} is granted, reserved, in a pool or in a list"
@@ -327,7 +342,7 @@ class Grants(Generic[K]):
         numbers = (
             f"{claim.count} exclusive CPU{'s' * (claim.count > 1)} needed{in_cores}{near}, "
             f"{self._available(claim, self._granted) + len(own)} free: of {len(online)} online, "
-            f"{len(self._granted - own)} granted, {len(online & self.reserved)} reserved, "
+            f"{len(self._granted - own | self._kept)} granted, {len(online & self.reserved)} reserved, "
             f"{len(online - self._grantable - self.reserved)} in pools or rules' lists; "
             f"minSharedCPUs is {self._limits.min_shared_cpus}"
         )
@@ -470,7 +485,7 @@ class Grants(Generic[K]):
 
     def _spare(self, granted: CpuSet) -> int:
         """Returns how many more CPUs the shared pool can lose before it falls below `minSharedCPUs`."""
-        return max(0, len(self._topology.balanced - granted - self._fenced) - self._limits.min_shared_cpus)
+        return max(0, len(self._topology.balanced - granted - self._kept - self._fenced) - self._limits.min_shared_cpus)
 
     def _exhausted_lists(self, granted: CpuSet, taken: CpuSet) -> Iterable[CpuSet]:
         """Finds the CPU lists to which containers are confined, and that would have no CPU left if `taken` were
@@ -483,7 +498,7 @@ class Grants(Generic[K]):
 
     def _free(self, claim: Claim, granted: CpuSet) -> CpuSet:
         """Returns the CPUs that a claim can take, even all at once, and still leave every confined container one."""
-        free = self._grantable & claim.takeable - granted
+        free = self._grantable & claim.takeable - granted - self._kept
         for left in sorted(self._exhausted_lists(granted, free), key=lambda left: (len(left), left.bits)):
             if left <= free:
                 free -= CpuSet.of([max(left)])
@@ -499,7 +514,7 @@ class Grants(Generic[K]):
         if self._available(claim, granted) < count:
             return EMPTY
         place, isolated = partial(self._allocator.place, quiet=claim.quiet), self._topology.isolated
-        cpus = place(count, self._grantable & claim.takeable - granted, near)
+        cpus = place(count, self._grantable & claim.takeable - granted - self._kept, near)
         if self._exhausted_lists(granted, cpus):
             cpus = place(count, self._free(claim, granted), near)
         if len(cpus - isolated) > self._spare(granted):

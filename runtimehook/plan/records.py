@@ -25,6 +25,7 @@ def container_record(ledger: Ledger, slot: Slot) -> ContainerRecord:
         changed=run.changed,
         outcomes=dict(plan.outcomes),
         problems=dict(run.problems),
+        obstacles=dict(run.obstacles or {}),
         required=settings.require,
         ignored_by=settings.ignored_by,
         warnings=settings.warnings,

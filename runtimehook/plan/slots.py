@@ -34,6 +34,10 @@ class Run:
     described: bool
     # The target that the kernel last showed.
     verified: Values | None
+    # The target at the latest read-back. The kernel showed all of it but the `problems`.
+    checked: Values | None
+    # What defeats its settings from outside its own cgroup. It is None while one may yet be cleared in time.
+    obstacles: dict[Setting, str] | None
     # Whether its start-up quota is still in force, and when it started, in seconds since the boot (0 if not known).
     starting_up: bool
     started_at: float
@@ -65,6 +69,7 @@ class Run:
         self.container, self.state, self.sent, self.changed = container, state, sent, changed
         self.cgroup, self.problems, self.late, self.moved = cgroup, problems or {}, late, moved or []
         self.in_spec, self.described, self.verified, self.is_daemon = sent, False, None, False
+        self.checked, self.obstacles = None, {}
         self.starting_up, self.started_at, self.follows_report = False, 0, False
         self.stale, self.own_update, self.echoed = stale, own_update, echoed
         self.progress = Progress(before_update=before_update, offered=offered, offered_cpus=arriving or EMPTY)
@@ -72,6 +77,11 @@ class Run:
     @property
     def id(self) -> str:
         return self.container.id
+
+    @property
+    def faults(self) -> dict[Setting, str]:
+        """Why each setting is not in effect, whether the cause is in the container's own cgroup or outside it."""
+        return (self.obstacles or {}) | self.problems
 
     # Released names for parts of `progress`. Each getter is a plain function, because `dataclass` reads its closure.
     @property

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from runtimehook.model._cluster import APPLIED, RESOURCE
+from runtimehook.model._cluster import APPLIED, POD_CONDITIONS, REQUIRED, RESOURCE
 from runtimehook.model.errors import quote
 from runtimehook.model.workload import DOMAIN, split_annotation
 from runtimehook.policy import document
@@ -88,8 +88,10 @@ def _misspelling(path: str, name: str, value: str) -> str:
             return f"the memory {quote(value)} means thousandths of a byte; write {value[:-1]}Mi"
         if DOMAIN in name.lower() and name != RESOURCE and not split_annotation(name):
             return f"no node offers {quote(name)}; write {RESOURCE}"
-    if name == "conditionType" and DOMAIN in value.lower() and value != APPLIED:
-        return f"nobody sets the condition {quote(value)}, so the pod would never be Ready; write {APPLIED}"
+    if name == "conditionType" and DOMAIN in value.lower() and value not in POD_CONDITIONS:
+        return (
+            f"nobody sets the condition {quote(value)}, so the pod would never be Ready; write {REQUIRED} or {APPLIED}"
+        )
     return ""
 
 

@@ -90,9 +90,7 @@ CLUSTER = {
         False,
         enum=[True, False, "always"],
     ),
-    "conditions": _key(
-        "Publish `runtimehook.io/Applied` and `RuntimehookReady`. Turns `watchPods` on.", "boolean", False
-    ),
+    "conditions": _key("Publish the pods' conditions and `RuntimehookReady`. Turns `watchPods` on.", "boolean", False),
 }
 # What a node group can replace.
 NODE = {

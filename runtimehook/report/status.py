@@ -95,6 +95,8 @@ class Status(Struct, rename="camel"):
     node_group_error: str = ""
     api_error: str = ""  # why requests to the API server fail
     devices: list[DeviceStatus] = []
+    # The containers that the runtime lists but cannot describe, each with the CPUs that are kept for it.
+    undescribed: dict[str, str] = {}
 
     @property
     def fine(self) -> bool:
@@ -131,6 +133,7 @@ def status(host: Host, saved: Saved, running: bool, wanted: str | None, with_rul
         node_group_error=daemon.group_error,
         api_error=daemon.api_error,
         devices=_devices(host.topology(), daemon, records),
+        undescribed={name: str(cpus) for name, cpus in daemon.undescribed.items()},
         pools=[
             PoolStatus(name, pool_kind(name, daemon.fenced, daemon.elastic), str(pools[name]), str(most))
             for name, most in sorted(daemon.pools.items())
@@ -180,7 +183,7 @@ def _add_occupants(host: Host, pod: PodStatus, record: PodRecord, unmovable: fro
 
 def _rows(record: ContainerRecord, kernel: Values, usage: Usage | None, observing: bool) -> dict[Setting, StatusRow]:
     """Compares each setting with the kernel. `usage` is None where the container has no cgroup to read."""
-    faults = differences(record.wanted, kernel, record.elastic) if usage else {}
+    faults = record.obstacles | differences(record.wanted, kernel, record.elastic) if usage else {}
     if usage and Setting.MEMORY_MIN not in faults and (usage.protected or 0) < (record.wanted.memory_min or 0):
         faults[Setting.MEMORY_MIN] = "not in effect: an ancestor holds less"
     rows = {}

@@ -8,6 +8,7 @@ import pytest
 
 from runtimehook.engine.cluster import pods, watch
 from runtimehook.report import metrics, status
+from runtimehook.store._node import NodeFile
 from tests.support.tree import MI
 from tests.support.world import eventually, refusal
 
@@ -230,6 +231,21 @@ async def test_a_group_follows_the_nodes_labels_and_stays_through_a_reboot_with_
     world.api.cut()
     await world.restart_daemon(lambda: shutil.rmtree(world.store.folder))
     assert (status.status(world.host(), world.store.load(), True, None).node_group, world.engine.unready) == ("db", "")
+
+
+async def test_a_failed_write_of_the_node_record_is_retried(world, monkeypatch):
+    failures = [OSError("the disk is full")]
+
+    def save(file, record, real=NodeFile.save):
+        if failures:
+            raise failures.pop()
+        real(file, record)
+
+    monkeypatch.setattr(NodeFile, "save", save)
+    world.api.node["metadata"]["labels"] = {"role": "db"}
+    world.api.changed(world.api.node)
+    await eventually(lambda: NodeFile(world.tree.root).load().labels == {"role": "db"})
+    assert failures == []
 
 
 async def test_labels_that_have_never_been_seen_keep_the_config_in_force_and_the_daemon_unready(make_world):

@@ -8,6 +8,7 @@ import pytest
 
 from runtimehook.engine.calls import Deadlines
 from runtimehook.engine.handlers import lifecycle
+from runtimehook.report import status
 from tests.support import process
 from tests.support.containerd import Failure
 from tests.support.kubelet import resources
@@ -130,6 +131,36 @@ async def test_of_two_resizes_with_room_for_one_the_other_is_refused_and_keeps_i
     (loser,) = (index for index, result in enumerate(results) if result)
     assert (await cpusets(world, *owners))[loser] == before[loser]
     assert sorted([len((await world.record(one)).grant) for one in owners]) == [6, 8]
+
+
+async def test_a_leftover_whose_sandbox_the_runtime_no_longer_knows_holds_nothing(world):
+    pod, _ = await run(world, "leftover", "firm", 14)
+    await world.settle()
+    await world.stop_daemon()
+    del world.runtime.pods[pod.id]
+    await world.start_daemon()
+    _, owner = await run(world, "owner", "firm", 14)
+    assert await cpusets(world, owner) == ["2-15"]
+
+
+@pytest.mark.parametrize("method", ["ContainerStatus", "PodSandboxStatus"])
+@pytest.mark.parametrize(("cpus", "kept", "next_grant"), [(2, "2-3", "4-5"), (0, "", "2-3")])
+async def test_the_cgroup_says_what_an_undescribed_container_holds(world, method, cpus, kept, next_grant):
+    pod, leftover = await run(world, "leftover", "soft", cpus)
+    _, shared = await run(world, "shared")
+    await world.settle()
+    world.runtime.before[method] = only(leftover if method == "ContainerStatus" else pod.id, fail)
+    await world.restart_daemon(lambda: shutil.rmtree(world.store.folder))
+    for _ in range(4):
+        await world.tick()
+    _, owner = await run(world, "owner", "firm", 2)
+    pool = "0-1,6-15" if kept else "0-1,4-15"
+    assert await cpusets(world, leftover, owner, shared) == [kept or pool, next_grant, pool]
+    assert status.status(world.host(), world.store.load(), True, None).undescribed == {f"main ({leftover[:13]})": kept}
+    del world.runtime.before[method]
+    await world.tick()
+    assert await cpusets(world, leftover, owner, shared) == [kept or pool, next_grant, pool]
+    assert world.store.load().daemon.undescribed == {}
 
 
 @pytest.mark.parametrize("method", ["ContainerStatus", "PodSandboxStatus"])

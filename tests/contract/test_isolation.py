@@ -80,6 +80,20 @@ async def test_the_partition_and_the_masks_hold_from_the_first_instruction_and_a
     assert (masks(world), world.tree.read(TOP, LIST), world.store.load().isolation) == (FOUND, "", None)
 
 
+async def test_no_mask_changes_until_its_old_value_is_on_the_disk_and_a_full_disk_stops_no_restore(world, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RecordStore, "_write", full)
+        assert "cannot be recorded" in await refusal(database(world))
+        assert masks(world) == FOUND
+    await eventually(lambda: masks(world) == NARROWED)
+    monkeypatch.setattr(RecordStore, "_write", full)
+    await world.configure()
+    assert masks(world) == FOUND
+
+
 @pytest.mark.parametrize("neighbours", [5, 40])
 async def test_the_start_waits_for_no_update_to_another_pod(world, neighbours):
     others = [await world.kubelet.run(await world.kubelet.pod(f"p{n}")) for n in range(neighbours)]

@@ -103,9 +103,10 @@ class FakeApi:
     def delete(self, name):
         self.changed(self.pods.pop(name), "DELETED")
 
-    def condition(self, name=None):
+    def condition(self, name=None, kind="Applied"):
         """Of a pod, or of the node."""
-        found = (self.pods[name] if name else self.node)["status"].get("conditions") or [{}]
+        conditions = (self.pods[name] if name else self.node)["status"].get("conditions", ())
+        found = [one for one in conditions if not name or one["type"] == f"runtimehook.io/{kind}"] or [{}]
         return found[0].get("status"), found[0].get("reason"), found[0].get("message")
 
     def _patch(self, thing, patch):
@@ -118,7 +119,8 @@ class FakeApi:
                 status["capacity"] = {k: v for k, v in (status["capacity"] | {key: value}).items() if v is not None}
                 self.advertised.append(value)
             for one in patch["status"].get("conditions", ()):
-                status["conditions"] = [] if "$patch" in one else [one]
+                others = [other for other in status.get("conditions", ()) if other["type"] != one["type"]]
+                status["conditions"] = others if "$patch" in one else [*others, one]
         self.changed(thing)
         return thing
 

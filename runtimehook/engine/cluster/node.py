@@ -59,6 +59,7 @@ class NodeController:
         self.queue: WorkQueue[None] = WorkQueue(
             "node status", self._publish, longest_retry=60, first_retry=1, lazy=True
         )
+        self.saving: WorkQueue[None] = WorkQueue("node record", self._write_record, longest_retry=60)
         self.pods.listeners.append(lambda _: self.review())
         self._node.listeners.append(self._node_changed)
 
@@ -110,6 +111,7 @@ class NodeController:
             await within(after(_FOR_LAST_STATUS), self.queue.run_once(None))
         await self.close()
         await self.queue.close()
+        await self.saving.close()
 
     async def close(self) -> None:
         await self.pods.stop()
@@ -184,12 +186,19 @@ class NodeController:
         return Condition(not now.unready, reason, printable(f"{message}; {problem}" if problem else message)[:1024])
 
     async def _save(self, **changes: bool) -> None:
-        self._record = record = replace(self._record, **changes)
-        if record != self._saved:
-            self._saved = record
-            try:
-                await asyncio.to_thread(self._file.save, record)
-            except OSError as error:
+        self._record = replace(self._record, **changes)
+        if self._record != self._saved:
+            await self.saving.run_once(None)
+
+    async def _write_record(self, _: None) -> bool:
+        record = self._record
+        try:
+            await asyncio.to_thread(self._file.save, record)
+        except OSError as error:
+            if not self.saving.failing(None):
                 log.warning(
                     "cannot keep the node's labels for the next start; run runtimehook install", {"error": error}
                 )
+            return False
+        self._saved = record
+        return True

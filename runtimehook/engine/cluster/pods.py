@@ -11,7 +11,7 @@ from runtimehook.engine.cluster.watch import Watch
 from runtimehook.engine.workqueue import WorkQueue, after, within
 from runtimehook.model._cluster import ApiPod, pod_key
 from runtimehook.model.workload import Pod
-from runtimehook.plan._cluster import NOTHING_ASKED, applied, merged
+from runtimehook.plan._cluster import conditions, merged
 from runtimehook.plan._ledger.changes import LedgerOpened, PodChanged
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Sandbox
@@ -100,16 +100,13 @@ class PodController:
         sandbox, found = self._sandboxes.get(key), self._watch.objects.get(key)
         if not (sandbox and found and self._watch.current and self._ledger.grants.is_open) or found.ended:
             return True
-        if sandbox in self._ledger.outdated or (condition := applied(self._ledger, sandbox, found)) is None:
-            return True
-        wanted = None if condition == NOTHING_ASKED and not found.gated else condition
-        if wanted == found.condition:
+        if sandbox in self._ledger.outdated or (wanted := conditions(self._ledger, sandbox, found)) == found.conditions:
             return True
         try:
-            await self._api.set_pod_condition(found, wanted)
+            await self._api.set_pod_conditions(found, wanted)
         except ApiFailure as error:
             if not self.queue.failing(key):
                 log.warning("cannot set a pod's condition; retrying", {"pod": str(sandbox.pod), "error": error})
             return False
-        self._watch.assume(key, found, replace(found, condition=wanted))
+        self._watch.assume(key, found, replace(found, conditions=wanted))
         return True

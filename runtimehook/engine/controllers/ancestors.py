@@ -1,6 +1,7 @@
 """The controller that writes the cgroups above containers."""
 
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
 
 from runtimehook.engine.controllers.pod_cpusets import PodCpusetWriter
@@ -9,7 +10,7 @@ from runtimehook.engine.workqueue import WorkQueue, within
 from runtimehook.host.cgroups import at
 from runtimehook.host.machine import Host
 from runtimehook.model.records import AncestorRecord, Holding
-from runtimehook.model.settings import NOTHING, Setting, Values, show_all
+from runtimehook.model.settings import NOTHING, Setting, Values, show, show_all
 from runtimehook.model.workload import DEFAULT_PERIOD
 from runtimehook.plan._ledger.changes import AncestorChanged, Resized
 from runtimehook.plan.ancestors import chain, pod_cgroup
@@ -49,6 +50,16 @@ class AncestorWriter:
                 if values.get(setting):
                     found[path, setting] = kernel.amount(setting), need
         return found
+
+    def obstacles(
+        self, sandbox: Sandbox, values: Values, at_most: Mapping[tuple[str, Setting], tuple[int, int]] | None = None
+    ) -> dict[Setting, str]:
+        """Says which ancestor holds too little for each of these values. `at_most` is an earlier result of `needs`."""
+        return {
+            setting: f"not in effect: {path} holds {show(setting, held)}, not {show(setting, need)}"
+            for (path, setting), (held, need) in self.needs(sandbox, values).items()
+            if held < min(need, (at_most or {}).get((path, setting), (0, need))[1])
+        }
 
     async def raise_pod_quota(self, sandbox: Sandbox, deadline: float) -> None:
         """Waits for the pod's quota to be raised, if it is too low for its containers.

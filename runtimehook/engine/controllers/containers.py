@@ -16,6 +16,7 @@ from runtimehook.engine.controllers.pod_cpusets import PodCpusetWriter
 from runtimehook.engine.controllers.records import RecordWriter
 from runtimehook.engine.workqueue import WorkQueue, after
 from runtimehook.host.locate import ProcessGone
+from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.node import NOT_ON_HOST
 from runtimehook.model.settings import Setting, show_all
 from runtimehook.model.workload import UNIFIED, State
@@ -91,8 +92,9 @@ class ContainerWriter:
             return not self._writable(slot, run)
         except RuntimeFailure as error:
             self._on_gone()
-            if self._writable(slot, run) and self._cgroups.unsent(slot):
-                self._cgroups.report(slot, dict.fromkeys(self._ledger.target(slot).settings(), f"not applied: {error}"))
+            if self._writable(slot, run):
+                unsent = (key for key, value in self._ledger.to_send(slot).items() if run.sent.get(key) != value)
+                self._cgroups.report(slot, dict.fromkeys(unsent, f"not applied: {error}"))
             return not self._writable(slot, run)
         await self._write(slot, run)
         return self._verify(slot, run)
@@ -144,7 +146,17 @@ class ContainerWriter:
         faults = self._cgroups.faults(slot)
         if faults and self.queue.added_again(slot):
             return True  # The target has changed meanwhile, and the next run writes it.
-        self._cgroups.report(slot, faults)
+        harmless = {Setting.CPUSET} if Setting.CPUSET in faults and self._only_narrow(slot) else set()
+        if harmless and not self.queue.failing(slot):
+            log.warning("cannot widen a container's cpuset to its pool; retrying", slot.log_fields())
+        self._cgroups.report(slot, {key: why for key, why in faults.items() if key not in harmless})
+        self._ledger.note_checked(slot)
         if not faults:
             self._ledger.note_verified(slot)
         return not faults
+
+    def _only_narrow(self, slot: Slot) -> bool:
+        """Whether the container runs on a part of its pool. That breaks no promise, since a pool's size varies."""
+        ask, cpus = slot.settings.asks.get(Setting.CPUSET), self._ledger.target(slot).cpuset
+        exact = self._ledger.grant(slot) or (ask and isinstance(ask.wish, CpuSet))
+        return bool(not exact and cpus and self._cgroups.effective_cpus(slot) <= cpus)

@@ -1,8 +1,8 @@
 """Finds values that somebody else has changed, and has them written again."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 from runtimehook.engine.controllers.ancestors import AncestorWriter
@@ -11,6 +11,7 @@ from runtimehook.engine.controllers.pod_cpusets import PodCpusetWriter
 from runtimehook.engine.guard import guard
 from runtimehook.engine.workqueue import WorkQueue, in_slices
 from runtimehook.model.figures import Counts
+from runtimehook.model.settings import Setting
 from runtimehook.model.workload import State
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
@@ -26,6 +27,7 @@ class _Conflict:
 
     repairs: int = 0
     pause: int = 0
+    faults: Mapping[Setting, str] = field(default_factory=dict)  # only for a container
 
 
 class DriftDetector:
@@ -42,13 +44,22 @@ class DriftDetector:
     ) -> None:
         self._ledger, self._cgroups, self._updates = ledger, cgroups, updates
         self._ancestors, self._pod_cpusets, self._counts = ancestors, pod_cpusets, counts
-        # The containers and ancestor paths that differed at the last check.
         self._conflicts: dict[Slot | str, _Conflict] = {}
 
     @property
     def contested(self) -> int:
         """The number of cgroups in which another writer keeps undoing our values."""
         return sum(conflict.repairs > _REPAIRS_IN_A_ROW for conflict in self._conflicts.values())
+
+    @property
+    def found(self) -> Collection[Slot | str]:
+        """The containers and ancestor paths that differed at the last check."""
+        return self._conflicts.keys()
+
+    def undone(self, slot: Slot) -> Mapping[Setting, str]:
+        """The container's settings that another writer keeps undoing, each with what the kernel showed."""
+        conflict = self._conflicts.get(slot)
+        return conflict.faults if conflict and conflict.repairs > _REPAIRS_IN_A_ROW else {}
 
     async def check(self) -> None:
         ledger, ancestors, earlier = self._ledger, self._ancestors, self._conflicts
@@ -81,6 +92,7 @@ class DriftDetector:
                         if faults := self._cgroups.faults(slot):
                             about = {**slot.log_fields(), "settings": ",".join(faults)}
                             found(slot, "container", about, partial(self._updates.add, slot))
+                            conflicts[slot].faults = faults
         async for paths in in_slices(ledger.ancestors.paths() if ledger.grants.is_open else ()):
             for path in filter(ancestors.queue.at_rest, paths):
                 with guard({"cgroup": path}):

@@ -61,7 +61,7 @@ class IsolationController:
     ) -> None:
         self._ledger, self._cgroups, self._records, self._counts = ledger, cgroups, records, counts
         self._partitions, self._host, self._pod_cpusets = host.cgroups.partitions, host, pod_cpusets
-        self._masks = MaskWriter(ledger, host, saved.isolation, self._save)
+        self._masks = MaskWriter(ledger, host, saved.isolation, self._save, self._is_saved)
         self._lists = dict(saved.isolation.lists) if saved.isolation else {}
         self._list_error = ""
         self._record_lost, self._saved = saved.isolation is None, saved.isolation
@@ -233,6 +233,9 @@ class IsolationController:
                 return f"not in effect: {posixpath.basename(path)}, in the same pod, names CPU {named}"
         taken = grant - own - partitions.effective("")
         return f"not in effect: CPU {taken} is still in another partition" if taken else ""
+
+    async def _is_saved(self) -> bool:
+        return await self._records.is_stored(IsolationRecord, "node")
 
     async def _save(self) -> None:
         masks, unmovable = self._masks.held, frozenset(self._masks.unmovable)

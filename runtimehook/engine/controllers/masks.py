@@ -18,15 +18,21 @@ from runtimehook.plan._isolation import aim, ban, inherited, narrow
 from runtimehook.plan.ledger import Ledger
 
 log = logging.getLogger(__name__)
+_UNRECORDED = OSError("its present value cannot be recorded in the state folder")
 
 
 class MaskWriter:
     """Removes the isolated CPUs from each mask, and restores the original mask when the isolation ends."""
 
     def __init__(
-        self, ledger: Ledger, host: Host, saved: IsolationRecord | None, save: Callable[[], Awaitable[None]]
+        self,
+        ledger: Ledger,
+        host: Host,
+        saved: IsolationRecord | None,
+        save: Callable[[], Awaitable[None]],
+        is_saved: Callable[[], Awaitable[bool]],
     ) -> None:
-        self._ledger, self._host, self._save = ledger, host, save
+        self._ledger, self._host, self._save, self._is_saved = ledger, host, save, is_saved
         # For each mask, the value that we found there and the values that we have written.
         self.held = dict(saved.masks) if saved else {}
         # The interrupts that the kernel refuses to move.
@@ -59,7 +65,10 @@ class MaskWriter:
         self.unrecorded = EMPTY
         writes = {key: one.ours[-1] for key, one in self.held.items() if self._differs(key, kernel[key])}
         await self._save()
-        failures = await self._write_all(writes)
+        # Without its record, a mask that we narrow could never be restored. Restoring one needs no record.
+        narrowing = [key for key, cpus in writes.items() if cpus != self.held[key].found]
+        failures = dict.fromkeys(narrowing, _UNRECORDED) if narrowing and not await self._is_saved() else {}
+        failures |= await self._write_all({key: cpus for key, cpus in writes.items() if key not in failures})
         for key in failures.keys() - self.failures.keys():
             log.warning("cannot keep the host off isolated CPUs", {"mask": key, "error": failures[key]})
         self.failures, self.written_for = failures, isolated

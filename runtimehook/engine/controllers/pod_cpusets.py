@@ -59,7 +59,7 @@ class PodCpusetWriter:
         if not (ledger.node.cgroup_v2 and ledger.grants.is_open):
             return  # Until the ledger is open, a pod may have a container with a grant that has not been read.
         closed = ledger.grants.supply.closed if ledger.limits.enforce else EMPTY
-        if (state := (ledger.limits.enforce, closed, ledger.node)) != self._node_state:
+        if (state := (ledger.limits.enforce, closed, ledger.node, ledger.undescribed)) != self._node_state:
             self._node_state, self._due = state, True
             self._dirty.update(ledger.sandboxes)
         while self._dirty:
@@ -161,7 +161,12 @@ class PodCpusetWriter:
 
     def _by_path(self) -> dict[str, PodNeed]:
         """For a moment after kubelet has replaced a sandbox, two can share the pod's cgroup."""
-        pods: dict[str, PodNeed] = {}
+        topology, closed = self._ledger.node.topology, self._ledger.grants.supply.closed
+        pods = {
+            path: PodNeed(cpus | (topology.balanced - closed), True, topology.online, True)
+            for path, cpus in self._ledger.undescribed.items()
+            if closed and self._ledger.limits.enforce and path not in self._owners.foreign
+        }
         for path, need in self._needs.values():
             if other := pods.get(path):
                 need = need._replace(cpus=need.cpus | other.cpus, confined=need.confined and other.confined)
@@ -173,7 +178,9 @@ class PodCpusetWriter:
         return (self._files.named(path) or self._ledger.node.topology.present) == self.wanted[path]
 
     def _write(self, path: str) -> None:
+        known = path in self._owners.foreign
         if self._owners.is_foreign(path, self._ledger.node.topology.balanced):
+            self._due |= not known
             self._give_way(path)
             return
         cpus = self.wanted[path]
@@ -197,7 +204,6 @@ class PodCpusetWriter:
 
     def _give_way(self, path: str) -> None:
         """Another agent has set this cpuset since the pod was placed. Its containers get their own from now on."""
-        self._due = True
         cpus = self._files.allowed(path, self._ledger.node.topology.online, self._owners.ours)
         for sandbox in list(self._ledger.sandboxes.values()):
             if sandbox.placement and path_of(sandbox) == path:

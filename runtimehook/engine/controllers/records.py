@@ -24,6 +24,7 @@ class RecordWriter:
         self._marked: dict[tuple[type[Record], str], Callable[[str], Record | None]] = {}
         self._contents: dict[Path, bytes] = {}
         self._unwritten: set[Path] = set()
+        self._failed: set[Path] = set()
         self.queue: WorkQueue[None] = WorkQueue("records", self._write, longest_retry=10)
 
     def mark(self, kind: type[Record], key: str, make: Callable[[str], Record | None]) -> None:
@@ -51,6 +52,13 @@ class RecordWriter:
             self.queue.add(None)
         await within(after(_LONGEST_WAIT), self.queue.settled([None]))
 
+    async def is_stored(self, kind: type[Record], key: str) -> bool:
+        """Waits for the pending writes however long they take, and returns whether this record is on the disk."""
+        if self._marked or self._unwritten:
+            self.queue.add(None)
+        await self.queue.settled([None])
+        return self._store.path(kind, key) not in self._failed
+
     async def audit(self) -> None:
         """Writes again each record whose file has been deleted or cut short."""
         sizes = {path: len(data) for path, data in self._contents.items()}
@@ -74,5 +82,6 @@ class RecordWriter:
         failed = await asyncio.to_thread(self._store.write_all, batch) if batch else {}
         if failed and not self.queue.failing(None):
             log.warning("cannot write records; containers are still served", {"error": next(iter(failed.values()))})
-        self._unwritten |= failed.keys()
+        self._failed = set(failed)
+        self._unwritten |= self._failed
         return not failed

@@ -28,7 +28,7 @@ def collect_metrics(
         if not run.state.live:
             continue
         alike[slot.settings.matched] += 1
-        unmet.update(ledger.plan(slot).refusals().keys() | run.problems.keys())
+        unmet.update(ledger.plan(slot).refusals().keys() | run.faults.keys())
         members[ledger.plan(slot).pool] += 1
         starting_up += ledger.plan(slot).has_startup_quota
         changed += ledger.still_changed(slot)

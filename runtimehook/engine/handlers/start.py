@@ -6,13 +6,13 @@ from contextlib import suppress
 from runtimehook.engine.controllers.ancestors import AncestorWriter
 from runtimehook.engine.controllers.cgroups import ContainerCgroups
 from runtimehook.engine.controllers.isolation import IsolationController
+from runtimehook.engine.controllers.neighbours import Neighbours
 from runtimehook.engine.controllers.pod_cpusets import PodCpusetWriter
-from runtimehook.engine.handlers.neighbours import Neighbours
 from runtimehook.engine.workqueue import WorkQueue, within
 from runtimehook.host.locate import ProcessGone
 from runtimehook.model.errors import Refused
 from runtimehook.model.node import NOT_ON_HOST
-from runtimehook.model.settings import PROTECTIONS, Setting, show
+from runtimehook.model.settings import PROTECTIONS, Setting
 from runtimehook.model.workload import State
 from runtimehook.plan import _preconditions as preconditions
 from runtimehook.plan.ledger import Ledger
@@ -80,10 +80,8 @@ class StartHandler:
             unmet[Setting.CPU_ISOLATION] = why
         if sandbox.placement is None:
             unmet |= {setting: "the pod's cgroup has not been found" for setting in PROTECTIONS if wanted.get(setting)}
-        for (path, setting), (held, need) in ancestors.needs(sandbox, wanted).items():
-            if held < min(need, needed.get((path, setting), (0, need))[1]):
-                why = f"not in effect: {path} holds {show(setting, held)}, not {show(setting, need)}"
-                unmet[setting] = _reason(why, written, "systemd to set it")
+        for setting, why in ancestors.obstacles(sandbox, wanted, needed).items():
+            unmet[setting] = _reason(why, written, "systemd to set it")
         if obstacle := self._neighbours.obstacle(slot):
             unmet[Setting.CPUSET] = _reason(obstacle, left, "them")
         own = self._check_own(slot)

@@ -16,6 +16,7 @@ from runtimehook.engine.controllers.cgroups import ContainerCgroups
 from runtimehook.engine.controllers.records import RecordWriter
 from runtimehook.engine.guard import guard
 from runtimehook.engine.sync.node import NodeReader
+from runtimehook.engine.sync.undescribed import Undescribed
 from runtimehook.engine.workqueue import WorkQueue, after, in_slices, within
 from runtimehook.host.locate import ProcessGone
 from runtimehook.host.machine import Host
@@ -57,7 +58,9 @@ class Relister:
         records: RecordWriter,
         saved: Saved,
         watch: Watch[ApiPod] | None,
+        undescribed: Undescribed,
     ) -> None:
+        self._undescribed = undescribed
         self._ledger, self._host, self._runtime, self._cgroups = ledger, host, runtime, cgroups
         self._node, self._records, self._saved, self._watch = node, records, saved, watch
         # The ids that calls and events have named during this pass. It is None between passes.
@@ -123,7 +126,8 @@ class Relister:
         self._partial_passes += not self._complete
         if self._complete or self._partial_passes >= _PARTIAL_PASSES:
             self.synced, self.in_step = True, breaks == self._breaks
-            if not self._ledger.grants.is_open and not any(map(self._may_hold_cpus, self.unread.values())):
+            safe = self._undescribed.update(list(filter(self._may_hold_cpus, self.unread.values())))
+            if safe and not self._ledger.grants.is_open:
                 self._open()
         self.error = ""
         return self._complete
@@ -134,8 +138,13 @@ class Relister:
         # A sandbox whose pause process has died still has running containers to look after.
         live = {pod.id for pod in listing.pods.values() if pod.ready}
         live |= {listed.pod_id for listed in listing.containers if listed.state is State.RUNNING}
+        # A container whose sandbox the runtime no longer knows is a leftover, which holds nothing.
+        known, failed = await self._describe(self._runtime.pod, unlisted := live - listing.pods.keys())
+        live -= unlisted - failed - {seen.pod.id for seen in known}
         unknown = await self._find_unknown(listing, live)
-        pods, unread_pods = await self._describe(self._runtime.pod, live - ledger.sandboxes.keys())
+        pods, unread_pods = await self._describe(self._runtime.pod, new := live - ledger.sandboxes.keys())
+        gone = new - unread_pods - {seen.pod.id for seen in pods}
+        unknown = [one for one in unknown if one.pod_id not in gone]
         containers, unread = await self._describe(self._runtime.container, [one.id for one in unknown])
         with self._own_changes():
             self._release(live, listing)

@@ -61,6 +61,9 @@ class LedgerBase:
         self._guard, self._clock = guard, clock
         self.sandboxes: dict[str, Sandbox] = {}
         self.by_id: dict[str, Slot] = {}
+        # The cgroups of pods that have a container which the runtime cannot describe, each with such containers'
+        # grants.
+        self.undescribed: dict[str, CpuSet] = {}
         self.ancestors = Ancestors(complete=False)
         self.grants: Grants[Slot | Sandbox] = Grants()
         self._budget: Budget[Slot] = Budget()

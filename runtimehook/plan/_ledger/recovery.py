@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
+from runtimehook.model._cgroups import is_pod
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.records import AncestorRecord, ContainerRecord
 from runtimehook.model.workload import SeenContainer, State
@@ -68,6 +69,16 @@ class LedgerRecovery(LedgerUpdates):
                 slot.run.starting_up, memory.moved_on = False, True
         self._review([slot for slot, memory in memories.items() if memory.moved_on])
         return list(memories)
+
+    @publishing
+    def keep_for_undescribed(self, found: Mapping[str, tuple[str, CpuSet]]) -> dict[str, CpuSet]:
+        """Takes the parent cgroup and the CPUs of each container that nobody can describe. Returns their grants."""
+        kept = self.grants.keep_for({key: cpus for key, (_, cpus) in found.items()})
+        self.undescribed = {}
+        for key, (parent, _) in found.items():
+            if is_pod(parent):
+                self.undescribed[parent] = self.undescribed.get(parent, EMPTY) | kept.get(key, EMPTY)
+        return kept
 
     def pass_over(self, sandbox: Sandbox, exited: Recollection) -> None:
         """Notes an exited container that is not adopted. If it had no CPU limit, kubelet gave its pod no quota."""

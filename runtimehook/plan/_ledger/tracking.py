@@ -174,6 +174,19 @@ class LedgerUpdates(LedgerBase):
         self.dirty_records.add(slot.sandbox.pod.id)
 
     @publishing
+    def note_checked(self, slot: Slot) -> None:
+        """Notes that every setting has been read back, and that `note_problems` has named those that differ."""
+        if slot.run.checked != (wanted := self.wanted(slot)):
+            slot.run.checked = wanted
+            self.dirty_records.add(slot.sandbox.pod.id)
+
+    @publishing
+    def note_obstacles(self, slot: Slot, obstacles: dict[Setting, str] | None) -> None:
+        if slot.run.obstacles != obstacles:
+            slot.run.obstacles = obstacles
+            self.dirty_records.add(slot.sandbox.pod.id)
+
+    @publishing
     def found_changed(self, slot: Slot, problems: dict[Setting, str]) -> None:
         """Notes drift: the kernel no longer shows the container's target."""
         self.note_problems(slot, problems)

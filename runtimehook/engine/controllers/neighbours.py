@@ -48,7 +48,11 @@ class Neighbours:
             return ""
         if not self.relister.in_step:
             return f"CPU {grant} is not exclusive yet: the runtime has not listed its containers since it reconnected"
-        left = self._intruders(owner)
+        return self.intrusion(owner)
+
+    def intrusion(self, owner: Slot) -> str:
+        """Says how many of the containers that we know can still run on the owner's CPUs; empty if none can."""
+        left = self._intruders(owner) if (grant := self._grant(owner)) else []
         return f"CPU {grant} is not exclusive yet: {len(left)} other container(s) have not left" if left else ""
 
     async def _evict(self, owner: Slot) -> bool:

@@ -1,0 +1,82 @@
+"""The controller that finds what defeats a running container's settings from outside its own cgroup.
+
+A container's own files can be right while a neighbour still runs on its grant, an interrupt still fires there, or an
+ancestor lacks its protection. The start handler asks the same questions before a container runs.
+"""
+
+from runtimehook.engine.controllers.ancestors import AncestorWriter
+from runtimehook.engine.controllers.drift import DriftDetector
+from runtimehook.engine.controllers.isolation import IsolationController
+from runtimehook.engine.controllers.neighbours import Neighbours
+from runtimehook.engine.controllers.pod_cpusets import PodCpusetWriter
+from runtimehook.engine.workqueue import WorkQueue, after
+from runtimehook.model.settings import Setting
+from runtimehook.model.workload import State
+from runtimehook.plan._ledger.changes import TargetChanged
+from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.slots import Slot
+
+# The seconds that the other controllers get to clear an obstacle, before it counts against the pod's conditions.
+GRACE = 3.0
+
+
+class ObstacleFinder:
+    """Tells the ledger of each obstacle that lasts, and looks again until it has gone."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        ancestors: AncestorWriter,
+        pod_cpusets: PodCpusetWriter,
+        neighbours: Neighbours,
+        isolator: IsolationController,
+        drift: DriftDetector,
+    ) -> None:
+        self._ledger, self._ancestors, self._pod_cpusets = ledger, ancestors, pod_cpusets
+        self._neighbours, self._isolator, self._drift = neighbours, isolator, drift
+        self._counts_from: dict[Slot, float] = {}
+        self.queue: WorkQueue[Slot] = WorkQueue("obstacles", self._reconcile, longest_retry=GRACE, lazy=True)
+        ledger.subscribe(TargetChanged, lambda change: self._consider(change.slot))
+
+    def check(self) -> None:
+        """Call this after each drift check. While nothing on the node is amiss, it reads almost no files."""
+        ledger = self._ledger
+        amiss = (
+            self._drift.found
+            or self._pod_cpusets.left
+            or any(map(self._ancestors.queue.failing, ledger.ancestors.paths()))
+            or any(slot.run.problems for slot in ledger.slots())
+        )
+        for slot in ledger.slots() if amiss else ledger.isolated.owners:
+            self._consider(slot)
+
+    def _consider(self, slot: Slot) -> None:
+        if slot.settings.asks and slot.run.state is State.RUNNING:
+            self.queue.add(slot)
+
+    async def _reconcile(self, slot: Slot) -> bool:
+        ledger, run = self._ledger, slot.run
+        running = run.state is State.RUNNING and ledger.by_id.get(run.id) is slot
+        if running and not run.progress.free:
+            return False  # kubelet is resizing the container, so its values are about to change.
+        if not (found := self._find(slot) if running and ledger.limits.enforce else {}):
+            self._counts_from.pop(slot, None)
+            ledger.note_obstacles(slot, {})
+            return True
+        lasting = after(0) >= self._counts_from.setdefault(slot, after(GRACE))
+        ledger.note_obstacles(slot, found if lasting else None)
+        return False
+
+    def _find(self, slot: Slot) -> dict[Setting, str]:
+        ancestors, wanted = self._ancestors, self._ledger.wanted(slot)
+        found = {key: f"another writer keeps undoing it: {why}" for key, why in self._drift.undone(slot).items()}
+        if any(
+            path in self._drift.found or not ancestors.queue.at_rest(path)
+            for path in ancestors.above(slot.sandbox, wanted)
+        ):
+            found |= ancestors.obstacles(slot.sandbox, wanted)
+        if why := self._isolator.obstacle(slot):
+            found[Setting.CPU_ISOLATION] = why
+        if why := self._neighbours.intrusion(slot):
+            found[Setting.CPUSET] = why
+        return found

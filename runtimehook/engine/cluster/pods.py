@@ -11,7 +11,8 @@ from runtimehook.engine.cluster.watch import Watch
 from runtimehook.engine.workqueue import WorkQueue, after, within
 from runtimehook.model._cluster import ApiPod, pod_key
 from runtimehook.model.workload import Pod
-from runtimehook.plan._cluster import conditions, merged
+from runtimehook.plan._cluster import merged
+from runtimehook.plan._conditions import conditions
 from runtimehook.plan._ledger.changes import LedgerOpened, PodChanged
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Sandbox

@@ -13,7 +13,7 @@ from runtimehook.model.errors import Refused
 from runtimehook.model.figures import Counts
 from runtimehook.model.settings import Setting, Settings, annotation_name, show
 from runtimehook.model.workload import Notice, Pod, State
-from runtimehook.plan._cluster import without_live_counts
+from runtimehook.plan._conditions import without_live_counts
 from runtimehook.plan._ledger.changes import CameLate, ResizeRefused, StartupEnded, TargetChanged
 from runtimehook.plan.draft import Plan
 from runtimehook.plan.ledger import Ledger
@@ -127,12 +127,8 @@ class EventRecorder:
         if not enforce:
             if news and plan.outcomes:
                 log.info("would apply to a running container", _fields(slot, plan))
-        elif grant != (before := slot.told_grant):
-            log.info("exclusive CPUs changed", {**slot.log_fields(), "from": before or "-", "to": grant or "-"})
-            if grant and Setting.CPUSET not in refusals:
-                self.post(pod, slot.name, "ExclusiveCPUsGranted", f"runs alone on CPU {grant}", False)
-            elif before - grant:
-                self.post(pod, slot.name, "ExclusiveCPUsTaken", f"has lost CPU {before - grant}, and runs shared")
+        elif grant != slot.told_grant:
+            self._announce_grant(slot, whole=Setting.CPUSET not in refusals)
         elif news and not slot.run.late and plan.summary() and not _only_startup_ended(slot, plan):
             self.post(pod, slot.name, "SettingsChanged", f"now gets {plan.summary()}", False)
         for setting in sorted(refusals.keys() - slot.told_refusals):
@@ -141,6 +137,14 @@ class EventRecorder:
         if enforce and slot.run.state is State.RUNNING:
             self._warn(slot, [one for one in slot.settings.warnings if one not in slot.told_warnings])
         ledger.note_told(slot)
+
+    def _announce_grant(self, slot: Slot, whole: bool) -> None:
+        pod, before, grant = slot.sandbox.pod, slot.told_grant, self._ledger.grant(slot)
+        log.info("exclusive CPUs changed", {**slot.log_fields(), "from": before or "-", "to": grant or "-"})
+        if grant and whole:
+            self.post(pod, slot.name, "ExclusiveCPUsGranted", f"runs alone on CPU {grant}", False)
+        elif before - grant:
+            self.post(pod, slot.name, "ExclusiveCPUsTaken", f"has lost CPU {before - grant}, and runs shared")
 
     def _warn(self, slot: Slot, warnings: Iterable[str]) -> None:
         for warning in warnings:

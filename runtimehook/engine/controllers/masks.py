@@ -65,10 +65,7 @@ class MaskWriter:
         self.unrecorded = EMPTY
         writes = {key: one.ours[-1] for key, one in self.held.items() if self._differs(key, kernel[key])}
         await self._save()
-        # Without its record, a mask that we narrow could never be restored. Restoring one needs no record.
-        narrowing = [key for key, cpus in writes.items() if cpus != self.held[key].found]
-        failures = dict.fromkeys(narrowing, _UNRECORDED) if narrowing and not await self._is_saved() else {}
-        failures |= await self._write_all({key: cpus for key, cpus in writes.items() if key not in failures})
+        failures = await self._write_recorded(writes)
         for key in failures.keys() - self.failures.keys():
             log.warning("cannot keep the host off isolated CPUs", {"mask": key, "error": failures[key]})
         self.failures, self.written_for = failures, isolated
@@ -82,6 +79,12 @@ class MaskWriter:
                 del self.held[key]
         await self._save()
         return len(writes.keys() - failures.keys() - self.unmovable)
+
+    async def _write_recorded(self, writes: dict[str, CpuSet]) -> dict[str, OSError]:
+        """Without its record, a mask that we narrow could never be restored. Restoring one needs no record."""
+        narrowing = [key for key, cpus in writes.items() if cpus != self.held[key].found]
+        failures = dict.fromkeys(narrowing, _UNRECORDED) if narrowing and not await self._is_saved() else {}
+        return failures | await self._write_all({key: cpus for key, cpus in writes.items() if key not in failures})
 
     def _read(self) -> dict[str, CpuSet]:
         partitions, present = self._host.cgroups.partitions, self._ledger.node.topology.present

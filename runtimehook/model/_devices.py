@@ -23,7 +23,7 @@ class Devices(Struct, frozen=True, omit_defaults=True):
     """The result of looking up one container's devices."""
 
     found: tuple[Device, ...] = ()
-    error: str = ""  # why kubelet has not answered, so that `found` may lack some
+    error: str = ""  # why the lookup is incomplete, so that `found` may lack some
     # Set by `explain`: a pod has no devices until kubelet has admitted it.
     unassigned: bool = False
 

@@ -45,7 +45,7 @@ class Claim:
     quiet: bool = False
     # The CPUs of each NUMA node that has one of the container's devices. The grant is shared among them if it fits.
     near_devices: tuple[CpuSet, ...] = ()
-    # Whether it takes no other CPUs than those. It keeps any others that it has.
+    # Whether it takes no other CPUs than those. It keeps any others that it has while it runs.
     only_near: bool = False
     # Whether a resize may move the whole grant to another NUMA node, so that it does not span two.
     movable: bool = False
@@ -240,7 +240,8 @@ class Grants(Generic[K]):
             del self._claims[key]
         else:
             self._claims[key] = claim
-            self._assign(key, self.held.get(key, EMPTY) & claim.usable)
+            # Between two runs a container gives up the far CPUs with which it could not start again.
+            self._assign(key, self.held.get(key, EMPTY) & (claim.usable if claim.live else claim.takeable))
 
     def claims(self, key: K) -> bool:
         return key in self._claims
@@ -334,6 +335,8 @@ class Grants(Generic[K]):
     def shortage(self, key: K, claim: Claim) -> str:
         if not self._open:
             return "no CPU is granted until the runtime has listed its containers"
+        if not claim.live:
+            return "it gets no CPU until its devices have been looked up"
         online, own = self._topology.online, self.claimed(key)
         if claim.exact and (taken := claim.usable - own - self._free(claim, self._granted)):
             return f"CPU {taken} is granted, reserved, in a pool or in a list"
@@ -400,7 +403,7 @@ class Grants(Generic[K]):
         if claim.whole_cores:
             return self._place_cores(claim, own, granted, near)
         if len(own) >= claim.count:
-            return self._allocator.place(claim.count, own)
+            return self._allocator.place(claim.count, own, quiet=claim.quiet)
         more = self._place(claim.count - len(own), claim, granted, own or near)
         return own | more if more else EMPTY
 

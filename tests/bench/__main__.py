@@ -13,7 +13,7 @@ from tests.bench import measures
 from tests.bench.stage import Target, listener, staged
 from tests.support.world import eventually
 
-GROUPS = ("calls", "nri", "plain", "scale", "input", "grant", "idle", "cluster", "elastic", "allocation")
+GROUPS = ("calls", "nri", "plain", "scale", "input", "grant", "devices", "idle", "cluster", "elastic", "allocation")
 _FEW = 10
 
 
@@ -75,6 +75,9 @@ async def _rows(staged, groups, size, rounds, peer, nri_peer):
             async with ordinary(frontend, size) as stage:
                 await measures.grant(stage)
                 yield await measures.idle(stage, rounds * 0.06, " beside a grant")
+    if "devices" in groups:
+        async with ordinary("nri", size, gpus=8) as stage:
+            yield await measures.device_create(stage, 8, max(rounds // 25, 1))
     if "cluster" in groups:
         async with staged("nri", size, api=True) as stage:
             yield await measures.cluster(stage, rounds * 0.06)
@@ -91,7 +94,7 @@ async def _print(against, groups, size, rounds, *peers):
     print("| Measure | Figure | Target | Met | Other checkout |\n|---|---|---|---|---|")
     for group in groups:
         theirs = {}
-        if against and group not in ("allocation", "cluster", "elastic"):  # they run here, or need new keys
+        if against and group not in ("allocation", "cluster", "devices", "elastic"):  # they run here, or need new keys
             async for rows in _rows(partial(staged, checkout=against), [group], size, rounds, None, None):
                 theirs |= {row.measure: row.figure for row in rows}
         async for rows in _rows(staged, [group], size, rounds, *peers):

@@ -287,6 +287,33 @@ async def exclusive_start(stages, rounds):
     ]
 
 
+async def device_create(stage, gpus, rounds):
+    """NRI's round trip for the create of a grant of 16 CPUs. Each is in a new pod, so that each asks kubelet."""
+    kubelet, order, shuffler, times = stage.kubelet(stage.ours), [True, False], random.Random(0), {True: [], False: []}
+    for number in range(rounds + 1):
+        shuffler.shuffle(order)
+        for has_gpu in order:
+            pod = await kubelet.pod(name := f"timed-{time.time_ns()}", labels={"bench": "exclusive"})
+            # The benchmark's config lists most CPUs of NUMA node 0, so no grant fits there.
+            config, gpu = container_config(pod, "main"), 1 + number % (gpus - 1)
+            if has_gpu:
+                config.envs.add(key="NVIDIA_VISIBLE_DEVICES", value=f"GPU-{gpu}".encode())
+                config.devices.add(host_path=f"/dev/nvidia{gpu}", container_path=f"/dev/nvidia{gpu}")
+            stage.control("Assign", f"{name} GPU-{gpu}" if has_gpu else name)
+            await stage.at_rest(0.1)
+            stage.measured()
+            container = await kubelet.run(pod, config=config, cpu=16000, memory=64)
+            times[has_gpu].append(stage.measured()["seconds"]["CreateContainer"][0] * 1e3)
+            cpus = CpuSet.parse(stage.cpusets()[container])
+            assert len(cpus) == 16, "the container has no grant"
+            assert not has_gpu or {cpu // 64 for cpu in cpus} == {gpu}, "the grant is far from its GPU"
+            await kubelet.remove_pod(pod)
+    kinds = times[True][1:], times[False][1:]  # the first round warms up
+    detail = " / ".join(f"{statistics.median(one):.1f} ms, {min(one):.1f} to {max(one):.1f}" for one in kinds)
+    ratio = statistics.median(kinds[0]) / statistics.median(kinds[1])
+    return [_ratio("NRI create of a grant on 512 CPUs, with a GPU / with no device", ratio, 2, detail)]
+
+
 async def idle(stage, seconds, case=""):
     await asyncio.sleep(1)
     pid = stage.daemon.pid

@@ -11,8 +11,10 @@ from pathlib import Path
 import uvloop
 
 from tests.bench.tree import BenchTree
+from tests.support.devices import FakePodResources, add_pci_device
 from tests.support.nri import NriContainerd
 from tests.support.protos import cri, nri
+from tests.support.tree import write_tree
 
 
 class Canned:
@@ -109,6 +111,20 @@ class BenchRuntime(NriContainerd):
         for plugin in self.plugins:
             plugin.close()
 
+    async def add_gpus(self, count):
+        """Puts one GPU on each NUMA node, and serves kubelet's PodResources API from this process."""
+        for node in range(count):
+            add_pci_device(self.tree.root, address := f"0000:8{node}:00.0", node)
+            information = f"GPU UUID: GPU-{node}\nDevice Minor: {node}"
+            write_tree(self.tree.root, {f"proc/driver/nvidia/gpus/{address}/information": information})
+        self._kubelet = await FakePodResources(self.tree.root, {f"GPU-{node}": node for node in range(count)}).start()
+
+    async def Assign(self, request):
+        """Not CRI: kubelet lists every pod that is there now, and the one that is named has that GPU, if any."""
+        name, *gpus = request.id.split()
+        self._kubelet.assigned = {pod.request.config.metadata.name: {"main": []} for pod in self.pods.values()}
+        self._kubelet.assigned[name] = {"main": gpus}
+
     async def Cpusets(self, request):
         """Not CRI: the CPUs that are in effect for each running container."""
         running = (box for box in self.containers.values() if box.pid)
@@ -123,9 +139,12 @@ class BenchRuntime(NriContainerd):
         return reply
 
 
-async def main(root, socket):
+async def main(root, socket, gpus):
     gc.disable()  # its pauses would be booked to whichever proxy was being timed
-    await BenchRuntime(BenchTree(Path(root)), Path(socket)).start()
+    runtime = BenchRuntime(BenchTree(Path(root), int(gpus)), Path(socket))
+    if int(gpus):
+        await runtime.add_gpus(int(gpus))
+    await runtime.start()
     await asyncio.Event().wait()
 
 

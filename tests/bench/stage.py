@@ -80,11 +80,11 @@ def container_config(pod, name):
 
 
 class Stage:
-    def __init__(self, stack, frontend, runtime_socket, checkout):
+    def __init__(self, stack, frontend, runtime_socket, checkout, gpus):
         self._stack, self.frontend, self._checkout = stack, frontend, checkout
         # In memory, as sysfs, the cgroups and /run are.
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rh-", dir="/dev/shm")))
-        self.tree = BenchTree(self.folder / "host")
+        self.tree = BenchTree(self.folder / "host", gpus)
         self.runtime_socket = runtime_socket or self.folder / "containerd.sock"
         self.direct = Target("direct", self.runtime_socket)
         self.ours = Target("runtimehook", self.folder / "cri.sock") if frontend == "proxy" else self.direct
@@ -174,10 +174,11 @@ async def staged(
     api=False,
     pools=False,
     mixed=False,
+    gpus=0,
 ):
     """With the label `set`, every container has a cpuset, a quota and memory.min."""
     async with AsyncExitStack() as stack:
-        stage = Stage(stack, frontend, runtime_socket, checkout)
+        stage = Stage(stack, frontend, runtime_socket, checkout, gpus)
         others = [{"match": {"namespaces": [f"team-{number}"]}, "cpuBurst": "10%"} for number in range(other_rules)]
         config = {"rules": [*others, *_RULES]}
         if pools:
@@ -188,8 +189,10 @@ async def staged(
             stack.callback(stage.api.stop)
             config["cluster"] = dict.fromkeys(("watchPods", "advertise", "conditions"), True)
         (stage.folder / "config.yaml").write_text(yaml.safe_dump(config))
-        await stage.spawn("tests.bench.runtime", stage.tree.root, stage.runtime_socket)
+        await stage.spawn("tests.bench.runtime", stage.tree.root, stage.runtime_socket, gpus)
         await eventually(lambda: listener(stage.runtime_socket))
+        if gpus:
+            stage.tree.run_kubelet()  # or the daemon would search for it before each grant
         if daemon:
             await stage.start_daemon()
         await stage.populate(containers, label, per_pod=1 if api else _PER_POD, mixed=mixed)

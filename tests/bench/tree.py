@@ -6,8 +6,9 @@ from tests.support.tree import Tree
 
 
 class BenchTree(Tree):
-    def __init__(self, root):
-        super().__init__(root, cores=16)
+    def __init__(self, root, gpus=0):
+        """With GPUs, each has a NUMA node of 64 CPUs."""
+        super().__init__(root, nodes=gpus or 2, cores=32 if gpus else 16)
 
     def make(self, path):
         """As on a real node, one read gives the effective CPUs of a cgroup that has a cpuset."""

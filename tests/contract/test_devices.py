@@ -100,6 +100,7 @@ async def test_with_the_devices_node_full_a_required_grant_waits_and_another_is_
     lines = [" ".join(line.split()) for line in (await process.run(world, "status")).out.splitlines()]
     assert "1 example.com/gpu gpu2 default/far/main 2-3 far" in lines
     assert "1 example.com/gpu gpu1, spare - - -" in lines
+    assert world.engine.figures().node.unmet["nearDevices"] == 2
     await world.kubelet.remove_pod(filler)
     assert first(world, await world.kubelet.run(strict, cpu=2000)) == "4-5"
     await world.tick()
@@ -114,6 +115,26 @@ async def test_a_far_grant_is_noted_without_the_setting_and_does_not_move_when_i
     assert await outcome(world, filler) == ("given", "on NUMA node 0, with example.com/gpu a")
     await world.configure({"nearDevices": True, "require": ["nearDevices"]})
     assert ((await outcome(world, far))[0], world.read(far, "cpuset.cpus")) == ("refused", "4-5")
+
+
+async def test_a_far_container_that_has_come_to_require_it_restarts_near_its_device(world, offer):
+    kubelet = await offer(world, a=1)
+    filler, pod = [await world.kubelet.pod(name, ask=EXCLUSIVE) for name in ("filler", "app")]
+    await world.kubelet.run(filler, cpu=4000)
+    kubelet.assigned["app"] = {"main": ["a"]}
+    far = await world.kubelet.run(pod, cpu=2000)
+    await world.kubelet.remove_pod(filler)
+    await world.configure({"nearDevices": True, "require": ["nearDevices"]})
+    await world.kubelet.stop(far)
+    assert [first(world, one) for one in (far, await world.kubelet.run(pod, cpu=2000))] == ["2-3", "4-5"]
+
+
+async def test_a_file_that_cannot_be_read_makes_the_devices_unknown(world, offer):
+    await offer(world)
+    (world.tree.root / f"proc/driver/nvidia/gpus/{ADDRESS}/information").mkdir(parents=True)
+    config = cri.ContainerConfig(**files("nvidia0"))
+    assert "cannot be read" in await refusal(run(world, "strict", ask=REQUIRED, config=config))
+    assert first(world, await run(world, "app", config=config)) == "2-3"
 
 
 async def test_a_required_grant_preempts_only_on_its_devices_node(world, offer):

@@ -12,6 +12,7 @@ def test_the_benchmark_still_runs():
         "calls",
         "plain",
         "grant",
+        "devices",
         "allocation",
         "--containers",
         "4",
@@ -22,4 +23,5 @@ def test_the_benchmark_still_runs():
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("runtime updates | 0 |") == 2
     assert done.stdout.count("NRI create that asks for nothing") == 2
+    assert "with a GPU / with no device" in done.stdout
     assert "One allocation" in done.stdout.splitlines()[-1]

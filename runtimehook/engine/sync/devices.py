@@ -51,8 +51,11 @@ class DeviceFinder:
             nonlocal found
             found = await asyncio.to_thread(DeviceLocator(self._root).locate, found, hints)
 
-        if hints != DeviceHints() or not all(one.nodes for one in found):
-            await within(deadline, locate())
+        try:
+            if (hints != DeviceHints() or not all(one.nodes for one in found)) and not await within(deadline, locate()):
+                error = "the node's files about devices were not read in time"
+        except OSError as failure:
+            error = f"the node's files about devices cannot be read: {failure}"
         return Devices(found, error)
 
     def _listed(self, sandbox: Sandbox, name: str) -> tuple[Device, ...]:

@@ -176,5 +176,6 @@ def test_an_older_kernel_keeps_systemds_units_and_interrupts_off(rig):
     assert "Linux 6.11" in rig.cli("doctor")["node"]["isolation"]
     rig.node.run("runtimehook uninstall", timeout=240)
     expect_state(rig, before)
-    # runc sets the property on each container's scope.
-    assert rig.node.run("find /run/systemd -name 50-AllowedCPUs.conf -not -path '*/cri-containerd-*'") == ""
+    # runc sets the property on each container's scope, and systemd keeps an emptied one for kubelet's slices.
+    others = "-not -path '*/cri-containerd-*' -not -path '*/kubepods*'"
+    assert rig.node.run(f"find /run/systemd -name 50-AllowedCPUs.conf {others}") == ""

@@ -17,7 +17,7 @@ from runtimehook.clients._failures import ApiFailure as ApiFailure
 from runtimehook.clients._kubeconfig import SERVICE_ACCOUNT
 from runtimehook.clients._objects import Json, requests_of
 from runtimehook.clients._session import Session, decode
-from runtimehook.model._cluster import POD_CONDITIONS, READY, RESOURCE, ApiCause, ApiNode, ApiPod, Condition
+from runtimehook.model._cluster import APPLIED, POD_CONDITIONS, READY, RESOURCE, ApiCause, ApiNode, ApiPod, Condition
 from runtimehook.model.workload import Notice, Pod, Requests
 
 T = TypeVar("T")
@@ -125,6 +125,11 @@ class Api:
         }
         path = _path("events", namespace=namespace)
         await self._session.request("create events", "POST", path, _FIELD_MANAGER, event, "application/json")
+
+    async def set_pod_condition(self, pod: ApiPod, condition: Condition | None) -> None:
+        """Sets or removes Applied alone."""
+        others = {kind: one for kind, one in pod.conditions.items() if kind != APPLIED}
+        await self.set_pod_conditions(pod, others | ({APPLIED: condition} if condition else {}))
 
     async def set_pod_conditions(self, pod: ApiPod, conditions: Mapping[str, Condition]) -> None:
         """Removes those of ours that are not given. The UID keeps the patch off a new pod of the same name."""

@@ -45,7 +45,6 @@ class ContainerRecord(_Stored, frozen=True):
     changed: frozenset[Setting] = frozenset()
     outcomes: dict[Setting, Outcome] = {}
     problems: dict[Setting, str] = {}
-    obstacles: dict[Setting, str] = {}  # the problems whose cause is outside its own cgroup
     required: frozenset[Setting] = frozenset()
     ignored_by: str = ""
     warnings: tuple[str, ...] = ()
@@ -63,6 +62,7 @@ class ContainerRecord(_Stored, frozen=True):
     in_spec: Values | None = None  # only where the runtime's spec differs from `sent`
     follows_pod: bool = False  # its pod's cgroup gives it the shared pool
     started_since_boot: float = 0  # in seconds; only while it is starting up
+    obstacles: dict[Setting, str] = {}  # the problems whose cause is outside its own cgroup
 
 
 class PodRecord(_Stored, frozen=True):

@@ -90,7 +90,7 @@ def _misspelling(path: str, name: str, value: str) -> str:
             return f"no node offers {quote(name)}; write {RESOURCE}"
     if name == "conditionType" and DOMAIN in value.lower() and value not in POD_CONDITIONS:
         return (
-            f"nobody sets the condition {quote(value)}, so the pod would never be Ready; write {REQUIRED} or {APPLIED}"
+            f"nobody sets the condition {quote(value)}, so the pod would never be Ready; write {APPLIED} or {REQUIRED}"
         )
     return ""
 

@@ -46,7 +46,7 @@ async def test_every_kind_of_request_works_and_an_outage_is_explained(monkeypatc
         app, condition = pods.objects["app"], Condition(True, "Applied", "all is well")
         assert (app.annotations, pods.error) == ({"runtimehook.io/cpuset": TEXT}, "")
 
-        await api.set_pod_conditions(app, {"runtimehook.io/Applied": condition})
+        await api.set_pod_condition(app, condition)
         await api.set_node_status("node", nodes.objects["node"], "6", condition)
         await api.remove_taint("node", nodes.objects["node"], "ours")
         await eventually(lambda: pods.objects["app"].condition == nodes.objects["node"].condition == condition)

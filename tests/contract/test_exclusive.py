@@ -281,11 +281,11 @@ async def test_a_list_that_came_after_a_grant_does_not_unseat_it_at_a_restart(wo
     assert (grants(world), await world.reason(listed, "cpuset")) == (["2-3"], "CPU 2-3 is granted to another container")
 
 
-async def test_isolated_cpus_are_granted_first_and_are_not_shared(make_world):
+async def test_isolcpus_are_not_shared_and_a_grant_without_isolation_takes_them_last(make_world):
     world = await make_world(isolated="6-7")
     _, shared = await run(world, "shared")
-    _, owner = await run(world, "owner", 2, EXCLUSIVE)
-    assert await cpusets(world, owner, shared) == ["6-7", "0-5"]
+    owners = [(await run(world, f"owner{n}", 2, EXCLUSIVE))[1] for n in range(3)]
+    assert await cpusets(world, *owners, shared) == ["2-3", "4-5", "6-7", "0-1"]
 
 
 async def test_observe_mode_gives_back_cpus_and_quotas(world):

@@ -92,7 +92,8 @@ def test_a_pool_that_makes_no_sense_is_refused(pool, words):
     ("text", "words"), [("90s", "90s from"), ("1m30s", "90s from"), ("0.5m", "30s from"), ("30m", "1800s from")]
 )
 def test_explain_shows_the_start_up_quota_and_how_long_it_lasts(text, words):
-    found = gets({"runtimehook.io/startup-duration": text}, BURSTABLE, rules=[{"startupCpuQuota": 4}])
+    rule = {"startupCpuQuota": 4, "startupDuration": "30m"}
+    found = gets({"runtimehook.io/startup-duration": text}, BURSTABLE, rules=[rule])
     assert (found["cpuQuota"], words in found["startupCpuQuota"]) == ("400000", True)
 
 

@@ -192,3 +192,16 @@ async def test_a_resize_keeps_kubelets_swap_limit_and_our_values(world, modern):
     await world.settle()
     files = ("memory.swap.max", "cpu.max", "cpu.max.burst", "memory.min")
     assert [world.read(container, name) for name in files] == [str(2 * MI), "200000 100000", "200000", str(MI)]
+
+
+async def test_the_pool_widens_although_systemd_applies_a_class_again_before_it_has_been_told(world):
+    shared_pod, shared = await run(world, "shared", qos="besteffort")
+    pod, _ = await run(world, "owner", 2, EXCLUSIVE)
+    assert await cpusets(world, shared) == [POOL]
+
+    async def kubelet_updates_the_class():
+        world.systemd.reapply(posixpath.basename(posixpath.dirname(shared_pod.cgroup)))
+
+    world.systemd.fault = kubelet_updates_the_class
+    await world.kubelet.remove_pod(pod)
+    assert await cpusets(world, shared) == ["0-7"]

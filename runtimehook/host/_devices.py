@@ -14,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from runtimehook.host._distro.launch import parse_mapping
+from runtimehook.host.cgroups import Cgroups, CgroupsV2
 from runtimehook.host.files import below, matching, read_bytes, read_list, read_text
 from runtimehook.model._devices import Device, DeviceFile, DeviceHints, merged, page_size_name
 from runtimehook.model.cpuset import EMPTY, CpuSet
@@ -21,6 +22,8 @@ from runtimehook.model.cpuset import EMPTY, CpuSet
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 # The later folder wins, as in containerd.
 _CDI_FOLDERS = ("/etc/cdi", "/run/cdi")
+# Until somebody sets a hugetlb limit, the kernel shows the largest that it can count.
+_NO_LIMIT = 2**62
 
 
 class _CdiNode(Struct, rename="camel"):
@@ -53,6 +56,13 @@ def read_hugepages(root: Path) -> dict[str, CpuSet]:
             node, kib = map(int, re.findall("[0-9]+", f"{path.parts[-4]} {path.parts[-2]}"))
             found[page_size_name(kib)] = found.get(page_size_name(kib), EMPTY) | CpuSet.of([node])
     return found
+
+
+def requested_hugepages(cgroups: Cgroups, pod_cgroup: str, sizes: Iterable[str]) -> tuple[str, ...]:
+    """Returns those of the page sizes that a pod requests. In the pod's cgroup, kubelet limits the others to 0."""
+    folder, name = cgroups.mount("hugetlb") + pod_cgroup, "max" if isinstance(cgroups, CgroupsV2) else "limit_in_bytes"
+    limits = {size: read_text(f"{folder}/hugetlb.{size}.{name}") or "" for size in sizes}
+    return tuple(size for size, limit in limits.items() if limit.isdigit() and 0 < int(limit) < _NO_LIMIT)
 
 
 class DeviceLocator:

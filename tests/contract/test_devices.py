@@ -351,7 +351,9 @@ def test_explain_reads_a_manifests_hugepages(pages, mems):
     assert gets(asked, {"limits": {"cpu": "2", "memory": "1Gi", "hugepages-2Mi": pages}}, node)["cpusetMems"] == mems
 
 
-async def test_local_memory_keeps_the_numa_nodes_of_its_hugepages(world):
+@pytest.mark.parametrize("v2", [True, False], ids=["v2", "v1"])
+async def test_local_memory_keeps_the_numa_nodes_of_its_hugepages(make_world, v2):
+    world = await make_world(v2=v2)
     pools = {(0, 2048): 0, (1, 2048): 64, (1, 1048576): 0}
     pages = {f"{NODES}/node{n}/hugepages/hugepages-{kib}kB/nr_hugepages": count for (n, kib), count in pools.items()}
     write_tree(world.tree.root, pages)
@@ -359,11 +361,25 @@ async def test_local_memory_keeps_the_numa_nodes_of_its_hugepages(world):
     for size, mems in (("1GB", "0"), ("2MB", "0-1")):
         limits = [{"page_size": one, "limit": 1024 * MI * (one == size)} for one in ("2MB", "1GB")]
         pod = await world.kubelet.pod(f"app-{size}", cpu=1000, ask=LOCAL)
+        file = pod.cgroup + "/hugetlb.{}.max" if v2 else f"hugetlb{pod.cgroup}" + "/hugetlb.{}.limit_in_bytes"
+        write_tree(world.tree.mount, {file.format(one["page_size"]): one["limit"] for one in limits})
         app = await world.kubelet.run(pod, cpu=1000, memory=64, hugepage_limits=limits)
         assert world.first_seen[app]["cpuset.mems"] == mems
     await world.restart_daemon(lambda: shutil.rmtree(world.folder / "state"))
     assert await outcome(world, app, "cpusetMems") == ("given", "it keeps NUMA node 1, for its hugepages")
     assert world.read(app, "cpuset.mems") == "0-1"
+
+
+@pytest.mark.parametrize("no_limit", ["max", 2**63 - 4096])
+async def test_a_pods_cgroup_with_no_limit_on_hugepages_is_no_request_for_them(world, no_limit):
+    write_tree(world.tree.root, {f"{NODES}/node1/hugepages/hugepages-2048kB/nr_hugepages": 64})
+    await world.tick()
+    world.runtime.disable_hugetlb_controller = False
+    for limit, mems in ((0, "0"), (2 * MI, "0-1")):
+        pod = await world.kubelet.pod(f"app-{limit}", cpu=1000, ask=LOCAL)
+        write_tree(world.tree.mount, {f"{pod.cgroup}/hugetlb.2MB.max": no_limit})
+        app = await world.kubelet.run(pod, cpu=1000, memory=64, hugepage_limits=[{"page_size": "2MB", "limit": limit}])
+        assert world.first_seen[app]["cpuset.mems"] == mems
 
 
 async def test_local_memory_keeps_a_numa_node_with_no_cpus_that_comes_online_later(world):

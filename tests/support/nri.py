@@ -100,6 +100,7 @@ class NriContainerd(FakeContainerd):
         # As in containerd, a validator that has hung up stays listed until the end of the next call.
         self.validators = []
         self.default_validator = False
+        self.disable_hugetlb_controller = True  # as in containerd's default config
         self.device_numbers, self.cdi = {}, {}  # major and minor by path, and a path by CDI name
         self.dropped = 0
         self.lost = set()  # events that are never sent
@@ -164,6 +165,8 @@ class NriContainerd(FakeContainerd):
         config, linux = box.request.config, {"resources": to_nri(box.spec, self.modern)}
         container = nri.Container(id=box.id, name=config.metadata.name, pid=box.pid, linux=linux, labels=config.labels)
         container.pod_sandbox_id = box.request.pod_sandbox_id
+        if self.disable_hugetlb_controller:
+            container.linux.resources.ClearField("hugepage_limits")
         container.env.extend(f"{one.key}={one.value.decode(errors='replace')}" for one in config.envs)
         for path in (*(one.container_path for one in config.devices), *(self.cdi[c.name] for c in config.cdi_devices)):
             major, minor = self.device_numbers.get(path, (195, 255))

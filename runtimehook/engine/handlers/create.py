@@ -88,7 +88,7 @@ class CreatePreparer:
     ) -> tuple[Container, Ended]:
         """Waits, until the deadline at most, for each fact that this container's settings depend on.
 
-        Returns the container with its devices, and its siblings that may have finished.
+        Returns the container with its devices and hugepages, and its siblings that may have finished.
         """
         ledger = self.ledger
         repaired = sandbox.repaired
@@ -116,7 +116,12 @@ class CreatePreparer:
         # Even if the runtime has failed to describe a container, its list shows whether that container has exited.
         if ended.unread or (not ended.succeeded and (idle or ledger.runs_short(sandbox, container, settings))):
             await within(deadline, self.relister.run_once())
-        return container, ended
+        return self._with_hugepages(sandbox, container), ended
+
+    def _with_hugepages(self, sandbox: Sandbox, container: Container) -> Container:
+        if container.hugepages or self.strategy.sees_hugepages or not self.ledger.node.hugepages:
+            return container
+        return replace(container, hugepages=self.devices.hugepages(sandbox))
 
     async def _find_finished(self, holders: list[Slot], ended: Ended) -> None:
         """Asks the runtime how each of these containers has exited, and puts the answers in `ended`."""

@@ -14,6 +14,8 @@ class ProxyStrategy:
 
     # A create shows kubelet's `unified` keys.
     sees_unified = True
+    # A create shows the container's hugepages.
+    sees_hugepages = True
     # Our start handler runs before runc makes the container's cgroup.
     starts_before_runc = True
 
@@ -36,6 +38,8 @@ class NriStrategy(ProxyStrategy):
     """The strategy for NRI, where the runtime calls us in the middle of its work."""
 
     sees_unified = False
+    # containerd shows a plugin no hugepages under its default of `disable_hugetlb_controller = true`.
+    sees_hugepages = False
     starts_before_runc = False
 
     def repairs_at_create(self, sandbox: Sandbox) -> bool:

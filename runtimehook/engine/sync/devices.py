@@ -1,4 +1,4 @@
-"""Looks up the devices of containers that ask for exclusive CPUs."""
+"""Looks up the devices of containers that ask for exclusive CPUs, and the hugepages of pods."""
 
 import asyncio
 import logging
@@ -8,7 +8,7 @@ from itertools import chain
 
 from runtimehook.clients._pod_resources import KubeletFailure, PodResourcesClient
 from runtimehook.engine.workqueue import WorkQueue, after, within
-from runtimehook.host._devices import DeviceLocator
+from runtimehook.host._devices import DeviceLocator, requested_hugepages
 from runtimehook.host.files import below
 from runtimehook.host.machine import Host
 from runtimehook.model._devices import Device, DeviceHints, Devices, merged
@@ -28,6 +28,7 @@ class DeviceFinder:
 
     def __init__(self, ledger: Ledger, host: Host) -> None:
         self._ledger, self._root, self._client = ledger, host.root, PodResourcesClient()
+        self._cgroups = host.cgroups
         self._unanswered: set[Sandbox] = set()
         self._answers: dict[Sandbox, Mapping[str, tuple[Device, ...]]] = {}
         self._slow, self._error = False, ""
@@ -57,6 +58,10 @@ class DeviceFinder:
         except OSError as failure:
             error = f"the node's files about devices cannot be read: {failure}"
         return Devices(found, error)
+
+    def hugepages(self, sandbox: Sandbox) -> tuple[str, ...]:
+        """Returns the page sizes that any container of the pod requests."""
+        return requested_hugepages(self._cgroups, sandbox.pod.own_cgroup, self._ledger.node.hugepages)
 
     def _listed(self, sandbox: Sandbox, name: str) -> tuple[Device, ...]:
         """With pod-level resources the containers share one grant, so the devices of all of them count."""

@@ -18,6 +18,7 @@ class FakePodResources(grpc.GenericRpcHandler):
     def __init__(self, root, offered, root_dir="var/lib/kubelet"):
         self.socket = root / root_dir / "pod-resources/kubelet.sock"
         self.offered, self.assigned = offered, {}
+        self.resource, self.namespace = GPU, "default"
         self.calls, self.delay, self.refusals = [], 0, 0
 
     async def start(self):
@@ -31,16 +32,13 @@ class FakePodResources(grpc.GenericRpcHandler):
         await self._server.stop(0)
 
     def _devices(self, names):
-        nodes = ((name, self.offered[name]) for name in names)
-        return [
-            {"resource_name": GPU, "device_ids": [name], "topology": None if n is None else {"nodes": [{"id": n}]}}
-            for name, n in nodes
-        ]
+        topologies = {name: None if n is None else {"nodes": [{"id": n}]} for name, n in self.offered.items()}
+        return [{"resource_name": self.resource, "device_ids": [name], "topology": topologies[name]} for name in names]
 
     def _list(self):
         reply = podresources.Listed()
         for name, containers in self.assigned.items():
-            pod = reply.pod_resources.add(name=name, namespace="default")
+            pod = reply.pod_resources.add(name=name, namespace=self.namespace)
             for container, devices in containers.items():
                 pod.containers.add(name=container, devices=self._devices(devices))
         return reply

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from . import daemon_image, playground, registry
+from . import containerd, daemon_image, playground, registry
 from .host import NodeError, report
 from .images import ensure_image
 from .machine import Machine
@@ -47,6 +47,10 @@ def _install(_: argparse.Namespace) -> None:
     Node.attach().install(_PROJECT)
 
 
+def _containerd(args: argparse.Namespace) -> None:
+    containerd.use(Node.attach(), args.version)
+
+
 def _down(_: argparse.Namespace) -> None:
     if machine := Machine.running():
         machine.kill()
@@ -74,6 +78,9 @@ def _parser() -> argparse.ArgumentParser:
     ssh.set_defaults(action=_ssh)
 
     commands.add_parser("install", help="install this checkout on the node").set_defaults(action=_install)
+    runtime = commands.add_parser("containerd", help="change the containerd of the running stable node, with NRI on")
+    runtime.add_argument("version", choices=(containerd.DEBIAN, containerd.BUILT))
+    runtime.set_defaults(action=_containerd)
     commands.add_parser("down", help="stop the node and its cluster, and discard its disk").set_defaults(action=_down)
 
     build = commands.add_parser("build", help="build a node's image, unless it is cached, and print its directory")

@@ -31,6 +31,11 @@ _CONTROLLERS = (
     "cronjob,daemonset,deployment,job,replicaset,statefulset,ttl-after-finished,"
     "clusterrole-aggregation,garbagecollector,namespace,podgc,root-ca-cert-publisher,serviceaccount"
 )
+# Otherwise kubelet waits up to five minutes to start a container again after a test has held it back.
+_SHORT_BACK_OFF = {
+    "featureGates": {"KubeletCrashLoopBackOffMax": True},
+    "crashLoopBackOff": {"maxContainerRestartPeriod": "5s"},
+}
 
 
 class Cluster:
@@ -137,7 +142,7 @@ class Cluster:
             "/etc/default/kubelet", f"KUBELET_EXTRA_ARGS=--kubeconfig={KUBELET_CONF} --cloud-provider=external\n"
         )
         # kubelet refreshes a ConfigMap's volume at each sync of its pod.
-        node.start_kubelet(config={"port": port, "syncFrequency": "15s"})
+        node.start_kubelet(config={"port": port, "syncFrequency": "15s", **_SHORT_BACK_OFF})
         node.wait(lambda: "node" in self.kubectl("get", "nodes", "-o", "name"), "kubelet to register", interval=2)
         # What a cloud provider would do. The address leads to the forwarded port.
         address = json.dumps({"status": {"addresses": [{"type": "InternalIP", "address": "127.0.0.1"}]}})

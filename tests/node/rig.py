@@ -13,7 +13,7 @@ import grpc
 import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
-from testnode import IMAGE, Node, NodeError, probe, registry
+from testnode import IMAGE, Node, NodeError, containerd, probe, registry
 from testnode.cluster import Cluster
 
 from runtimehook.store.config_file import digest
@@ -40,6 +40,8 @@ SETUPS = [
 ]
 OLDER = Setup("older", False, "proxy")  # only for the tests that name it
 CLUSTER = Setup("stable", False, "cluster")  # likewise: a cluster with NRI on, and no runtimehook yet
+CLUSTERS = {CLUSTER: containerd.DEBIAN, Setup("stable", False, "cluster-2.3"): containerd.BUILT}
+EACH_CLUSTER = tuple(setup.frontend for setup in CLUSTERS)
 
 
 def on(usual="", gate=None, **wanted):
@@ -61,8 +63,8 @@ def on(usual="", gate=None, **wanted):
         return pytest.param(setup, id=str(setup), marks=marks)
 
     setups = [OLDER] if wanted.get("node") == OLDER.node else SETUPS
-    if wanted.get("frontend") == CLUSTER.frontend:
-        setups = [CLUSTER]
+    if wanted.get("frontend") in (*EACH_CLUSTER, EACH_CLUSTER):
+        setups = CLUSTERS
     return pytest.mark.parametrize("rig", [param(setup) for setup in setups if fits(setup)], indirect=True)
 
 
@@ -128,12 +130,23 @@ class Lab:
                 self._node = Node.boot(setup.node)
             assert self._node.name == setup.node, f"the running node is not {setup.node}: hack/node down"
             self._installed = False
-        if setup != CLUSTER and not self._installed:
+        if setup in CLUSTERS:
+            return self._cluster(setup)
+        if not self._installed:
             self._node.install(PROJECT)
             self._installed = True
         if self._rig is None or self._rig.setup != setup:
             self.forget()
-            self._rig = (ClusterRig if setup == CLUSTER else Rig)(self._node, setup)
+            self._rig = Rig(self._node, setup)
+        return self._rig
+
+    def _cluster(self, setup):
+        """One cluster serves both containerds, because changing the runtime is far quicker than starting another."""
+        if not isinstance(self._rig, ClusterRig):
+            self.forget()
+            self._rig = ClusterRig(self._node, setup)
+        self._rig.setup = setup
+        containerd.use(self._node, CLUSTERS[setup])
         return self._rig
 
     def forget(self):

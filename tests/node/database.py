@@ -9,13 +9,14 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import NamedTuple
 
+import yaml
 from testnode import containerd, registry
 from testnode.programs import program
 
 from runtimehook.frontends.nri.codec import Channel, Decoder, Kind, Message, encode
 from runtimehook.wire import nri_pb2 as nri
 from tests.node.judge import cpus_in
-from tests.node.rig import CLUSTERS, rule
+from tests.node.rig import CLUSTERS, PROJECT, rule
 from tests.node.test_lifecycle import busybox, rolled_out, workload
 
 RESOURCE = "runtimehook.io/exclusive-cpus"
@@ -47,17 +48,9 @@ def _database(name, annotations=None, **spec):
     return manifest
 
 
-def _waiter(image):
-    restricted = {
-        "runAsNonRoot": True,
-        "runAsUser": 65534,
-        "allowPrivilegeEscalation": False,
-        "capabilities": {"drop": ["ALL"]},
-        "seccompProfile": {"type": "RuntimeDefault"},
-    }
-    limits = {"limits": {"cpu": "900m", "memory": "64Mi"}}
-    container = {"name": "runtimehook-wait", "image": image, "args": ["wait"]}
-    return container | {"resources": limits, "securityContext": restricted}
+def _manuals_pod():
+    page = (PROJECT / "docs/tasks/pin-a-database.md").read_text()
+    return yaml.safe_load(re.search(r"(?s)```yaml\n(apiVersion.*?)```", page)[1])
 
 
 class Site:
@@ -81,12 +74,14 @@ class Site:
         self.kubectl("apply", "-f", "-", input=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
 
     def start_databases(self):
-        """`protected` has only the protection that is meant for this containerd, so that each is proved alone."""
+        """`protected` has only the manual's protection for this containerd, so that each is proved alone."""
+        manual = _manuals_pod()
         if self.validates:
-            protected = _database("protected", {"required-plugins.noderesource.dev": '["runtimehook"]'})
+            protected = _database("protected", manual["metadata"]["annotations"])
         else:
             image = registry.name_of(self.rig.cluster.registry.publish())
-            protected = _database("protected", initContainers=[_waiter(image)], automountServiceAccountToken=False)
+            waiter = manual["spec"]["initContainers"][0] | {"image": image}
+            protected = _database("protected", initContainers=[waiter], automountServiceAccountToken=False)
         self.apply(protected, _database("control"), workload("StatefulSet", "ordinary", logging_pod()))
         for name in ("protected", "control", "ordinary"):
             self.kubectl("rollout", "status", f"statefulset/{name}", "--timeout", "280s")

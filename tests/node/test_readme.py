@@ -51,6 +51,9 @@ def test_the_readmes_commands_give_its_pod_two_cpus_of_its_own_and_no_quota(rig,
     cpus, quota = first_instruction(done.stdout)
     assert (len(cpus_in(cpus)), quota) == (2, "max")
     assert re.search(rf"pinned .*Applied .*{cpus}", done.stdout), done.stdout
+    assert rig.cluster.kubectl("logs", "pinned", "--container", "runtimehook-wait").endswith("serves this node.\n")
+    required = "jsonpath={.status.conditions[?(@.type=='runtimehook.io/Required')].status}"
+    assert rig.cluster.kubectl("get", "pod", "pinned", "-o", required) == "True"
     assert (tmp_path / "bin/kubectl-runtimehook").exists()
     pods = rig.cluster.kubectl("get", "pods", "--namespace", "kube-system", "-o", "jsonpath={..metadata.name}")
     others = rig.value(rig.folder(pods, "runtimehook"), "cpuset.cpus.effective")

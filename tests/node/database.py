@@ -156,7 +156,7 @@ class Site:
     @contextmanager
     def watching(self, name):
         """Yields a function that returns each change of the pod's Ready condition so far, as (since, is it true)."""
-        path = f"/api/v1/namespaces/default/pods?watch=1&fieldSelector=metadata.name={name}"
+        path = f"/api/v1/namespaces/default/pods?watch=1&resourceVersion=0&fieldSelector=metadata.name={name}"
         command = (program("kubectl"), "--kubeconfig", self.rig.cluster.admin_conf, "get", "--raw", path)
 
         def history():

@@ -18,7 +18,6 @@ from runtimehook.engine.controllers.drift import DriftDetector
 from runtimehook.engine.controllers.elastic import ElasticPoolController
 from runtimehook.engine.controllers.events import EventRecorder
 from runtimehook.engine.controllers.isolation import IsolationController
-from runtimehook.engine.controllers.neighbours import Neighbours
 from runtimehook.engine.controllers.obstacles import ObstacleFinder
 from runtimehook.engine.controllers.pod_cpusets import PodCpusetWriter
 from runtimehook.engine.controllers.records import RecordWriter
@@ -27,6 +26,7 @@ from runtimehook.engine.controllers.waiters import WaiterController
 from runtimehook.engine.handlers.create import CreateHandler, CreatePreparer
 from runtimehook.engine.handlers.frontends import strategy_for
 from runtimehook.engine.handlers.lifecycle import LifecycleHandler
+from runtimehook.engine.handlers.neighbours import Neighbours
 from runtimehook.engine.handlers.repair import Repairer
 from runtimehook.engine.handlers.resize import ResizeHandler
 from runtimehook.engine.handlers.start import StartHandler
@@ -104,7 +104,7 @@ class Wiring:
 
         neighbours = Neighbours(ledger, cgroups, pod_cpusets, containers.queue, records, self.relister)
         devices = DeviceFinder(ledger, host)
-        self.obstacles = ObstacleFinder(ledger, ancestors, pod_cpusets, neighbours, isolator, self.drift)
+        self.obstacles = ObstacleFinder(ledger, ancestors, pod_cpusets, neighbours.intrusion, isolator, self.drift)
         preparer = CreatePreparer(
             ledger, runtime, strategy, node, self.relister, placements, requests, self.repairer, self.pods, devices
         )

@@ -10,7 +10,6 @@ from runtimehook.model.workload import State, split_annotation
 from runtimehook.plan._preconditions import PRECONDITIONS
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Sandbox, Slot
-from runtimehook.policy.vocabulary import REQUIRE
 
 _LONGEST_MESSAGE = 1024
 _NOTHING_ASKED = Condition(True, "NothingAsked", "no rule, annotation or resource asks for anything")
@@ -96,7 +95,7 @@ def _required_in_vain(ledger: Ledger, slots: list[Slot], found: ApiPod) -> list[
 
     A rule may require a setting of those pods that ask for it. A pod that itself requires one means to have it.
     """
-    by_pod = any(parts and parts[0] == REQUIRE for parts in map(split_annotation, found.annotations))
+    by_pod = any(parts and parts[0] == "require" for parts in map(split_annotation, found.annotations))
     unasked = {key for slot in slots for key in slot.settings.require} - {key for slot in slots for key in _asked(slot)}
     lines = [
         f"{annotation_name(key)}: it is required, but no rule or annotation asks for it" for key in unasked if by_pod

@@ -4,10 +4,11 @@ A container's own files can be right while a neighbour still runs on its grant, 
 ancestor lacks its protection. The start handler asks the same questions before a container runs.
 """
 
+from collections.abc import Callable
+
 from runtimehook.engine.controllers.ancestors import AncestorWriter
 from runtimehook.engine.controllers.drift import DriftDetector
 from runtimehook.engine.controllers.isolation import IsolationController
-from runtimehook.engine.controllers.neighbours import Neighbours
 from runtimehook.engine.controllers.pod_cpusets import PodCpusetWriter
 from runtimehook.engine.workqueue import WorkQueue, after
 from runtimehook.model.settings import Setting
@@ -28,12 +29,13 @@ class ObstacleFinder:
         ledger: Ledger,
         ancestors: AncestorWriter,
         pod_cpusets: PodCpusetWriter,
-        neighbours: Neighbours,
+        intrusion: Callable[[Slot], str],
         isolator: IsolationController,
         drift: DriftDetector,
     ) -> None:
+        """`intrusion` says which other containers can still run on a container's grant."""
         self._ledger, self._ancestors, self._pod_cpusets = ledger, ancestors, pod_cpusets
-        self._neighbours, self._isolator, self._drift = neighbours, isolator, drift
+        self._intrusion, self._isolator, self._drift = intrusion, isolator, drift
         self._counts_from: dict[Slot, float] = {}
         self.queue: WorkQueue[Slot] = WorkQueue("obstacles", self._reconcile, longest_retry=GRACE, lazy=True)
         ledger.subscribe(TargetChanged, lambda change: self._consider(change.slot))
@@ -77,6 +79,6 @@ class ObstacleFinder:
             found |= ancestors.obstacles(slot.sandbox, wanted)
         if why := self._isolator.obstacle(slot):
             found[Setting.CPU_ISOLATION] = why
-        if why := self._neighbours.intrusion(slot):
+        if why := self._intrusion(slot):
             found[Setting.CPUSET] = why
         return found

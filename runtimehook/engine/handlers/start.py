@@ -6,8 +6,8 @@ from contextlib import suppress
 from runtimehook.engine.controllers.ancestors import AncestorWriter
 from runtimehook.engine.controllers.cgroups import ContainerCgroups
 from runtimehook.engine.controllers.isolation import IsolationController
-from runtimehook.engine.controllers.neighbours import Neighbours
 from runtimehook.engine.controllers.pod_cpusets import PodCpusetWriter
+from runtimehook.engine.handlers.neighbours import Neighbours
 from runtimehook.engine.workqueue import WorkQueue, within
 from runtimehook.host.locate import ProcessGone
 from runtimehook.model.errors import Refused

@@ -68,6 +68,42 @@ def pods(form: str | None, no_headers: bool, arguments: tuple[str, ...]) -> None
     _print(rows, () if no_headers else [name.upper() for name in fields], attrgetter(*fields), form)
 
 
+def _daemon_options(command: Callable[..., None]) -> Callable[..., None]:
+    where = click.option("--daemon-namespace", default="kube-system", show_default=True, help="Where the daemons run.")
+    label = "app.kubernetes.io/name=runtimehook"
+    return where(click.option("--daemon-selector", default=label, show_default=True, help="Their labels.")(command))
+
+
+@_table_command
+@_daemon_options
+@click.option("--rules", "as_rules", is_flag=True, help="Print the cures as a config.")
+def advise(
+    form: str | None,
+    no_headers: bool,
+    arguments: tuple[str, ...],
+    daemon_namespace: str,
+    daemon_selector: str,
+    as_rules: bool,
+) -> None:
+    """Which workloads are held up, why, and what would cure it. In all namespaces, unless -n or a name is given."""
+    from runtimehook.cli import _cluster_advice  # The other commands need neither an HTTP client nor the ledger.
+
+    if as_rules and form:
+        raise click.UsageError("give --rules or --output, not both")
+    _cluster_advice.advise(arguments, daemon_namespace, daemon_selector, "rules" if as_rules else form, no_headers)
+
+
+@plugin.command(context_settings={"ignore_unknown_options": True})
+@_daemon_options
+@click.option("-o", "--output", "form", type=click.Choice(["json"]), help="The form of output.")
+@click.argument("arguments", nargs=-1, metavar="POD [KUBECTL FLAG]...")
+def why(form: str | None, arguments: tuple[str, ...], daemon_namespace: str, daemon_selector: str) -> None:
+    """What one pod asked for, got and lacks, what holds it up, and the next step."""
+    from runtimehook.cli import _cluster_advice
+
+    _cluster_advice.why(arguments, daemon_namespace, daemon_selector, form == "json")
+
+
 def _print(
     rows: Sequence[Any], header: Sequence[str], cells: Callable[[Any], Sequence[object]], form: str | None
 ) -> None:

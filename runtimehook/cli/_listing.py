@@ -48,8 +48,8 @@ class _Parser(argparse.ArgumentParser):
 def get(kind: str, arguments: Sequence[str]) -> Iterator[Json]:
     """`kind` is pods or nodes. Pods come from all namespaces, unless the arguments have a namespace or a name."""
     selection, others = _take(arguments, "--selector -l", "--field-selector", "--chunk-size", "--namespace -n")
-    everywhere = kind == "pods" and selection.namespace is None and not _has_names(arguments)
-    unpaged = _has_names(arguments) or selection.namespace == "" or any(w.split("=")[0] in _UNPAGED for w in others)
+    everywhere = kind == "pods" and selection.namespace is None and not has_names(arguments)
+    unpaged = has_names(arguments) or selection.namespace == "" or any(w.split("=")[0] in _UNPAGED for w in others)
     if unpaged or _raw_drops_server_path(others):
         text = _kubectl("get", kind, *arguments, *["--all-namespaces"] * everywhere, "--output=json")
         items = _decode(text).items
@@ -87,13 +87,24 @@ def _take(arguments: Sequence[str], *flags: str) -> tuple[argparse.Namespace, li
     return parser.parse_known_args(arguments)
 
 
-def _has_names(arguments: Sequence[str]) -> bool:
+def _without_names(arguments: Sequence[str]) -> list[str]:
     """A name is a word that neither is a flag nor could be the value of one."""
-    pairs = zip(("", *arguments), arguments, strict=False)
-    return any(
-        not word.startswith("-") and ("=" in before or before in _SWITCHES or not before.startswith("-"))
-        for before, word in pairs
-    )
+    return [
+        word
+        for before, word in zip(("", *arguments), arguments, strict=False)
+        if word.startswith("-") or not ("=" in before or before in _SWITCHES or not before.startswith("-"))
+    ]
+
+
+def has_names(arguments: Sequence[str]) -> bool:
+    return len(_without_names(arguments)) < len(arguments)
+
+
+def connection_flags(arguments: Sequence[str]) -> list[str]:
+    """The arguments that choose the cluster and the user, without those that choose objects."""
+    choosing = "--selector -l", "--field-selector", "--chunk-size", "--namespace -n", "--sort-by"
+    _, others = _take(_without_names(arguments), *choosing)
+    return [word for word in others if word.split("=")[0] not in ("-A", "--all-namespaces", "--ignore-not-found")]
 
 
 def _raw_drops_server_path(arguments: Sequence[str]) -> bool:

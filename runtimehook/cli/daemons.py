@@ -33,7 +33,7 @@ def daemon_options(command: Command) -> Command:
         "--metrics-address",
         callback=lambda _, __, text: parse_address(text),
         metavar="HOST:PORT",
-        help="Where to serve /metrics, /healthz and /readyz.  [default: nowhere]",
+        help="Where to serve /metrics, /advice, /healthz and /readyz.  [default: nowhere]",
     )
     @kubeconfig_option
     @option("--node-name", metavar="NAME", help="The Node's name.  [default: kubelet's override, or the host name]")

@@ -16,6 +16,7 @@ _MODULES = {
     "hook-server": "daemons",
     "wait": "_wait",
     "status": "status",
+    "advise": "_advise",
     "doctor": "inspection",
     "resolve": "inspection",
     "explain": "offline",

@@ -1,4 +1,4 @@
-"""Serves /metrics, /healthz and /readyz. It answers one GET a connection, from the loop whose health it reports."""
+"""Serves /metrics, /advice and the probes. It answers one GET a connection, from the loop whose health it reports."""
 
 import asyncio
 import logging
@@ -6,8 +6,10 @@ import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from http import HTTPStatus
+from urllib.parse import parse_qs
 
 import click
+import msgspec
 
 from runtimehook.engine.core import Engine
 from runtimehook.engine.guard import guard
@@ -59,13 +61,15 @@ class _Server:
             while (request := http.next_event()) is h11.NEED_DATA:
                 http.receive_data(await reader.read(_MAX_REQUEST_BYTES))
             if isinstance(request, h11.Request) and (method := request.method) in (b"GET", b"HEAD"):
-                status, body = await self._answer(request.target.partition(b"?")[0])
+                status, body = await self._answer(*request.target.partition(b"?")[::2])
         headers = [("Connection", "close"), ("Content-Length", str(len(body))), ("Content-Type", _CONTENT_TYPE)]
         response = h11.Response(status_code=status, reason=status.phrase, headers=headers)
         for event in (response, h11.Data(b"" if method == b"HEAD" else body)):
             writer.write(http.send(event))
 
-    async def _answer(self, path: bytes) -> tuple[HTTPStatus, bytes]:
+    async def _answer(self, path: bytes, query: bytes) -> tuple[HTTPStatus, bytes]:
+        if path == b"/advice":
+            return await self._advice(parse_qs(query.decode(errors="replace")).get("pod", [""])[0] or None)
         if path == b"/metrics":
             async with self._scraping:
                 return HTTPStatus.OK, await asyncio.to_thread(_render, self._engine.figures(), self._cgroups)
@@ -73,7 +77,16 @@ class _Server:
             return HTTPStatus.SERVICE_UNAVAILABLE, f"{why}\n".encode()
         if path in (b"/healthz", b"/readyz"):
             return HTTPStatus.OK, b"ok\n"
-        return HTTPStatus.NOT_FOUND, b"try /metrics, /healthz or /readyz\n"
+        return HTTPStatus.NOT_FOUND, b"try /metrics, /advice, /healthz or /readyz\n"
+
+    async def _advice(self, pod: str | None) -> tuple[HTTPStatus, bytes]:
+        from runtimehook.report._advice import from_daemon  # at the first request, like the metrics
+
+        if not (parts := self._engine.context) or not parts.relister.synced:
+            return HTTPStatus.SERVICE_UNAVAILABLE, b"the daemon is not ready; /readyz says why\n"
+        async with self._scraping:
+            report = await from_daemon(parts.ledger, parts.sampler.histories, self._cgroups, pod)
+        return HTTPStatus.OK, msgspec.json.encode(report)
 
 
 def _render(figures: Figures, cgroups: Cgroups) -> bytes:

@@ -344,6 +344,7 @@ class Engine:
             await self.context.relister.run_once()
             await self.context.drift.check()
             self.context.obstacles.check()
+            await self.context.sampler.sample()
         self._review_node()
         await self._records.audit()
         return True

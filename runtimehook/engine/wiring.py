@@ -35,6 +35,7 @@ from runtimehook.engine.sync.devices import DeviceFinder
 from runtimehook.engine.sync.node import NodeReader
 from runtimehook.engine.sync.placement import PlacementFinder
 from runtimehook.engine.sync.relist import Relister
+from runtimehook.engine.sync.samples import Sampler
 from runtimehook.engine.sync.timeouts import CallTimeouts
 from runtimehook.engine.sync.undescribed import Undescribed
 from runtimehook.engine.workqueue import KeyedTimers, WorkQueue
@@ -99,6 +100,7 @@ class Wiring:
             ledger, host, runtime, cgroups, node, records, saved, watch, self.undescribed
         )
         self.drift = DriftDetector(ledger, cgroups, containers.queue, ancestors, pod_cpusets, counts)
+        self.sampler = Sampler(ledger, host.cgroups)
         self.repairer = Repairer(ledger, host, runtime)
         self.waiters = WaiterController(ledger, host, runtime, lambda: self.relister.synced and linked())
 

@@ -1,14 +1,27 @@
 """What a container uses, and how much of its memory is really protected."""
 
+from runtimehook.host._counters import read_pressure
 from runtimehook.host.cgroups import Cgroups, CgroupsV2, at
 from runtimehook.host.files import read_text
 from runtimehook.model.figures import Usage
 from runtimehook.model.node import Cgroup, lineage
+from runtimehook.model.quantity import UNLIMITED
 from runtimehook.model.settings import Setting
 
 
 def memory_min(cgroups: Cgroups, path: str) -> int | None:
     return cgroups.read(at(path), [Setting.MEMORY_MIN]).memory_min
+
+
+def _quota_cpus(cgroups: Cgroups, cgroup: Cgroup) -> float | None:
+    values = cgroups.read(cgroup, (Setting.CPU_QUOTA, Setting.CPU_PERIOD))
+    quota, period = values.cpu_quota, values.cpu_period
+    return quota / period if quota and period and quota != UNLIMITED else None
+
+
+def _pressure(cgroups: Cgroups, cgroup: Cgroup, controller: str) -> float | None:
+    directory = cgroups.directory(cgroup, controller)
+    return next(iter(read_pressure(f"{directory}/{controller}.pressure")), None) if directory else None
 
 
 def read_usage(cgroups: Cgroups, cgroup: Cgroup) -> Usage | None:
@@ -50,4 +63,10 @@ def read_usage(cgroups: Cgroups, cgroup: Cgroup) -> Usage | None:
         working_set=None if memory is None else max(memory - inactive, 0),
         memory_min=own,
         protected=own and min(memory_min(cgroups, step) or 0 for step in lineage(path)),
+        cpu_pressure_seconds=_pressure(cgroups, cgroup, "cpu"),
+        memory_pressure_seconds=_pressure(cgroups, cgroup, "memory"),
+        refaults=pages.get("workingset_refault_file", pages.get("workingset_refault")),
+        quota_cpus=_quota_cpus(cgroups, cgroup),
+        bursts=cpu.get("nr_bursts"),
+        burst_seconds=seconds(cpu["burst_usec"], 1e6) if "burst_usec" in cpu else seconds(cpu.get("burst_time"), 1e9),
     )

@@ -55,6 +55,12 @@ class Usage:
     memory_min: int | None = None
     # The least memory.min from the container up to the root.
     protected: int | None = None
+    cpu_pressure_seconds: float | None = None
+    memory_pressure_seconds: float | None = None
+    refaults: int | None = None  # pages
+    quota_cpus: float | None = None  # None also where there is no quota
+    bursts: int | None = None
+    burst_seconds: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

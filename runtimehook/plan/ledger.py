@@ -14,7 +14,7 @@ from runtimehook.model.cpuset import EMPTY
 from runtimehook.model.errors import Refused
 from runtimehook.model.node import V2, Cgroup, Node, Placement, Topology
 from runtimehook.model.records import PodRecord
-from runtimehook.model.settings import NOTHING, Setting, Settings
+from runtimehook.model.settings import NOTHING, Ask, Setting, Settings
 from runtimehook.model.workload import PLAIN_PATH, Container, Pod, Resources, State
 from runtimehook.plan._ledger.base import Guard as Guard
 from runtimehook.plan._ledger.base import Policy as Policy
@@ -123,6 +123,13 @@ class Ledger(LedgerRecovery):
     def asks_for_grant(self, sandbox: Sandbox, name: str) -> bool:
         """Whether a container of which only the name is known may have been granted CPUs."""
         return asks_for_grant(self._policy(sandbox.pod, Container(name, _ONE_CPU)))
+
+    def would_plan(self, slot: Slot, annotations: Mapping[str, str], asks: Mapping[Setting, Ask]) -> Plan:
+        """Returns the plan with more annotations, or under a first rule with these asks, and changes nothing."""
+        pod, container = slot.sandbox.pod, slot.run.container
+        asked = self._policy(replace(pod, annotations={**pod.annotations, **annotations}), container)
+        asked = dataclasses.replace(asked, asks={**asked.asks, **asks})
+        return self._dry_run(slot, slot.sandbox.resources.limit(pod, container.resources, asked), container)
 
     def required_of(self, pod: Pod, name: str) -> set[Setting]:
         """Returns the settings that a container may require, when only its name is known."""

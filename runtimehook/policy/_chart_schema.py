@@ -129,6 +129,7 @@ VALUES = {
         relabelings=_value("array", items={"type": "object"}),
     ),
     "prometheusRule": _keys(enabled=_SWITCH, additionalLabels=_TEXTS),
+    "dashboard": _keys(enabled=_SWITCH, additionalLabels=_TEXTS),
     "serviceAccount": _keys(create=_SWITCH, name=_TEXT, annotations=_TEXTS),
     "rbac": _keys(create=_SWITCH),
     "nameOverride": _TEXT,

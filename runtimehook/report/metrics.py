@@ -28,6 +28,12 @@ _PER_CONTAINER: dict[str, tuple[Kind, str, str]] = {
     "working_set": (Gauge, "memory_working_set_bytes", "Memory in use, less inactive page cache."),
     "memory_min": (Gauge, "memory_min_bytes", "The container's own memory.min."),
     "protected": (Gauge, "memory_protected_bytes", "The least memory.min from the container up to the root."),
+    "cpu_pressure_seconds": (Counter, "cpu_pressure_seconds", "Time in which some of its tasks waited for a CPU."),
+    "memory_pressure_seconds": (Counter, "memory_pressure_seconds", "Time in which some waited for memory."),
+    "refaults": (Counter, "memory_refaults", "Pages of its page cache that were evicted and read again."),
+    "quota_cpus": (Gauge, "cpu_quota_cpus", "The CFS quota in force, in CPUs."),
+    "bursts": (Counter, "cpu_bursts", "CFS periods in which it used more than its quota."),
+    "burst_seconds": (Counter, "cpu_burst_seconds", "CPU time that it used above its quota."),
 }
 _PER_POOL = {
     "cpus": ("pool_cpus", "The CPUs that a pool has now."),

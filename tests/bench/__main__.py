@@ -9,11 +9,14 @@ from pathlib import Path
 
 import click
 
-from tests.bench import measures
+from tests.bench import advice, measures
 from tests.bench.stage import Target, listener, staged
 from tests.support.world import eventually
 
 GROUPS = ("calls", "nri", "plain", "scale", "input", "grant", "devices", "idle", "cluster", "elastic", "allocation")
+GROUPS += ("sampling", "advise")
+# These run in this process, or need keys and commands that another checkout may lack.
+_ONLY_HERE = ("allocation", "cluster", "devices", "elastic", "sampling", "advise")
 _FEW = 10
 
 
@@ -85,6 +88,10 @@ async def _rows(staged, groups, size, rounds, peer, nri_peer):
         yield measures.traces()
         async with staged("nri", size // 2, label="plain", pools=True) as stage:
             yield await measures.elastic(stage, size // 2, rounds * 0.06)
+    if "sampling" in groups:
+        yield await advice.sampling(size)
+    if "advise" in groups:
+        yield await advice.cluster(size * 2)
     if "allocation" in groups:
         with tempfile.TemporaryDirectory() as folder:
             yield measures.allocation(Path(folder), rounds)
@@ -94,7 +101,7 @@ async def _print(against, groups, size, rounds, *peers):
     print("| Measure | Figure | Target | Met | Other checkout |\n|---|---|---|---|---|")
     for group in groups:
         theirs = {}
-        if against and group not in ("allocation", "cluster", "devices", "elastic"):  # they run here, or need new keys
+        if against and group not in _ONLY_HERE:
             async for rows in _rows(partial(staged, checkout=against), [group], size, rounds, None, None):
                 theirs |= {row.measure: row.figure for row in rows}
         async for rows in _rows(staged, [group], size, rounds, *peers):

@@ -220,10 +220,10 @@ def test_each_alert_fires_on_the_series_that_the_daemon_exports_and_only_when_it
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(made["PrometheusRule"]["spec"]))
     tree = Tree(tmp_path / "host", partitions=True)
     tree.make("/kubepods/main")
-    tree.write("/kubepods/main", "cpu.stat", "usage_usec 1")
     tree.write("/kubepods/main", "memory.min", 4096)
 
     def series(bad):
+        tree.write("/kubepods/main", "cpu.stat", f"usage_usec 1\nnr_periods 600\nnr_throttled {300 if bad else 60}")
         tree.write("/kubepods", "memory.min", 0 if bad else 4096)
         tree.write("/kubepods/main", "cpuset.cpus.partition", "root invalid" if bad else "root")
         running, held_back = (
@@ -238,7 +238,7 @@ def test_each_alert_fires_on_the_series_that_the_daemon_exports_and_only_when_it
         for line in text.decode().splitlines():
             name, _, value = line.rpartition(" ")
             if not line.startswith("#"):
-                step = value if name == "runtimehook_late_total" else 0
+                step = value if name == "runtimehook_late_total" or "periods_total" in name else 0
                 yield {"series": name, "values": f"{value}+{step}x30"}
 
     def case(inputs, firing):

@@ -61,3 +61,12 @@ groups:
         expr: increase(runtimehook_late_total[15m]) > 0
         labels: {severity: info}
         annotations: {summary: "Containers on {{ $labels.instance }} started before they had their settings."}
+      # The second condition leaves out a container that is nearly idle, and so has few periods.
+      - alert: RuntimehookContainerThrottled
+        expr: >-
+          rate(runtimehook_container_cpu_throttled_periods_total[5m])
+          / rate(runtimehook_container_cpu_periods_total[5m]) > 0.25
+          and rate(runtimehook_container_cpu_throttled_periods_total[5m]) > 0.1
+        for: 15m
+        labels: {severity: info}
+        annotations: {summary: "{{ $labels.container }} of {{ $labels.namespace }}/{{ $labels.pod }} is throttled in over a quarter of its periods. Run `kubectl runtimehook why`."}

@@ -45,6 +45,10 @@ podMonitor:
 prometheusRule:
   enabled: false
   additionalLabels: {}
+# A ConfigMap with a Grafana dashboard, labelled for Grafana's sidecar.
+dashboard:
+  enabled: false
+  additionalLabels: {}
 
 serviceAccount:
   create: true

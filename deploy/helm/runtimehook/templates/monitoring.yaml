@@ -36,3 +36,17 @@ metadata:
 spec:
   {{- .Files.Get "alerts.yaml" | nindent 2 }}
 {{- end }}
+{{- /* `helm upgrade --reuse-values` from an earlier release has no `dashboard` key. */}}
+{{- if (.Values.dashboard).enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ printf "%s-dashboard" (include "runtimehook.fullname" .) | quote }}
+  labels:
+    {{- $labels := merge (dict) (.Values.dashboard.additionalLabels | default dict) (dict "grafana_dashboard" "1") }}
+    {{- include "runtimehook.labelsWith" (list . $labels) | nindent 4 }}
+  namespace: {{ quote .Release.Namespace }}
+data:
+  runtimehook.json: {{ .Files.Get "dashboard.json" | toJson }}
+{{- end }}

@@ -1,0 +1,42 @@
+"""Samples each running container's counters, so that `advise` can tell its start-up from its recent past."""
+
+import math
+
+from runtimehook.engine.guard import guard
+from runtimehook.engine.workqueue import in_slices
+from runtimehook.host import _counters as counters
+from runtimehook.host.cgroups import Cgroups
+from runtimehook.model.workload import State
+from runtimehook.plan._history import START_INTERVAL, History, given_to, pod_cgroup_of, sampled
+from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.slots import Slot
+
+
+class Sampler:
+    """Owns the histories. They are kept only in memory, and each goes with its container."""
+
+    def __init__(self, ledger: Ledger, cgroups: Cgroups) -> None:
+        self._ledger, self._cgroups = ledger, cgroups
+        self.histories: dict[str, History] = {}  # by container id
+        self._last_pass = -math.inf
+
+    async def sample(self) -> None:
+        """Called at each periodic resync. Most calls find that nothing is due."""
+        if counters.now() - self._last_pass < START_INTERVAL:
+            return
+        running = {slot.run.id: slot for slot in self._ledger.slots() if slot.run.state is State.RUNNING}
+        self.histories = {key: one for key, one in self.histories.items() if key in running}
+        async for slots in in_slices(running.values()):
+            for slot in slots:
+                self._sample(slot)
+        self._last_pass = counters.now()
+
+    def _sample(self, slot: Slot) -> None:
+        run = slot.run
+        if not (run.cgroup and run.state is State.RUNNING and self._ledger.holds(slot)):
+            return
+        history, given = self.histories.get(run.id), given_to(self._ledger, slot)
+        if history is None or history.given != given or history.due(counters.now()):
+            with guard(slot.log_fields()):
+                if sample := counters.read_counters(self._cgroups, run.cgroup, pod_cgroup_of(slot)):
+                    self.histories[run.id] = sampled(history, sample, given, run.started_at)

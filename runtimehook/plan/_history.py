@@ -1,0 +1,79 @@
+"""The few samples that the daemon keeps of each container, and the thresholds by which they are judged."""
+
+from dataclasses import dataclass
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from runtimehook.model._advice import Counters, CpuCounters
+from runtimehook.model.node import Cgroup
+from runtimehook.plan.ledger import Ledger
+from runtimehook.plan.slots import Slot
+
+
+@dataclass(frozen=True, slots=True)
+class Thresholds:
+    """docs/tasks/find-workloads.md explains each one, and a test keeps its table equal to this."""
+
+    least_seconds: int = 60
+    least_throttled_periods: int = 20
+    throttled_percent: int = 5
+    lasting_throttled_percent: int = 50
+    near_limit_percent: int = 70
+    part_of_pod_percent: int = 10
+    start_throttled_periods: int = 50
+    longest_start_seconds: int = 180
+    cpu_wait_percent: int = 10
+    memory_wait_percent: int = 1
+    refaulted_kib_per_second: int = 512
+
+
+THRESHOLDS = Thresholds()
+# A container is sampled often only until its start-up is over.
+START_INTERVAL, _STEADY_INTERVAL = 30, 120
+_KEPT = 3
+
+
+class History(Struct, frozen=True):
+    given: object  # what `given_to` returned when `recent` began
+    recent: tuple[Counters, ...]  # oldest first
+    # Whether the daemon saw the container start, and has not yet seen an interval without throttling.
+    starting: bool = False
+    # The counters from the container's start to the end of its start-up, if the daemon saw both.
+    start: Counters | None = None
+
+    def due(self, now: float) -> bool:
+        return now - self.recent[-1].seconds >= (START_INTERVAL if self.starting else _STEADY_INTERVAL)
+
+
+def given_to(ledger: Ledger, slot: Slot) -> object:
+    """When this changes, earlier samples no longer describe the container. The shared pool's size is no part of it."""
+    wanted = ledger.wanted(slot)
+    memory = wanted.memory_low, wanted.memory_min, wanted.memory_high, wanted.memory_limit
+    exclusive = ledger.limits.enforce and bool(ledger.grant(slot))
+    return slot.run.container.resources, wanted.cpu_quota, wanted.cpu_period, wanted.cpu_burst, exclusive, *memory
+
+
+def pod_cgroup_of(slot: Slot) -> Cgroup | None:
+    placement = slot.sandbox.placement
+    return placement.parent if placement and placement.inside_pod else None
+
+
+def is_throttled(cpu: CpuCounters, least: int) -> bool:
+    return cpu.throttled >= least and cpu.throttled * 100 >= cpu.periods * THRESHOLDS.throttled_percent
+
+
+def sampled(history: History | None, sample: Counters, given: object, started_at: float) -> History:
+    """Returns the history with one more sample."""
+    if history is None:
+        return History(given, (sample,), starting=sample.seconds - started_at <= 2 * START_INTERVAL)
+    if given != history.given:
+        # Throttling that ends now has been cured, and was no slow start.
+        return History(given, (sample,), start=history.start)
+    last = history.recent[-1]
+    if history.starting:
+        interval = sample - last
+        if not (is_throttled(interval.own, 1) or is_throttled(interval.pod, 1)):
+            return History(given, (last, sample), start=last - Counters(started_at))
+        history = replace(history, starting=sample.seconds - started_at <= THRESHOLDS.longest_start_seconds)
+    return replace(history, recent=(*history.recent, sample)[-_KEPT:])

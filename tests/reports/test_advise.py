@@ -1,0 +1,221 @@
+"""`runtimehook advise`, with the real daemon over stand-in cgroups whose counters grow as the test says."""
+
+import asyncio
+import dataclasses
+import json
+import re
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from runtimehook.cli.main import cli
+from runtimehook.plan._history import THRESHOLDS
+from runtimehook.report._advice import from_daemon
+from runtimehook.report._why import why_of
+from runtimehook.store.lock import folder_lock
+from tests.reports.test_metrics import get, scrape, served
+from tests.support.counters import BURSTY, CALM, CROWDED, RECLAIMED, SATURATED, Workloads
+from tests.support.fleet import api_pod
+
+FIVE = {
+    "limited": ("cpu-limit", {}),
+    "crowded": ("neighbours", {"cpuset": "exclusive"}),
+    "cache": ("reclaim", {"memoryLow": "100%"}),
+    "slow": ("slow-start", {"startupCpuQuota": "2", "startupDuration": "60s"}),
+    "bursty": ("bursts", {"cpuBurst": "100%"}),
+}
+
+
+@pytest.fixture
+def load(world, monkeypatch):
+    return Workloads(world, monkeypatch)
+
+
+async def six(load):
+    rates = {"bursty": BURSTY, "slow": SATURATED, "limited": SATURATED, "cache": RECLAIMED, "healthy": CALM}
+    for name, each in rates.items():
+        await load.run(name, each)
+    await load.run("crowded", CROWDED, cpu=1000)
+    await load.wait(30)
+    load.rates["slow"] = CALM
+    await load.wait(180)
+
+
+async def advice(world, pod=None):
+    return await from_daemon(world.ledger, world.engine.context.sampler.histories, world.host().cgroups, pod)
+
+
+def causes(report):
+    return {one.pod: (one.cause, one.settings) for one in report.advice}
+
+
+async def command(world, caplog, *arguments):
+    """Every path and the address are the world's. The lock stands for the daemon's process."""
+    paths = {"config": world.config_path, "runtime-endpoint": world.runtime.socket, "state-dir": world.store.folder}
+    flags = [f"--{name}={path}" for name, path in (paths | {"host-root": world.tree.root}).items()]
+    async with served(world, caplog) as port:
+        with folder_lock(world.store.folder) if world.engine else nullcontext():
+            words = ["advise", f"--metrics-address=127.0.0.1:{port}", *flags, *arguments]
+            result = await asyncio.to_thread(CliRunner().invoke, cli, words, catch_exceptions=False)
+    assert (result.exit_code, result.stderr) == (0, ""), result.output
+    return result.stdout
+
+
+async def test_six_workloads_get_five_answers_in_observe_mode_and_the_printed_rules_cure_them(world, load, caplog):
+    await world.configure(mode="observe")
+    await six(load)
+    report = json.loads(await command(world, caplog, "--json"))
+    assert [(one["pod"], (one["cause"], one["settings"])) for one in report["advice"]] == list(FIVE.items())
+    assert (report["judged"], report["tooNew"], world.writes) == (6, 0, [])
+    text = " ".join((await command(world, caplog)).split())
+    assert 'annotation cpu-burst.runtimehook.io/main: "100%"' in text
+    assert "raise the container's CPU limit; when throttled, it was ready to use 1000m (no setting of" in text
+    assert "5 of 6 container(s) are held up. The mode is observe." in text
+    by_annotation = {one["pod"] for one in report["advice"] if one["annotations"]}
+    assert by_annotation == {"bursty", "cache", "crowded"}, "a start-up quota is beyond the limit, and needs a rule"
+
+    rules = await command(world, caplog, "--rules")
+    checked = CliRunner().invoke(cli, ["check-config", "-"], input=rules)
+    assert (checked.exit_code, checked.output) == (0, "- is valid: mode enforce, 4 rules\n")
+    world.config_path.write_text(rules)
+    await world.tick()
+    plans = {slot.sandbox.pod.name: world.ledger.plan(slot) for slot in world.ledger.slots()}
+    assert [name for name, plan in plans.items() if plan.refusals()] == []
+    assert plans["bursty"].values.cpu_burst == 20000
+    assert not plans["healthy"].values.cpu_burst
+    assert list(causes(await advice(world))) == ["limited"], "the evidence from before a cure must not count"
+    load.rates |= dict.fromkeys(("bursty", "cache", "crowded"), CALM)
+    await load.wait(90)
+    report = await advice(world)
+    assert (list(causes(report)), report.judged) == (["limited"], 6)
+
+
+async def test_too_little_evidence_gives_silence_and_old_evidence_passes(world, load):
+    await load.run("limited", SATURATED)
+    await load.run("rare", CALM | {"periods": 0.1, "throttled": 0.05})
+    await load.wait(150)
+    report = await advice(world)
+    assert (report.advice, report.too_new) == ([], 2), "it may still be starting"
+    await load.wait(60)
+    assert list(causes(await advice(world))) == ["limited"]
+    load.rates["limited"] = CALM
+    await load.wait(360)
+    assert (await advice(world)).advice == []
+    histories = world.engine.context.sampler
+    assert {len(one.recent) for one in histories.histories.values()} == {3}
+    for container in list(histories.histories):
+        await world.kubelet.stop(container)
+    await load.wait(30)
+    assert histories.histories == {}
+
+
+async def test_throttling_of_the_pods_cgroup_and_reclaim_at_a_limit_need_a_higher_limit(world, load):
+    await load.run("shared", {"used": 0.2, "cpu_wait": 0.8}, limit=0, on_pod=SATURATED, qos="burstable")
+    await load.run("idle", {"used": 0.001}, limit=0, on_pod=SATURATED, qos="burstable")
+    await load.run("full", RECLAIMED | {"hits": 5})
+    await load.run("full-pod", RECLAIMED, on_pod={"hits": 5})
+    await load.run("leftovers", CROWDED, cpu=0, qos="besteffort")
+    await load.wait(210)
+    report = await advice(world)
+    memory = ("memory-limit", {})
+    assert causes(report) == {"shared": ("cpu-limit", {}), "full": memory, "full-pod": memory}
+    assert report.advice[0].evidence.startswith("its pod's cgroup was throttled in 900 of 900 periods in the last 9")
+    assert report.advice[0].cure.startswith("raise the pod's CPU limit")
+
+
+async def test_cgroup_v1_gives_what_its_counters_can_tell(make_world, monkeypatch):
+    world = await make_world(v2=False)
+    await six(Workloads(world, monkeypatch))
+    report = await advice(world)
+    assert causes(report) == {name: FIVE[name] for name in ("limited", "bursty", "slow")} | {"cache": ("reclaim", {})}
+    assert report.advice[-1].cure.endswith("cannot be given: unsupported on cgroup v1)")
+
+
+async def test_with_no_daemon_the_counters_since_the_start_are_judged(make_world, monkeypatch, caplog):
+    world = await make_world(daemon=False)
+    await six(Workloads(world, monkeypatch))
+    report = json.loads(await command(world, caplog, "--json"))
+    found = {one["pod"]: (one["cause"], one["settings"]) for one in report["advice"]}
+    assert (report["daemon"], found.pop("slow")) == (False, ("bursts", {"cpuBurst": "100%"}))
+    assert found == {name: one for name, one in FIVE.items() if name != "slow"}
+    [slow] = (one for one in report["advice"] if one["pod"] == "slow")
+    assert slow["evidence"].endswith("only a daemon can tell whether that was all at its start")
+    assert len(yaml.safe_load(await command(world, caplog, "--rules"))["rules"]) == 4
+
+
+async def test_only_what_this_node_and_config_would_give_is_advised(make_world, monkeypatch):
+    world = await make_world(burst=False)
+    ignore = {"name": "theirs", "match": {"labels": {"app": "ignored"}}, "ignore": True}
+    low = {"match": {"labels": {"app": "protected"}}, "memoryLow": "100%"}
+    await world.configure(ignore, low, allowAnnotations=[])
+    load = Workloads(world, monkeypatch)
+    await load.run("first", CROWDED | {"cpu_wait": 0.9}, cpu=4000)
+    await load.run("second", CROWDED, cpu=4000)
+    await load.run("fraction", CROWDED, cpu=500)
+    for name, rates in {"bursty": BURSTY, "ignored": RECLAIMED, "protected": RECLAIMED}.items():
+        await load.run(name, rates)
+    await load.wait(210)
+    found = {one.pod: one for one in (await advice(world)).advice}
+    given = {name: one.settings for name, one in found.items() if one.settings}
+    assert given == {"first": {"cpuset": "exclusive"}, "protected": {"memoryMin": "100%"}}
+    assert [name for name, one in found.items() if one.annotations] == []
+    assert "advised for containers that suffer more" in found["second"].cure
+    assert "500m is not a whole number of CPUs" in found["fraction"].cure
+    assert "this kernel has no CFS burst" in found["bursty"].cure
+    assert "rule theirs ignores the container" in found["ignored"].cure
+    assert not world.ledger.grants.held
+
+
+async def test_why_gives_the_sources_the_refusals_and_the_next_step(world, load, caplog):
+    await world.configure({"name": "caches", "memoryMin": "64Mi"}, {"name": "b", "cpuBurst": "100%"}, mode="observe")
+    await load.run("app", BURSTY, ask={"cpu-quota": "4"}, labels={"secret": "label"})
+    await load.run("other", BURSTY)
+    await load.wait(210)
+    why = why_of(api_pod("app", "node"), await advice(world, "shop/app"), [], [])
+    rows = {key: (row.state, row.source) for key, row in why.containers[0].settings.items()}
+    assert rows["memoryMin"] == ("observed", "rule caches")
+    assert rows["cpuQuota"] == ("refused", "annotation runtimehook.io/cpu-quota")
+    assert "it is above the container's CPU limit of 200m" in why.next_steps[0]
+    assert why.next_steps[1] == "main: set mode: enforce; cpuBurst: 100% is asked for already"
+    async with served(world, caplog) as port:
+        (_, one), (_, everything) = await get(port, "/advice?pod=shop%2Fapp"), await get(port, "/advice")
+    assert [found["pod"] for found in json.loads(one)["advice"]] == ["app"]
+    assert "secret" not in one + everything
+
+
+async def test_a_hostile_name_stays_text_on_the_node(world, load, caplog):
+    name = 'a"\n- ignore: true\x1b[2J\x9b'
+    await load.run(name, BURSTY, namespace="*", labels={"app": "[a-z]*"})
+    await load.wait(210)
+    text, as_json, rules = [await command(world, caplog, *flag) for flag in ([], ["--json"], ["--rules"])]
+    assert (text + as_json + rules).replace("\n", "").isprintable()
+    assert json.loads(as_json)["advice"][0]["pod"] == name
+    [rule] = yaml.safe_load(rules)["rules"]
+    assert rule["match"] == {"namespaces": ["[*]"], "labels": {"app": ["[[]a-z][*]"]}, "containers": ["main"]}
+
+
+@pytest.mark.parametrize("v2", [True, False])
+async def test_the_metrics_have_pressure_refaults_the_quota_and_bursts(make_world, monkeypatch, v2):
+    world = await make_world(v2=v2)
+    load = Workloads(world, monkeypatch)
+    container = await load.run("app", {"cpu_wait": 0.5, "memory_wait": 0.1, "refaults": 2, "bursts": 1, "burst": 0.2})
+    await load.wait(30)
+    own = {key[0].removeprefix("container_"): value for key, value in scrape(world).items() if container[:13] in key}
+    expected = {
+        "memory_refaults_total": 60,
+        "cpu_quota_cpus": 0.2,
+        "cpu_bursts_total": 30,
+        "cpu_burst_seconds_total": 6,
+    }
+    expected |= {"cpu_pressure_seconds_total": 15 if v2 else None, "memory_pressure_seconds_total": 3 if v2 else None}
+    assert {key: own.get(key) for key in expected} == expected
+
+
+def test_the_manuals_table_has_each_threshold():
+    page = (Path(__file__).parents[2] / "docs/tasks/find-workloads.md").read_text()
+    table = re.findall(r"(?m)^\| ([A-Z][\w ]+) \| (\d+)", page.partition("## The thresholds")[2])
+    shown = {name.lower().replace(" ", "_"): int(value) for name, value in table}
+    assert shown == dataclasses.asdict(THRESHOLDS)

@@ -192,11 +192,12 @@ def _cure(ledger: Ledger, slot: Slot, symptom: Symptom, idle: str, cpus_left: bo
 
 def _asked(ledger: Ledger, slot: Slot) -> Asked:
     rows = setting_rows(container_record(ledger, slot))
+    given = "observed" if not ledger.limits.enforce else "waiting" if slot.held_back else "ok"
     for setting, row in rows.items():
         if row.state == "given" and (fault := slot.run.faults.get(setting)) and ledger.limits.enforce:
-            row.state, row.reason = "differs", fault
+            rows[setting] = msgspec.structs.replace(row, state="differs", reason=fault)
         elif row.state == "given":
-            row.state = "observed" if not ledger.limits.enforce else "waiting" if slot.held_back else "ok"
+            rows[setting] = msgspec.structs.replace(row, state=given)
     ignored = slot.settings.ignored_by and f"{slot.settings.ignored_by} ignores it"
     held_back = slot.held_back and f"it is not running: {slot.held_back}"
     return Asked(

@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
-from testnode.programs import program
-
 
 def api_pod(name, node, namespace="shop", owner=None, labels=None):
     """`owner` is a Deployment's name."""
@@ -71,6 +69,8 @@ class Fleet:
 @contextmanager
 def serving(folder):
     """Yields the fleet. Its `variables` lead kubectl to it, and to no other cluster."""
+    from testnode.programs import program  # The benchmark's other groups run without hack/ on the path.
+
     fleet = Fleet()
 
     class Handler(BaseHTTPRequestHandler):

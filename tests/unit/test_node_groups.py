@@ -101,7 +101,8 @@ def test_the_schema_takes_every_config_that_we_show_and_no_misspelt_key():
     ]
     files = ("examples/config.yaml", "deploy/base/config.yaml", "tests/samples/v1/config.yaml")
     for text in (GROUPED, *shown, *((PROJECT / name).read_text() for name in files)):
-        schema.validate(yaml.safe_load(text))
+        document = yaml.safe_load(text)
+        schema.validate(document.get("config", document))  # The chart's values have the config under that key.
     wrong = {"cpuSet": "shared", "cpuIsolation": "hots", "wholeCores": "maybe", "require": ["cpus"], "memoryMin": [1]}
     for key, value in wrong.items():
         assert not schema.is_valid({"nodeGroups": [{"name": "a", "rules": [{key: value}]}]})

@@ -114,8 +114,7 @@ class Gpu:
         assert self.opens()
 
     def assert_lost_to_an_update(self):
-        driver = "" if self._rig.setup.mismatched else "--systemd-cgroup"
-        self._rig.node.run(f"runc --root /run/containerd/runc/k8s.io {driver} update --cpu-share 50 {self._id}")
+        self._rig.node.run(f"runc --root /run/containerd/runc/k8s.io --systemd-cgroup update --cpu-share 50 {self._id}")
         assert not self.opens()
 
 
@@ -192,7 +191,9 @@ def test_devices_outlast_ten_grants_a_preemption_a_promotion_and_a_rollback(rig)
             expect_cpus(rig, name, "0-7")
             gpu.assert_unharmed()
         assert "UpdateContainerResources" not in rig.node.run("journalctl --quiet --unit containerd --output cat")
-        gpus[0].assert_lost_to_an_update()
+        # The control needs a scope. On mismatched `legacy` there is none, and `runc update` leaves the device open.
+        if not rig.setup.mismatched:
+            gpus[0].assert_lost_to_an_update()
 
 
 @pytest.mark.spoils

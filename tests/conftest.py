@@ -19,10 +19,10 @@ def pytest_addoption(parser):
     parser.addoption(
         "--node",
         nargs="?",
-        const="stable,legacy,older",
+        const="stable,legacy,older,devices,tuned",
         default="",
         metavar="NAMES",
-        help="also run the tests that need a real node, on these nodes (default: stable,legacy,older)",
+        help="also run the tests that need a real node, on these nodes (default: stable,legacy,older,devices,tuned)",
     )
     areas = sorted(path.stem.removeprefix("test_") for path in Path(__file__).parent.glob("node/test_*.py"))
     parser.addoption("--area", action="append", choices=areas, help="run only the real-node tests of this area")

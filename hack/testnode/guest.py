@@ -3,7 +3,7 @@
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path, PurePosixPath
 from shlex import quote
 from typing import Literal
@@ -106,10 +106,16 @@ class Guest:
             self._open_route("-L", f"{local}:{remote}")
         return local
 
-    @contextmanager
-    def sharing_port(self, option: Literal["-L", "-R"], port: int) -> Iterator[None]:
+    def sharing_port(self, option: Literal["-L", "-R"], port: int) -> AbstractContextManager[None]:
         """Makes a loopback port of the guest (-L) or of the host (-R) answer on the other side too."""
-        route = f"127.0.0.1:{port}:127.0.0.1:{port}"
+        return self._routing(option, f"127.0.0.1:{port}:127.0.0.1:{port}")
+
+    def sharing_socket(self, host_socket: Path, guest_socket: GuestPath) -> AbstractContextManager[None]:
+        """Makes a socket of the host answer in the guest too. sshd creates the guest's, and does not remove it."""
+        return self._routing("-R", f"{guest_socket}:{host_socket}")
+
+    @contextmanager
+    def _routing(self, option: str, route: str) -> Iterator[None]:
         record = self._open_route(option, route)
         try:
             yield

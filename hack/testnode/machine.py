@@ -33,6 +33,14 @@ kill $! 2>/dev/null
 rm -rf "$directory"
 """
 
+# Only a PCI root bus can belong to a NUMA node. The disk is not NVMe, because it could then take the root disk's name.
+# These options come after the root disk's, which would otherwise go on the new bus.
+# The disk has no driver, and so no interrupts, until a test loads virtio_blk. It is then /dev/vda.
+_DISK = """
+    -device pxb,id=far,bus=pci.0,bus_nr=128,numa_node=1 -blockdev null-co,node-name=empty,read-zeroes=on
+    -device virtio-blk-pci,bus=far,addr=1,drive=empty,num-queues=1,disable-legacy=on
+"""
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -189,9 +197,10 @@ def _qemu(recipe: Recipe, image: Path, directory: Path, port: int) -> list[str]:
     return [
         "qemu-system-x86_64",
         *hardware.split(),
+        *(_DISK.split() if recipe.has_disk else ()),
         # `snapshot` sends writes to a qcow2 overlay that QEMU unlinks at once, so no exit can leave it behind.
         *("-drive", f"file={disk},format=raw,if=none,id=root,snapshot=on"),
-        *("-kernel", str(image / "vmlinuz"), "-append", kernel),
+        *("-kernel", str(image / "vmlinuz"), "-append", f"{kernel} {recipe.boot_arguments}".strip()),
         *("-qmp", f"unix:{directory}/qmp,server=on,wait=off"),
         *("-pidfile", str(directory / "qemu.pid")),
     ]

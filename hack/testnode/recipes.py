@@ -1,6 +1,6 @@
 """The nodes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .host import NodeError
 
@@ -14,7 +14,14 @@ class Recipe:
     has_nri: bool
     containerd_config: int
     kubelet_flags: tuple[str, ...] = ()
+    boot_arguments: str = ""
+    has_disk: bool = False  # a second disk, on NUMA node 1
 
+
+_STABLE = Recipe("stable", "trixie", "1.34.3", cgroup_v2=True, has_nri=True, containerd_config=2)
+_NEXT = Recipe("next", "forky", "1.34.3", cgroup_v2=True, has_nri=True, containerd_config=3)
+# One tickless core keeps load balancing and the other loses it, so one boot has both kinds of quiet CPU.
+_TUNED = "nohz_full=4-7 isolcpus=domain,managed_irq,6-7 hugepagesz=2M hugepages=1:32"
 
 RECIPES = {
     recipe.name: recipe
@@ -37,8 +44,11 @@ RECIPES = {
             containerd_config=2,
             kubelet_flags=("--container-runtime=remote",),
         ),
-        Recipe("stable", "trixie", "1.34.3", cgroup_v2=True, has_nri=True, containerd_config=2),
-        Recipe("next", "forky", "1.34.3", cgroup_v2=True, has_nri=True, containerd_config=3),
+        _STABLE,
+        replace(_STABLE, name="devices", has_disk=True),
+        replace(_STABLE, name="tuned", boot_arguments=_TUNED),
+        _NEXT,
+        replace(_NEXT, name="next_tuned", boot_arguments=_TUNED),
     )
 }
 

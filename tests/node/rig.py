@@ -38,7 +38,13 @@ SETUPS = [
     *(Setup("stable", mismatched, "nri") for mismatched in (False, True)),
     Setup("next", False, "nri"),
 ]
-OLDER = Setup("older", False, "proxy")  # only for the tests that name it
+TUNED = ("tuned", "next_tuned")
+# These are only for the tests that name their node.
+BY_NAME = {
+    "older": [Setup("older", False, "proxy")],
+    "devices": [Setup("devices", False, "nri"), Setup("devices", False, "proxy")],
+    TUNED: [Setup("tuned", False, "nri"), Setup("tuned", False, "proxy"), Setup("next_tuned", False, "nri")],
+}
 CLUSTER = Setup("stable", False, "cluster")  # likewise: a cluster with NRI on, and no runtimehook yet
 CLUSTERS = {CLUSTER: containerd.DEBIAN, Setup("stable", False, "cluster-2.3"): containerd.BUILT}
 EACH_CLUSTER = tuple(setup.frontend for setup in CLUSTERS)
@@ -62,7 +68,7 @@ def on(usual="", gate=None, **wanted):
             marks.append(pytest.mark.gate)
         return pytest.param(setup, id=str(setup), marks=marks)
 
-    setups = [OLDER] if wanted.get("node") == OLDER.node else SETUPS
+    setups = BY_NAME.get(wanted.get("node"), SETUPS)
     if wanted.get("frontend") in (*EACH_CLUSTER, EACH_CLUSTER):
         setups = CLUSTERS
     return pytest.mark.parametrize("rig", [param(setup) for setup in setups if fits(setup)], indirect=True)
@@ -95,7 +101,7 @@ def rule(app, **settings):
     return {"name": app, "match": {"labels": {"app": app}}, **settings}
 
 
-def _dial(socket):
+def dial(socket):
     options = [("grpc.default_authority", "localhost"), ("grpc.max_reconnect_backoff_ms", 200)]
     return grpc.insecure_channel(f"unix:{socket}", options)
 
@@ -171,7 +177,7 @@ class Rig:
         node.run(f"runtimehook install --mode {setup.frontend}")
         node.start_kubelet()  # which names containerd's socket, as kubeadm does
         self.wait_until_served()
-        self.channel = _dial(node.forward(CONTAINERD))
+        self.channel = dial(node.forward(CONTAINERD))
         self.kubelets_socket = node.forward(PROXY if setup.frontend == "proxy" else CONTAINERD)
 
     def close(self):
@@ -236,7 +242,7 @@ class Rig:
         return reply.FromString(call((request or cri.Id()).SerializeToString(), timeout=120, wait_for_ready=True))
 
     def call_as_kubelet(self, method, request):
-        with _dial(self.kubelets_socket) as channel:
+        with dial(self.kubelets_socket) as channel:
             return self.call(method, cri.Id, request, channel)
 
     def configure(self, *rules, **top):
@@ -328,7 +334,7 @@ class ClusterRig(Rig):
                 self.cluster = stack.enter_context(Cluster(node))
                 self.cluster.start_controllers()
                 self.cluster.join()
-            self.channel = stack.enter_context(_dial(node.forward(CONTAINERD)))
+            self.channel = stack.enter_context(dial(node.forward(CONTAINERD)))
             self._stack = stack.pop_all()
 
     def close(self):

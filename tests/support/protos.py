@@ -18,5 +18,6 @@ def _compile(name):
 
 
 cri = _compile("kubelet.proto")
+device_plugin = _compile("device_plugin.proto")
 nri = _compile("nri.proto")
 podresources = _compile("podresources.proto")

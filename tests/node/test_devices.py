@@ -24,7 +24,7 @@ def place(seen):
 
 
 @pytest.mark.spoils
-@on(node="devices")
+@on(node="devices", gate="nri")
 def test_a_pod_starts_beside_its_device_and_if_there_is_no_room_it_waits_or_is_shown_as_far(rig):
     node = rig.node
     with (
@@ -59,4 +59,3 @@ def test_a_pod_starts_beside_its_device_and_if_there_is_no_room_it_waits_or_is_s
         node.remove_pod("near")
         assert place(rig.first_output("strict")) == ("4-5", "1", False)
         assert rig.value(rig.folder("far"), "cpuset.cpus.effective") == "2-3"
-        print(rig.log())

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 
 from runtimehook.engine.workqueue import WorkQueue, after, in_slices, within
@@ -48,16 +48,18 @@ class RecordWriter:
 
         Call this before changing a cgroup, so that a crash cannot leave the change unrecorded.
         """
-        if self._marked or self._unwritten:
-            self.queue.add(None)
-        await within(after(_LONGEST_WAIT), self.queue.settled([None]))
+        await within(after(_LONGEST_WAIT), self._begin_pending())
 
     async def is_stored(self, kind: type[Record], key: str) -> bool:
         """Waits for the pending writes however long they take, and returns whether this record is on the disk."""
+        await self._begin_pending()
+        return self._store.path(kind, key) not in self._failed
+
+    def _begin_pending(self) -> Coroutine[None, None, None]:
+        """Starts the pending writes at once, and returns the wait for them."""
         if self._marked or self._unwritten:
             self.queue.add(None)
-        await self.queue.settled([None])
-        return self._store.path(kind, key) not in self._failed
+        return self.queue.settled([None])
 
     async def audit(self) -> None:
         """Writes again each record whose file has been deleted or cut short."""

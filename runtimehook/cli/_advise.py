@@ -32,7 +32,7 @@ def advise(options: Common, metrics_address: str | None, as_rules: bool, as_json
         raise click.UsageError("give --rules or --json, not both")
     address = parse_address(metrics_address or str(options.installed_with("METRICS_ADDRESS") or _USUAL_ADDRESS))
     report, pods = _gather(options.as_installed(), address)
-    workloads = Workloads()
+    workloads = Workloads(knows_owners=False)
     for pod in pods:
         names = [one.container for one in report.advice if one.namespace == pod.namespace]
         workloads.add(pod.namespace, pod.name, f"Pod/{pod.name}", pod.labels, names)

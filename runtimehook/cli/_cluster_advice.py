@@ -15,7 +15,7 @@ from runtimehook.model._advice import Advice
 from runtimehook.model.errors import printable
 from runtimehook.report._advice import NodeAdvice
 from runtimehook.report._why import Why, event_line, why_of
-from runtimehook.report._workloads import WorkloadAdvice, Workloads, rules_text
+from runtimehook.report._workloads import WorkloadAdvice, Workloads, rules_text, runs
 
 _PROGRESS_EVERY = 50
 _HEADER = ("NAMESPACE", "WORKLOAD", "CONTAINER", "PODS", "HELD UP", "CAUSE", "CURE", "EVIDENCE")
@@ -32,11 +32,13 @@ def _no_daemon(namespace: str, selector: str) -> str:
 def advise(arguments: Sequence[str], namespace: str, selector: str, form: str | None, no_headers: bool) -> None:
     """`namespace` and `selector` are those of the daemons' pods. `form` may also be `rules`."""
     workloads, placed = Workloads(), defaultdict[str, set[tuple[str, str]]](set)
+    narrowed, flags = _listing.narrows(arguments), _listing.connection_flags(arguments)
     for pod in _listing.get("pods", arguments):
-        if pod.get("status", {}).get("phase") == "Running":
+        if not narrowed:
             workloads.add_object(pod)
+        if runs(pod):
             placed[pod["spec"]["nodeName"]].add((pod["metadata"]["namespace"], pod["metadata"]["name"]))
-    with connected(_listing.connection_flags(arguments)) as cluster:
+    with connected(flags) as cluster:
         try:
             daemons = cluster.daemons(namespace, selector)
             answers, silent = _ask_all(cluster, {node: daemons[node] for node in placed if node in daemons})
@@ -45,6 +47,10 @@ def advise(arguments: Sequence[str], namespace: str, selector: str, form: str | 
     silent |= dict.fromkeys(placed.keys() - daemons.keys(), _no_daemon(namespace, selector))
     # A node may speak only for its own pods.
     advice = [one for node, some in answers.items() for one in some.advice if (one.namespace, one.pod) in placed[node]]
+    # A rule must not match the pods that a selector left out, so their labels are needed too.
+    for name in {one.namespace for one in advice if narrowed}:
+        for pod in _listing.get("pods", [*flags, f"--namespace={name}"]):
+            workloads.add_object(pod)
     rows, too_new = workloads.rows(advice), sum(one.too_new for one in answers.values())
     if form == "json":
         output.print_json({"items": rows, "unanswered": dict(sorted(silent.items())), "tooNew": too_new})

@@ -100,6 +100,12 @@ def has_names(arguments: Sequence[str]) -> bool:
     return len(_without_names(arguments)) < len(arguments)
 
 
+def narrows(arguments: Sequence[str]) -> bool:
+    """Whether the arguments may choose only some of a namespace's objects."""
+    selection, _ = _take(arguments, "--selector -l", "--field-selector")
+    return bool(selection.selector or selection.field_selector) or has_names(arguments)
+
+
 def connection_flags(arguments: Sequence[str]) -> list[str]:
     """The arguments that choose the cluster and the user, without those that choose objects."""
     choosing = "--selector -l", "--field-selector", "--chunk-size", "--namespace -n", "--sort-by"

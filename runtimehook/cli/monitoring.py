@@ -85,7 +85,7 @@ class _Server:
         if not (parts := self._engine.context) or not parts.relister.synced:
             return HTTPStatus.SERVICE_UNAVAILABLE, b"the daemon is not ready; /readyz says why\n"
         async with self._scraping:
-            report = await from_daemon(parts.ledger, parts.sampler.histories, self._cgroups, pod)
+            report = await from_daemon(parts.ledger, parts.sampler.histories, self._cgroups, pod, parts.has_api)
         return HTTPStatus.OK, msgspec.json.encode(report)
 
 

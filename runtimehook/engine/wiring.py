@@ -87,6 +87,7 @@ class Wiring:
         )
         placements = PlacementFinder(ledger, host, runtime)
         requests = RequestFetcher(ledger, api, lambda pod: not config().watches_pods and needs_requests(config(), pod))
+        self.has_api = api is not None
         self.pods = PodController(ledger, api, watch, config) if api and watch else None
         recorder = EventRecorder(ledger, counts, api)
         self._timers = KeyedTimers()

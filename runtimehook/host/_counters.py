@@ -13,6 +13,7 @@ from runtimehook.model.node import Cgroup
 # Before Linux 5.9 there was one counter, with no suffix, and it counted only file pages.
 _REFAULTS = re.compile(rb"\nworkingset_refault(?:_file)? (\d+)")
 _LIMIT_HITS = re.compile(rb"(?m)^(?:high|max) (\d+)")
+_V1_LIMIT_HITS = ("failcnt", "memsw.failcnt")
 _TOTAL = re.compile(rb"total=(\d+)")
 
 
@@ -48,7 +49,9 @@ def read_counters(cgroups: Cgroups, cgroup: Cgroup, pod: Cgroup | None) -> Count
         events = read_value(f"{memory}/memory.events") + (read_value(f"{above}/memory.events.local") if above else b"")
         hits = sum(map(int, _LIMIT_HITS.findall(events)))
     else:
-        hits = sum(int(read_value(f"{folder}/memory.failcnt") or 0) for folder in (memory, above) if folder)
+        # kubelet gives memory and swap together the same limit, and the kernel tries that one first.
+        files = (f"{folder}/memory.{name}" for folder in (memory, above) if folder for name in _V1_LIMIT_HITS)
+        hits = sum(int(read_value(file) or 0) for file in files)
     return Counters(
         now(),
         own,

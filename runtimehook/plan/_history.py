@@ -1,12 +1,14 @@
 """The few samples that the daemon keeps of each container, and the thresholds by which they are judged."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from runtimehook.model._advice import Counters, CpuCounters
 from runtimehook.model.node import Cgroup
+from runtimehook.model.settings import Setting
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
 
@@ -34,8 +36,16 @@ START_INTERVAL, _STEADY_INTERVAL = 30, 120
 _KEPT = 3
 
 
+class Given(NamedTuple):
+    """When this changes, earlier samples no longer describe the container. The shared pool's size is no part of it."""
+
+    quota: object  # whatever decides how its next start would be throttled
+    rest: object
+    has_startup_quota: bool
+
+
 class History(Struct, frozen=True):
-    given: object  # what `given_to` returned when `recent` began
+    given: Given  # when `recent` began
     recent: tuple[Counters, ...]  # oldest first
     # Whether the daemon saw the container start, and has not yet seen an interval without throttling.
     starting: bool = False
@@ -46,12 +56,17 @@ class History(Struct, frozen=True):
         return now - self.recent[-1].seconds >= (START_INTERVAL if self.starting else _STEADY_INTERVAL)
 
 
-def given_to(ledger: Ledger, slot: Slot) -> object:
-    """When this changes, earlier samples no longer describe the container. The shared pool's size is no part of it."""
-    wanted = ledger.wanted(slot)
+def given_to(ledger: Ledger, slot: Slot) -> Given:
+    wanted, enforce = ledger.wanted(slot), ledger.limits.enforce
+    # kubelet's static CPU policy sends a new cpuset whenever the shared pool changes.
+    resources = replace(slot.run.container.resources, cpuset_cpus="")
+    startup = slot.settings.asks.get(Setting.STARTUP_CPU_QUOTA) if enforce else None
     memory = wanted.memory_low, wanted.memory_min, wanted.memory_high, wanted.memory_limit
-    exclusive = ledger.limits.enforce and bool(ledger.grant(slot))
-    return slot.run.container.resources, wanted.cpu_quota, wanted.cpu_period, wanted.cpu_burst, exclusive, *memory
+    return Given(
+        (resources.cpu_quota, wanted.cpu_quota, wanted.cpu_period, startup and startup.wish),
+        (resources, wanted.cpu_burst, enforce and bool(ledger.grant(slot)), *memory),
+        bool(startup) and slot.run.starting_up,
+    )
 
 
 def pod_cgroup_of(slot: Slot) -> Cgroup | None:
@@ -63,17 +78,19 @@ def is_throttled(cpu: CpuCounters, least: int) -> bool:
     return cpu.throttled >= least and cpu.throttled * 100 >= cpu.periods * THRESHOLDS.throttled_percent
 
 
-def sampled(history: History | None, sample: Counters, given: object, started_at: float) -> History:
+def sampled(history: History | None, sample: Counters, given: Given, started_at: float) -> History:
     """Returns the history with one more sample."""
     if history is None:
         return History(given, (sample,), starting=sample.seconds - started_at <= 2 * START_INTERVAL)
     if given != history.given:
-        # Throttling that ends now has been cured, and was no slow start.
-        return History(given, (sample,), start=history.start)
+        # Throttling that ends now has been cured, and was no slow start. But a start-up quota can end too soon.
+        starting = history.starting and history.given.has_startup_quota
+        return History(given, (sample,), starting, history.start if given.quota == history.given.quota else None)
     last = history.recent[-1]
     if history.starting:
         interval = sample - last
         if not (is_throttled(interval.own, 1) or is_throttled(interval.pod, 1)):
             return History(given, (last, sample), start=last - Counters(started_at))
-        history = replace(history, starting=sample.seconds - started_at <= THRESHOLDS.longest_start_seconds)
+        # The start-up may have ended at any time since the last sample.
+        history = replace(history, starting=last.seconds - started_at < THRESHOLDS.longest_start_seconds)
     return replace(history, recent=(*history.recent, sample)[-_KEPT:])

@@ -64,15 +64,21 @@ def _demand(cpu: CpuCounters, kernel: Values) -> float:
     return limit + cpu.throttled_seconds / (cpu.throttled * period)
 
 
+def _throttled(seen: Evidence, counts: Counters, least: int) -> tuple[CpuCounters, Values, str, str] | None:
+    """The counters and the values of the cgroup that throttles the container, and two ways to name that cgroup."""
+    if is_throttled(counts.own, least) and _bandwidth(seen.kernel)[0]:
+        return counts.own, seen.kernel, "it", "the container's"
+    takes_part = counts.own.used * 100 >= counts.pod.used * THRESHOLDS.part_of_pod_percent
+    if takes_part and is_throttled(counts.pod, least) and _bandwidth(seen.pod_kernel)[0]:
+        return counts.pod, seen.pod_kernel, "its pod's cgroup", "the pod's"
+    return None
+
+
 def _throttling(seen: Evidence) -> Symptom | None:
-    window, least = seen.window, THRESHOLDS.least_throttled_periods
-    takes_part = window.own.used * 100 >= window.pod.used * THRESHOLDS.part_of_pod_percent
-    if is_throttled(window.own, least) and _bandwidth(seen.kernel)[0]:
-        cpu, kernel, subject, whose = window.own, seen.kernel, "it", "the container's"
-    elif takes_part and is_throttled(window.pod, least) and _bandwidth(seen.pod_kernel)[0]:
-        cpu, kernel, subject, whose = window.pod, seen.pod_kernel, "its pod's cgroup", "the pod's"
-    else:
+    window = seen.window
+    if not (found := _throttled(seen, window, THRESHOLDS.least_throttled_periods)):
         return None
+    cpu, kernel, subject, whose = found
     limit, period = _bandwidth(kernel)
     # A burst saves at most one period's quota. So it is the use while active that counts, not the use over idle hours.
     use = cpu.used / (max(cpu.periods, 1) * period * limit)
@@ -92,18 +98,20 @@ def _throttling(seen: Evidence) -> Symptom | None:
 
 
 def _slow_start(seen: Evidence) -> Symptom | None:
-    start, (limit, period) = seen.start, _bandwidth(seen.kernel)
-    if not (start and limit and is_throttled(start.own, THRESHOLDS.start_throttled_periods)):
+    start = seen.start
+    if not (start and (found := _throttled(seen, start, THRESHOLDS.start_throttled_periods))):
         return None
+    cpu, kernel, subject, whose = found
     # A quota that equals the demand would still throttle now and then.
-    cpus = min(math.ceil(_demand(start.own, seen.kernel) * 1.25), seen.node_cpus)
+    cpus = min(math.ceil(_demand(cpu, kernel) * 1.25), seen.node_cpus)
     seconds = ceil_div(math.ceil(start.seconds), START_INTERVAL) * START_INTERVAL
+    later = seen.window.own if cpu is start.own else seen.window.pod
     return Symptom(
         Problem.SLOW_START,
-        _share(start.own.throttled * period, start.seconds + seen.window.seconds),
-        f"it was throttled in {start.own.throttled} of {start.own.periods} periods in its first {start.seconds:.0f}s, "
-        f"and in {seen.window.own.throttled} {_when(seen)}",
-        "raise the container's CPU limit",
+        _share(cpu.throttled * _bandwidth(kernel)[1], start.seconds + seen.window.seconds),
+        f"{subject} was throttled in {cpu.throttled} of {cpu.periods} periods in its first {start.seconds:.0f}s, "
+        f"and in {later.throttled} {_when(seen)}",
+        f"raise {whose} CPU limit",
         [{Setting.STARTUP_CPU_QUOTA: str(cpus), Setting.STARTUP_DURATION: f"{seconds}s"}],
     )
 
@@ -140,7 +148,7 @@ def _memory(seen: Evidence) -> Symptom | None:
         return Symptom(Problem.MEMORY_LIMIT, share, evidence, "raise the memory limit, or memoryHigh if that is set")
     if seen.takes_leftovers:
         return None
-    # The kernel overrides memory.low when nothing else is left to reclaim, and never overrides memory.min.
-    stronger = [Setting.MEMORY_LOW, Setting.MEMORY_MIN][2 if seen.kernel.memory_min else bool(seen.kernel.memory_low) :]
+    # The kernel overrides memory.low in the shortages that hurt most, so it serves only where memory.min is refused.
+    stronger = [Setting.MEMORY_MIN, Setting.MEMORY_LOW][: 0 if seen.kernel.memory_min else 2]
     otherwise = "raise the container's memory request, and any protection with it"
     return Symptom(Problem.RECLAIM, share, evidence, otherwise, [{setting: "100%"} for setting in stronger])

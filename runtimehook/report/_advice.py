@@ -17,7 +17,7 @@ from runtimehook.host.locate import ProcessGone
 from runtimehook.host.machine import Host
 from runtimehook.model._advice import Advice, Counters, Problem
 from runtimehook.model.node import Cgroup, Node
-from runtimehook.model.settings import NOTHING, PROTECTIONS, Ask, Setting, annotation_name
+from runtimehook.model.settings import NOTHING, PROTECTIONS, Ask, Cause, Setting, annotation_name
 from runtimehook.model.workload import DOMAIN, Container, Pod, Qos, State, cpu_request
 from runtimehook.plan._history import History, given_to, pod_cgroup_of
 from runtimehook.plan._symptoms import Evidence, Symptom, judge
@@ -31,7 +31,8 @@ from runtimehook.policy.resolve import settings_for
 from runtimehook.report.rows import SettingRow, setting_rows
 
 _BANDWIDTH = (Setting.CPU_QUOTA, Setting.CPU_PERIOD, Setting.CPU_BURST)
-_NEEDS_PROBE = ", from its next start; it needs a readiness or start-up probe, or the quota can end at once"
+_NEEDS_PROBE = ", at each start; it needs a readiness or start-up probe, or the quota can end at once"
+_NOT_OURS = "no setting of runtimehook's would help"
 
 
 class Asked(Struct, rename="camel"):
@@ -62,6 +63,12 @@ class _Subject:
     known: Evidence  # without the window and the kernel's values
 
 
+@dataclass(frozen=True, slots=True)
+class _Daemon:
+    idle: str  # how to put the config into effect; empty if it is in effect
+    has_api: bool  # whether it can fetch a pod's memory request once a setting needs that
+
+
 def _subject(ledger: Ledger, slot: Slot, cgroup: Cgroup, base: Counters | None, enforced: bool) -> _Subject:
     pod = slot.sandbox.pod
     known = Evidence(
@@ -84,7 +91,7 @@ def _examine(cgroups: Cgroups, subject: _Subject) -> list[Symptom] | None:
 
 
 async def from_daemon(
-    ledger: Ledger, histories: Mapping[str, History], cgroups: Cgroups, only: str | None = None
+    ledger: Ledger, histories: Mapping[str, History], cgroups: Cgroups, only: str | None = None, has_api: bool = False
 ) -> NodeAdvice:
     """Runs on the daemon's loop, and reads the kernel in a thread. `only` is a pod, as NAMESPACE/NAME."""
     slots = [slot for slot in ledger.slots() if only in (None, str(slot.sandbox.pod))]
@@ -94,15 +101,12 @@ async def from_daemon(
             history, base, start = histories.get(slot.run.id), None, None
             if history and not history.starting and history.given == given_to(ledger, slot):
                 base, start = history.recent[0], history.start
-            # A new start-up quota acts at the next start, so this container's own start no longer says anything.
-            if enforced and (ask := slot.settings.asks.get(Setting.STARTUP_CPU_QUOTA)) and ask.wish:
-                start = None
             subject = _subject(ledger, slot, slot.run.cgroup, base, enforced)
             subjects.append(replace(subject, known=replace(subject.known, start=start)))
     asked = [_asked(ledger, slot) for slot in slots if only]
     found = await asyncio.to_thread(lambda: [_examine(cgroups, one) for one in subjects])
     idle = "" if enforced else "set mode: enforce"
-    report = _report(ledger, subjects, found, "enforce" if enforced else "observe", idle)
+    report = _report(ledger, subjects, found, "enforce" if enforced else "observe", _Daemon(idle, has_api))
     return msgspec.structs.replace(report, daemon=True, containers=asked)
 
 
@@ -124,31 +128,32 @@ async def without_daemon(host: Host, runtime: Runtime, config: Config, node: Nod
                 subject = _subject(ledger, slot, cgroup, Counters(started), enforced=False)
                 subjects.append(replace(subject, known=replace(subject.known, since_start=True)))
     found = [_examine(host.cgroups, one) for one in subjects]
-    report = _report(ledger, subjects, found, config.mode, "run the daemon with mode: enforce")
+    report = _report(ledger, subjects, found, config.mode, _Daemon("run the daemon with mode: enforce", has_api=False))
     return report, [sandbox.pod for sandbox in ledger.sandboxes.values()]
 
 
 def _report(
-    ledger: Ledger, subjects: list[_Subject], found: list[list[Symptom] | None], mode: str, idle: str
+    ledger: Ledger, subjects: list[_Subject], found: list[list[Symptom] | None], mode: str, daemon: _Daemon
 ) -> NodeAdvice:
-    """`idle` says how to put the config into effect, and is empty if it is in effect."""
     pairs = [(one, symptom) for one, some in zip(subjects, found, strict=True) for symptom in some or ()]
     advice, free = [], ledger.grants.free_count()
     for subject, symptom in sorted(pairs, key=lambda pair: -pair[1].severity):
         if ledger.holds(subject.slot):
             cpus = subject.known.cpu_request // 1000
-            advice.append(_cure(ledger, subject.slot, symptom, idle, cpus <= free))
+            advice.append(_cure(ledger, subject.slot, symptom, daemon, cpus <= free))
             free -= cpus * (Setting.CPUSET in advice[-1].settings)  # The same CPUs must not be promised twice.
     too_new = found.count(None)
     return NodeAdvice(mode, False, len(found) - too_new, too_new, advice)
 
 
-def _obstacle(plan: Plan, settings: Mapping[Setting, str]) -> str:
+def _obstacle(plan: Plan, settings: Mapping[Setting, str], will_fetch: bool = False) -> str:
     """Why the plan lacks one of these settings. The text is empty if it has them all."""
     for setting, text in settings.items():
         outcome = plan.outcomes.get(setting)
         if outcome is None:
             return "it is not asked for"
+        if will_fetch and outcome.cause == Cause.REQUEST_UNKNOWN and outcome.asked == text:
+            continue
         if outcome.state != "given" and outcome.reason != STARTUP_OVER:
             return outcome.reason
         if outcome.asked != text:
@@ -158,16 +163,17 @@ def _obstacle(plan: Plan, settings: Mapping[Setting, str]) -> str:
     return ""
 
 
-def _cure(ledger: Ledger, slot: Slot, symptom: Symptom, idle: str, cpus_left: bool) -> Advice:
+def _cure(ledger: Ledger, slot: Slot, symptom: Symptom, daemon: _Daemon, cpus_left: bool) -> Advice:
     pod = slot.sandbox.pod
     advice = partial(Advice, pod.namespace, pod.name, slot.name, symptom.cause, symptom.severity, symptom.evidence)
-    why_not = "no setting of runtimehook's would help"
+    why_not, will_fetch = "", daemon.has_api and not slot.settings.asks.keys() & PROTECTIONS
+    probe = _NEEDS_PROBE * (symptom.cause is Problem.SLOW_START)
     for settings in symptom.candidates:
         words = ", ".join(f"{key}: {text}" for key, text in settings.items())
         if not _obstacle(ledger.plan(slot), settings):
-            if idle:
-                return advice(f"{idle}; {words} is asked for already")
-            why_not = f"it has {words} already"
+            if daemon.idle:
+                return advice(f"{daemon.idle}; {words} is asked for already")
+            why_not = why_not or f"it has {words} already{probe}"
             continue
         asks = {
             key: vocabulary.whole_cpus_only(
@@ -175,19 +181,18 @@ def _cure(ledger: Ledger, slot: Slot, symptom: Symptom, idle: str, cpus_left: bo
             )
             for key, text in settings.items()
         }
-        obstacle = _obstacle(ledger.would_plan(slot, {}, asks), settings)
+        obstacle = _obstacle(ledger.would_plan(slot, {}, asks), settings, will_fetch)
         if slot.settings.ignored_by:
             obstacle = f"{slot.settings.ignored_by} ignores the container"
         elif not obstacle and Setting.CPUSET in settings and not cpus_left:
             obstacle = "the free CPUs are advised for containers that suffer more"
         if obstacle:
-            why_not = f"{words} cannot be given: {obstacle}"
+            why_not = why_not or f"{words} cannot be given: {obstacle}"
             continue
         annotations = {f"{annotation_name(key)}.{DOMAIN}/{slot.name}": text for key, text in settings.items()}
-        allowed = not _obstacle(ledger.would_plan(slot, annotations, {}), settings)
-        cure = words + _NEEDS_PROBE * (symptom.cause is Problem.SLOW_START)
-        return advice(cure, settings, annotations if allowed else {})
-    return advice(f"{symptom.otherwise} ({why_not})")
+        allowed = not _obstacle(ledger.would_plan(slot, annotations, {}), settings, will_fetch)
+        return advice(words + probe, settings, annotations if allowed else {})
+    return advice(f"{symptom.otherwise} ({why_not or _NOT_OURS})")
 
 
 def _asked(ledger: Ledger, slot: Slot) -> Asked:

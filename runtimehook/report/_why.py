@@ -74,6 +74,7 @@ def _steps(answer: NodeAdvice) -> list[str]:
         for name, key, row in rows
         if row.state in ("refused", "differs")
     ]
+    steps += [f"{one.container}: look into this: {note}" for one in answer.containers for note in one.notes]
     for one in answer.advice:
         how = "add the annotation above for " if one.annotations else "add a rule with " if one.settings else ""
         steps.append(f"{one.container}: {how}{one.cure}")

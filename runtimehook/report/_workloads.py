@@ -20,7 +20,16 @@ _PASSING = re.compile(
     r"pod-template-(hash|generation)|controller-revision-hash|(batch\.kubernetes\.io/.*|controller-uid|job-name)"
     r"|(statefulset|apps|topology)\.kubernetes\.io/.*|io\.kubernetes\..*|rollouts-pod-template-hash"
 )
+# These often change with a release, so a rule has them only if nothing else tells two workloads apart.
+_RELEASE = re.compile(r"(.*[/.-])?(version|chart|revision|commit|sha)")
 _HEAD = "# Put these rules before your own, because the first rule that sets a key wins. They act in mode: enforce.\n"
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes what only Helm's YAML would take for a number or a boolean, such as 089, 1234e56 and y."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.\d][\w.+-]*$|[yYnN]$"), None)
 
 
 @dataclass(eq=False, slots=True)
@@ -29,7 +38,7 @@ class Workload:
     name: str  # KIND/NAME
     labels: dict[str, str]  # the lasting ones that all its pods share
     containers: set[str] = field(default_factory=set)
-    pods: int = 0
+    pods: int = 0  # that run
 
 
 class WorkloadAdvice(Struct, rename="camel"):
@@ -53,22 +62,34 @@ class WorkloadAdvice(Struct, rename="camel"):
 class Workloads:
     """Keeps little of each pod, since a cluster has very many."""
 
-    def __init__(self) -> None:
+    def __init__(self, knows_owners: bool = True) -> None:
+        """A node does not know its pods' owners, so it takes pods with the same lasting labels for replicas."""
+        self._knows_owners = knows_owners
         self._by_namespace: defaultdict[str, dict[str, Workload]] = defaultdict(dict)
         self._of_pod: dict[tuple[str, str], Workload] = {}
 
-    def add(self, namespace: str, pod: str, name: str, labels: Mapping[str, str], containers: Iterable[str]) -> None:
+    def add(
+        self,
+        namespace: str,
+        pod: str,
+        name: str,
+        labels: Mapping[str, str],
+        containers: Iterable[str],
+        runs: bool = True,
+    ) -> None:
         lasting = {key: value for key, value in labels.items() if not _PASSING.fullmatch(key)}
         workload = self._by_namespace[namespace].setdefault(name, Workload(namespace, name, lasting))
         workload.labels = {key: value for key, value in workload.labels.items() if lasting.get(key) == value}
         workload.containers.update(containers)
-        workload.pods += 1
+        workload.pods += runs
         self._of_pod[namespace, pod] = workload
 
     def add_object(self, pod: Json) -> None:
         metadata, spec = pod["metadata"], pod["spec"]
         names = (one["name"] for one in (*spec.get("initContainers", ()), *spec["containers"]))
-        self.add(metadata["namespace"], metadata["name"], _owner(metadata), metadata.get("labels", {}), names)
+        self.add(
+            metadata["namespace"], metadata["name"], _owner(metadata), metadata.get("labels", {}), names, runs(pod)
+        )
 
     def rows(self, advice: Iterable[Advice]) -> list[WorkloadAdvice]:
         """Leaves out the advice for pods that were not added. The worst row comes first."""
@@ -101,9 +122,9 @@ class Workloads:
         others = self._by_namespace[workload.namespace].values()
         rivals = [one for one in others if one is not workload and container in one.containers]
         identity = {key: workload.labels[key] for key in _IDENTITY if key in workload.labels}
-        # On one node, the pods of a workload are not known as such. They have the same lasting labels.
-        rivals = [one for one in rivals if not (one.name.startswith("Pod/") and one.labels == workload.labels)]
-        for labels in filter(None, (identity, workload.labels)):
+        stable = {key: value for key, value in workload.labels.items() if not _RELEASE.fullmatch(key)}
+        rivals = [one for one in rivals if self._knows_owners or one.labels != workload.labels]
+        for labels in filter(None, (identity, stable, workload.labels)):
             if not any(labels.items() <= one.labels.items() for one in rivals):
                 return {
                     "namespaces": [_literal(workload.namespace)],
@@ -111,6 +132,10 @@ class Workloads:
                     "containers": [_literal(container)],
                 }
         return None
+
+
+def runs(pod: Json) -> bool:
+    return bool(pod.get("status", {}).get("phase") == "Running")
 
 
 def _owner(metadata: Json) -> str:
@@ -140,8 +165,12 @@ def rules_text(rows: Iterable[WorkloadAdvice]) -> str:
         if row.settings and row.match:
             rule = rules.setdefault(name, {"name": name, "match": row.match})
             rule.update({str(key): text for key, text in row.settings.items()})
+            if row.cause is Problem.SLOW_START:  # The rule alone may not be enough.
+                comments.append(f"# {name}: {printable(row.cure)}\n")
         else:
             why = f"no label tells its pods from others, so add one for {row.cure}" if row.settings else row.cure
             comments.append(f"# {name}: {printable(why)}\n")
-    text = yaml.safe_dump({"rules": list(rules.values())}, sort_keys=False, default_flow_style=None, width=120)
+    text = yaml.dump(
+        {"rules": list(rules.values())}, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=120
+    )
     return _HEAD + "".join(comments) + text

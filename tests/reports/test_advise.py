@@ -23,7 +23,7 @@ from tests.support.fleet import api_pod
 FIVE = {
     "limited": ("cpu-limit", {}),
     "crowded": ("neighbours", {"cpuset": "exclusive"}),
-    "cache": ("reclaim", {"memoryLow": "100%"}),
+    "cache": ("reclaim", {"memoryMin": "100%"}),
     "slow": ("slow-start", {"startupCpuQuota": "2", "startupDuration": "60s"}),
     "bursty": ("bursts", {"cpuBurst": "100%"}),
 }
@@ -41,11 +41,12 @@ async def six(load):
     await load.run("crowded", CROWDED, cpu=1000)
     await load.wait(30)
     load.rates["slow"] = CALM
-    await load.wait(180)
+    await load.wait(210)
 
 
-async def advice(world, pod=None):
-    return await from_daemon(world.ledger, world.engine.context.sampler.histories, world.host().cgroups, pod)
+async def advice(world, pod=None, has_api=False):
+    histories = world.engine.context.sampler.histories
+    return await from_daemon(world.ledger, histories, world.host().cgroups, pod, has_api)
 
 
 def causes(report):
@@ -78,6 +79,7 @@ async def test_six_workloads_get_five_answers_in_observe_mode_and_the_printed_ru
     assert by_annotation == {"bursty", "cache", "crowded"}, "a start-up quota is beyond the limit, and needs a rule"
 
     rules = await command(world, caplog, "--rules")
+    assert "it needs a readiness or start-up probe" in rules
     checked = CliRunner().invoke(cli, ["check-config", "-"], input=rules)
     assert (checked.exit_code, checked.output) == (0, "- is valid: mode enforce, 4 rules\n")
     world.config_path.write_text(rules)
@@ -99,7 +101,7 @@ async def test_too_little_evidence_gives_silence_and_old_evidence_passes(world, 
     await load.wait(150)
     report = await advice(world)
     assert (report.advice, report.too_new) == ([], 2), "it may still be starting"
-    await load.wait(60)
+    await load.wait(90)
     assert list(causes(await advice(world))) == ["limited"]
     load.rates["limited"] = CALM
     await load.wait(360)
@@ -118,7 +120,7 @@ async def test_throttling_of_the_pods_cgroup_and_reclaim_at_a_limit_need_a_highe
     await load.run("full", RECLAIMED | {"hits": 5})
     await load.run("full-pod", RECLAIMED, on_pod={"hits": 5})
     await load.run("leftovers", CROWDED, cpu=0, qos="besteffort")
-    await load.wait(210)
+    await load.wait(240)
     report = await advice(world)
     memory = ("memory-limit", {})
     assert causes(report) == {"shared": ("cpu-limit", {}), "full": memory, "full-pod": memory}
@@ -132,6 +134,63 @@ async def test_cgroup_v1_gives_what_its_counters_can_tell(make_world, monkeypatc
     report = await advice(world)
     assert causes(report) == {name: FIVE[name] for name in ("limited", "bursty", "slow")} | {"cache": ("reclaim", {})}
     assert report.advice[-1].cure.endswith("cannot be given: unsupported on cgroup v1)")
+
+
+@pytest.mark.parametrize("counter", ["hits", "swap_hits"])
+async def test_on_cgroup_v1_either_limit_counts_as_the_memory_limit(make_world, monkeypatch, counter):
+    load = Workloads(world := await make_world(v2=False), monkeypatch)
+    await load.run("full", RECLAIMED | {counter: 5})
+    await load.wait(90)
+    assert causes(await advice(world)) == {"full": ("memory-limit", {})}
+
+
+async def test_a_protection_is_advised_for_an_unknown_request_only_if_the_daemon_can_fetch_it(world, load):
+    await load.run("cache", RECLAIMED, qos="burstable")
+    await load.wait(90)
+    assert causes(await advice(world, has_api=True)) == {"cache": FIVE["cache"]}
+    [without] = (await advice(world)).advice
+    assert "memoryMin: 100% cannot be given: request unknown" in without.cure
+
+
+async def test_a_slow_start_is_found_on_the_pods_cgroup_and_up_to_the_longest_start(world, load):
+    await load.run("long", SATURATED)
+    await load.run("shared", {"used": 0.2}, limit=0, on_pod=SATURATED, qos="burstable")
+    await load.wait(180)
+    load.rates |= dict.fromkeys(load.rates, CALM)
+    await load.wait(90)
+    found = {one.pod: (one.cause, one.evidence.split(" was ")[0]) for one in (await advice(world)).advice}
+    assert found == {"long": ("slow-start", "it"), "shared": ("slow-start", "its pod's cgroup")}
+
+
+async def test_a_slow_start_is_forgotten_when_the_quota_changes(world, load):
+    await load.run("raised", SATURATED)
+    await load.wait(30)
+    load.rates["raised"] = CALM
+    await load.wait(90)
+    assert causes(await advice(world)) == {"raised": FIVE["slow"]}
+    await world.configure({"match": {"labels": {"app": "raised"}}, "cpuQuota": "4"})
+    await load.wait(120)
+    assert causes(await advice(world)) == {}
+
+
+async def test_a_start_that_is_slow_despite_its_start_up_quota_is_named(world, load):
+    await world.configure({"match": {"labels": {"app": "unprobed"}}, **FIVE["slow"][1]})
+    await load.run("unprobed", SATURATED)
+    await load.wait(30)
+    for slot in world.ledger.slots():
+        world.ledger.end_startup(slot)  # as the pod watch does for a container that is ready too soon
+    await load.wait(30)
+    load.rates["unprobed"] = CALM
+    await load.wait(90)
+    [one] = (await advice(world)).advice
+    assert (one.pod, one.cause, "needs a readiness or start-up probe" in one.cure) == ("unprobed", "slow-start", True)
+
+
+async def test_why_does_not_call_a_pod_with_a_misspelt_annotation_complete(world, load):
+    await load.run("app", CALM, ask={"cpu-brust": "100%"})
+    await load.wait(90)
+    [step] = why_of(api_pod("app", "node"), await advice(world, "shop/app"), [], []).next_steps
+    assert "cpu-brust" in step
 
 
 async def test_with_no_daemon_the_counters_since_the_start_are_judged(make_world, monkeypatch, caplog):
@@ -157,7 +216,7 @@ async def test_only_what_this_node_and_config_would_give_is_advised(make_world, 
     await load.run("fraction", CROWDED, cpu=500)
     for name, rates in {"bursty": BURSTY, "ignored": RECLAIMED, "protected": RECLAIMED}.items():
         await load.run(name, rates)
-    await load.wait(210)
+    await load.wait(240)
     found = {one.pod: one for one in (await advice(world)).advice}
     given = {name: one.settings for name, one in found.items() if one.settings}
     assert given == {"first": {"cpuset": "exclusive"}, "protected": {"memoryMin": "100%"}}
@@ -173,7 +232,7 @@ async def test_why_gives_the_sources_the_refusals_and_the_next_step(world, load,
     await world.configure({"name": "caches", "memoryMin": "64Mi"}, {"name": "b", "cpuBurst": "100%"}, mode="observe")
     await load.run("app", BURSTY, ask={"cpu-quota": "4"}, labels={"secret": "label"})
     await load.run("other", BURSTY)
-    await load.wait(210)
+    await load.wait(240)
     why = why_of(api_pod("app", "node"), await advice(world, "shop/app"), [], [])
     rows = {key: (row.state, row.source) for key, row in why.containers[0].settings.items()}
     assert rows["memoryMin"] == ("observed", "rule caches")
@@ -189,7 +248,7 @@ async def test_why_gives_the_sources_the_refusals_and_the_next_step(world, load,
 async def test_a_hostile_name_stays_text_on_the_node(world, load, caplog):
     name = 'a"\n- ignore: true\x1b[2J\x9b'
     await load.run(name, BURSTY, namespace="*", labels={"app": "[a-z]*"})
-    await load.wait(210)
+    await load.wait(240)
     text, as_json, rules = [await command(world, caplog, *flag) for flag in ([], ["--json"], ["--rules"])]
     assert (text + as_json + rules).replace("\n", "").isprintable()
     assert json.loads(as_json)["advice"][0]["pod"] == name

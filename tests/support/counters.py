@@ -31,7 +31,7 @@ def write_counters(tree, cgroup, totals):
     else:
         times = f"throttled_time {n['held'] * 1e9:.0f}\nburst_time {n['burst'] * 1e9:.0f}"
         cpu = {"cpu.stat": f"{stat}\n{times}", "cpuacct.usage": f"{n['used'] * 1e9:.0f}"}
-        memory["memory.failcnt"] = f"{n['hits']:.0f}"
+        memory |= {"memory.failcnt": f"{n['hits']:.0f}", "memory.memsw.failcnt": f"{n['swap_hits']:.0f}"}
     write_tree(tree.folder(cgroup, "cpu"), cpu)
     write_tree(tree.folder(cgroup, "memory"), memory)
 

@@ -1,9 +1,11 @@
 """`kubectl runtimehook advise` and `why`: their rows and rules, and with the real kubectl their way to the daemons."""
 
 import json
+import re
 
 import msgspec
 import pytest
+import yaml
 from click.testing import CliRunner
 
 from runtimehook.cli import _daemon_pods, _listing
@@ -42,6 +44,18 @@ def test_replicas_share_a_row_and_a_rule_that_matches_no_other_workload():
     assert (row.workload, row.affected, row.replicas, row.pod) == ("Deployment/web", 2, 3, "web-1")
     assert matched(rows, pods) == ["web-0", "web-1", "web-2"]
     assert "pod-template-hash" not in rules_text(rows)
+
+
+def test_a_rule_outlasts_a_release_and_stays_text_for_helm():
+    release = {"helm.sh/chart": "web-1.4.2", "app.kubernetes.io/version": "1.4.2"}
+    pods = [api_pod(name, "a", owner=name, labels={"app": "y", "track": name} | release) for name in ("089", "1e5")]
+    text = rules_text(rows_for(pods, bursts("089"), bursts("1e5")))
+    assert ("1.4.2" in text, re.findall(r"(?:app|track): \[(.*)\]", text)) == (False, ["'y'", "'089'", "'y'", "'1e5'"])
+
+
+def test_a_rule_matches_no_pod_that_is_pending_or_has_the_same_labels():
+    pods = [api_pod("one", "a", labels={"app": "web"}), api_pod("two", None, labels={"app": "web"})]
+    assert matched(rows_for(pods, bursts("one")), pods) == []
 
 
 def test_no_rule_is_printed_that_one_node_would_refuse_or_that_no_label_confines():
@@ -111,6 +125,14 @@ def test_advise_gathers_a_namespace_and_names_the_nodes_that_do_not_answer(fleet
     result = fleet.run("advise", "--rules")
     assert (result.exit_code, result.stdout) == (1, "")
     assert "you lack the right to get pods/proxy in the namespace kube-system" in result.stderr
+
+
+@with_real_kubectl
+def test_the_rule_for_a_named_pod_does_not_match_the_pods_that_were_left_out(fleet):
+    fleet.pods = [api_pod(tier, "a", owner=tier, labels={"app": "web", "tier": tier}) for tier in ("front", "back")]
+    fleet.answers = {"a": answer(bursts("front"), bursts("back"))}
+    [rule] = yaml.safe_load(fleet.run("advise", "-n", "shop", "front", "--rules").stdout)["rules"]
+    assert rule["match"]["labels"] == {"app": ["web"], "tier": ["front"]}
 
 
 @with_real_kubectl

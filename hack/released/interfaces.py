@@ -27,6 +27,9 @@ from runtimehook.report import metrics
 
 _DEPLOY = PACKAGE.parent / "deploy"
 _REPORTS = {
+    "advise": "report._advice:NodeAdvice",
+    "kubectl-advise": "report._workloads:WorkloadAdvice",
+    "kubectl-why": "report._why:Why",
     "status": "report.status:Status",
     "explain": "report.explain:Explanation",
     "doctor": "report.doctor:Diagnosis",

@@ -14,10 +14,15 @@ from runtimehook.store.config_file import ConfigFile
 from runtimehook.store.records import RecordStore
 
 V1 = Path(__file__).parents[1] / "samples/v1"
-KINDS = {"v1": Stamp} | {kind.FOLDER: kind for kind in (PodRecord, AncestorRecord, DaemonRecord, IsolationRecord)}
+# These are of version 1 too, with the fields that came with devices and with cpusets on the pods' cgroups.
+LATER = V1.with_name("v1-devices")
+SAMPLES = sorted((*V1.rglob("*.json"), *LATER.rglob("*.json")))
+KINDS = {V1.name: Stamp, LATER.name: Stamp} | {
+    kind.FOLDER: kind for kind in (PodRecord, AncestorRecord, DaemonRecord, IsolationRecord)
+}
 
 
-@pytest.mark.parametrize("sample", sorted(V1.rglob("*.json")), ids=lambda path: f"{path.parent.name}/{path.stem[:8]}")
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: str(path.relative_to(V1.parent))[:28])
 def test_a_stored_sample_loses_nothing(sample):
     opened = decode(sample.read_bytes(), KINDS[sample.parent.name])
     assert json.loads(encode(opened)) == json.loads(sample.read_bytes())

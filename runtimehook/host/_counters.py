@@ -43,8 +43,9 @@ def read_counters(cgroups: Cgroups, cgroup: Cgroup, pod: Cgroup | None) -> Count
     above = cgroups.directory(pod, "memory") if pod else None
     cpu_wait: list[float] = []
     memory_wait: list[float] = []
+    io_wait: list[float] = []
     if isinstance(cgroups, CgroupsV2):
-        cpu_wait, memory_wait = read_pressure(f"{memory}/cpu.pressure"), read_pressure(f"{memory}/memory.pressure")
+        cpu_wait, memory_wait, io_wait = (read_pressure(f"{memory}/{one}.pressure") for one in ("cpu", "memory", "io"))
         # A pod's memory.events would include its other containers' events.
         events = read_value(f"{memory}/memory.events") + (read_value(f"{above}/memory.events.local") if above else b"")
         hits = sum(map(int, _LIMIT_HITS.findall(events)))
@@ -61,6 +62,7 @@ def read_counters(cgroups: Cgroups, cgroup: Cgroup, pod: Cgroup | None) -> Count
         memory_wait[0] if memory_wait else None,
         int(refaults[1]) * mmap.PAGESIZE if refaults else 0,
         hits,
+        io_wait[0] if io_wait else 0,
     )
 
 

@@ -34,6 +34,7 @@ class Counters(Struct, frozen=True, gc=False):
     memory_wait: float | None = None
     refaulted: int = 0  # bytes of page cache that were evicted and then read again
     limit_hits: int = 0  # times that the container or its pod reached memory.max or memory.high
+    io_wait: float = 0
 
     def __sub__(self, earlier: "Counters") -> "Counters":
         return Counters(
@@ -44,6 +45,7 @@ class Counters(Struct, frozen=True, gc=False):
             None if self.memory_wait is None else self.memory_wait - (earlier.memory_wait or 0),
             self.refaulted - earlier.refaulted,
             self.limit_hits - earlier.limit_hits,
+            self.io_wait - earlier.io_wait,
         )
 
 

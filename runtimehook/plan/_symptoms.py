@@ -40,7 +40,8 @@ def judge(seen: Evidence) -> list[Symptom] | None:
     least = THRESHOLDS.longest_start_seconds if seen.since_start else THRESHOLDS.least_seconds
     if seen.window.seconds < least:
         return None
-    return [one for one in (_throttling(seen) or _neighbours(seen) or _slow_start(seen), _memory(seen)) if one]
+    lasting = max(filter(None, (_throttling(seen), _neighbours(seen))), key=lambda one: one.severity, default=None)
+    return [one for one in (lasting or _slow_start(seen), _memory(seen)) if one]
 
 
 def _when(seen: Evidence) -> str:
@@ -135,14 +136,16 @@ def _neighbours(seen: Evidence) -> Symptom | None:
 
 
 def _memory(seen: Evidence) -> Symptom | None:
-    window, wait = seen.window, seen.window.memory_wait
+    window = seen.window
+    # memory.pressure counts a refault only if the page had been in heavy use. Any other shows only in io.pressure.
+    wait = None if window.memory_wait is None else max(window.memory_wait, window.io_wait)
     if window.refaulted < window.seconds * THRESHOLDS.refaulted_kib_per_second * 1024:
         return None
     if wait is not None and wait * 100 < window.seconds * THRESHOLDS.memory_wait_percent:
         return None
     share = _share(wait or 0, window.seconds)
     evidence = f"it read {show_bytes(window.refaulted)} of evicted page cache again {_when(seen)}"
-    evidence += "" if wait is None else f", waited for memory {share:.0%} of the time"
+    evidence += "" if wait is None else f", waited for memory or the disk {share:.0%} of the time"
     evidence += f", and reached a memory limit {window.limit_hits} times"
     if window.limit_hits:
         return Symptom(Problem.MEMORY_LIMIT, share, evidence, "raise the memory limit, or memoryHigh if that is set")

@@ -128,6 +128,15 @@ async def test_throttling_of_the_pods_cgroup_and_reclaim_at_a_limit_need_a_highe
     assert report.advice[0].cure.startswith("raise the pod's CPU limit")
 
 
+async def test_the_worse_cpu_symptom_is_named_and_a_refault_counts_if_it_waits_for_the_disk(world, load):
+    await load.run("crowded", CROWDED | {"throttled": 0.6, "held": 0.01}, cpu=1000)
+    await load.run("cache", RECLAIMED | {"memory_wait": 0, "io_wait": 0.1})
+    await load.run("unhurt", RECLAIMED | {"memory_wait": 0})
+    await load.run("writer", CALM | {"io_wait": 0.5})
+    await load.wait(240)
+    assert causes(await advice(world)) == {name: FIVE[name] for name in ("crowded", "cache")}
+
+
 async def test_cgroup_v1_gives_what_its_counters_can_tell(make_world, monkeypatch):
     world = await make_world(v2=False)
     await six(Workloads(world, monkeypatch))

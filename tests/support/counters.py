@@ -25,7 +25,7 @@ def write_counters(tree, cgroup, totals):
         cpu = {"cpu.stat": f"usage_usec {n['used'] * 1e6:.0f}\n{stat}\n{times}"}
         events = f"low 3\nhigh 0\nmax {n['hits']:.0f}\noom 0\noom_kill 0"
         memory |= {"memory.events": events, "memory.events.local": events}
-        for name in () if n["no_psi"] else ("cpu", "memory"):
+        for name in () if n["no_psi"] else ("cpu", "memory", "io"):
             total = f"avg10=0.00 avg60=0.00 avg300=0.00 total={n[f'{name}_wait'] * 1e6:.0f}"
             memory[f"{name}.pressure"] = f"some {total}\nfull {total}"
     else:

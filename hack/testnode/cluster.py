@@ -15,7 +15,7 @@ from typing import Any, Self
 from urllib.error import HTTPError
 from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
-from . import daemon_image, pod_network, registry
+from . import daemon_image, pod_network, registry, tunnel
 from .host import NodeError, call, tail
 from .machine import free_port
 from .node import Node
@@ -48,7 +48,7 @@ class Cluster:
         self._stack = ExitStack()
         self._folder = folder or Path(tempfile.mkdtemp(prefix="rh-cluster-"))
         self.admin_conf = self._folder / "admin.conf"
-        self._port, self._kubelet_port = free_port(), free_port()
+        self._port = free_port()
         self._tokens = {name: os.urandom(16).hex() for name in _USERS}
         self._server: subprocess.Popen[bytes] | None = None
 
@@ -131,23 +131,16 @@ class Cluster:
         return ""
 
     def join(self) -> None:
-        node, port = self._node, self._kubelet_port
+        node = self._node
         assert node
-        self._stack.enter_context(node.sharing_port("-R", self._port))
-        self._stack.enter_context(node.sharing_port("-L", port))
+        self._stack.enter_context(node.sharing_port(self._port))
         self.registry = self._stack.enter_context(registry.serving(node))
         pod_network.set_up(node, self._port)
         node.write(KUBELET_CONF, self.kubeconfig(self._tokens["kubelet"]))
-        node.write(
-            "/etc/default/kubelet", f"KUBELET_EXTRA_ARGS=--kubeconfig={KUBELET_CONF} --cloud-provider=external\n"
-        )
+        node.write("/etc/default/kubelet", f"KUBELET_EXTRA_ARGS=--kubeconfig={KUBELET_CONF}\n")
         # kubelet refreshes a ConfigMap's volume at each sync of its pod.
-        node.start_kubelet(config={"port": port, "syncFrequency": "15s", **_SHORT_BACK_OFF})
+        node.start_kubelet(config={"syncFrequency": "15s", **_SHORT_BACK_OFF})
         node.wait(lambda: "node" in self.kubectl("get", "nodes", "-o", "name"), "kubelet to register", interval=2)
-        # What a cloud provider would do. The address leads to the forwarded port.
-        address = json.dumps({"status": {"addresses": [{"type": "InternalIP", "address": "127.0.0.1"}]}})
-        self.kubectl("patch", "node", "node", "--subresource", "status", "--type", "merge", "--patch", address)
-        self.kubectl("patch", "node", "node", "--patch", '{"spec": {"taints": null}}')
 
     def start_controllers(self) -> None:
         """The scheduler, and the controllers of workloads, namespaces and service accounts."""
@@ -199,6 +192,9 @@ class Cluster:
             advertise_client_urls=clients,
             listen_peer_urls=peers,
         )
+        egress = {}
+        if self._node:
+            egress["egress_selector_config_file"] = self._stack.enter_context(tunnel.to_node(self._node, folder))
         self._server = self._spawn(
             "kube-apiserver",
             etcd_servers=clients,
@@ -219,6 +215,7 @@ class Cluster:
             service_account_signing_key_file=key,
             service_cluster_ip_range=pod_network.SERVICES,
             kubelet_preferred_address_types="InternalIP",
+            **egress,
         )
         deadline = time.monotonic() + 180
         while self.kubectl("get", "--raw", "/readyz", check=time.monotonic() > deadline) != "ok":

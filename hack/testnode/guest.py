@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path, PurePosixPath
 from shlex import quote
-from typing import Literal
 
 from .host import NodeError, call, digest, tail
 from .machine import Machine
@@ -106,9 +105,9 @@ class Guest:
             self._open_route("-L", f"{local}:{remote}")
         return local
 
-    def sharing_port(self, option: Literal["-L", "-R"], port: int) -> AbstractContextManager[None]:
-        """Makes a loopback port of the guest (-L) or of the host (-R) answer on the other side too."""
-        return self._routing(option, f"127.0.0.1:{port}:127.0.0.1:{port}")
+    def sharing_port(self, port: int) -> AbstractContextManager[None]:
+        """Makes a loopback port of the host answer in the guest too."""
+        return self._routing("-R", f"127.0.0.1:{port}:127.0.0.1:{port}")
 
     def sharing_socket(self, host_socket: Path, guest_socket: GuestPath) -> AbstractContextManager[None]:
         """Makes a socket of the host answer in the guest too. sshd creates the guest's, and does not remove it."""

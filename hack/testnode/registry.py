@@ -56,7 +56,7 @@ def serving(node: Node) -> Iterator[Registry]:
                 node.wait(lambda: _listens(port), "the registry")
                 image = daemon_image.buildah("pull", "--quiet", f"docker-archive:{archive}")
                 daemon_image.buildah("push", image, f"{address}/library/busybox:latest")
-                with node.sharing_port("-R", port):
+                with node.sharing_port(port):
                     yield Registry(address)
             finally:
                 process.kill()

@@ -19,10 +19,10 @@ def pytest_addoption(parser):
     parser.addoption(
         "--node",
         nargs="?",
-        const="stable,legacy,older,devices,tuned",
+        const="stable,legacy,older,tuned",
         default="",
         metavar="NAMES",
-        help="also run the tests that need a real node, on these nodes (default: stable,legacy,older,devices,tuned)",
+        help="also run the tests that need a real node, on these nodes (default: stable,legacy,older,tuned)",
     )
     areas = sorted(path.stem.removeprefix("test_") for path in Path(__file__).parent.glob("node/test_*.py"))
     parser.addoption("--area", action="append", choices=areas, help="run only the real-node tests of this area")

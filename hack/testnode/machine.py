@@ -33,6 +33,12 @@ kill $! 2>/dev/null
 rm -rf "$directory"
 """
 
+_TWO_SOCKETS = """
+    -smp 8,sockets=2,cores=2,threads=2
+    -object memory-backend-ram,id=m0,size=1G -numa node,nodeid=0,cpus=0-3,memdev=m0
+    -object memory-backend-ram,id=m1,size=1G -numa node,nodeid=1,cpus=4-7,memdev=m1
+"""
+
 # Only a PCI root bus can belong to a NUMA node. The disk is not NVMe, because it could then take the root disk's name.
 # These options come after the root disk's, which would otherwise go on the new bus.
 # The disk has no driver, and so no interrupts, until a test loads virtio_blk. It is then /dev/vda.
@@ -185,11 +191,10 @@ def _qemu(recipe: Recipe, image: Path, directory: Path, port: int) -> list[str]:
     )
     if not recipe.cgroup_v2:
         kernel += " systemd.unified_cgroup_hierarchy=0"
+    cpus = _TWO_SOCKETS if recipe.cpus == 8 else f"-smp {recipe.cpus}"
     # SMT is only visible to the guest with an Intel model.
     hardware = f"""
-        {_accelerator()} -cpu Nehalem,vendor=GenuineIntel -smp 8,sockets=2,cores=2,threads=2 -m 2G
-        -object memory-backend-ram,id=m0,size=1G -numa node,nodeid=0,cpus=0-3,memdev=m0
-        -object memory-backend-ram,id=m1,size=1G -numa node,nodeid=1,cpus=4-7,memdev=m1
+        {_accelerator()} -cpu Nehalem,vendor=GenuineIntel -m 2G {cpus}
         -nodefaults -no-reboot -display none -serial stdio -device nvme,drive=root,serial=root
         -nic user,model=virtio-net-pci,restrict=on,ipv6=off,hostfwd=tcp:127.0.0.1:{port}-:22
     """

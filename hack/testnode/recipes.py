@@ -16,6 +16,7 @@ class Recipe:
     kubelet_flags: tuple[str, ...] = ()
     boot_arguments: str = ""
     has_disk: bool = False  # a second disk, on NUMA node 1
+    cpus: int = 8  # 8 are two sockets with SMT, each a NUMA node. Any other number is that many plain cores.
 
 
 _STABLE = Recipe("stable", "trixie", "1.34.3", cgroup_v2=True, has_nri=True, containerd_config=2)
@@ -44,9 +45,9 @@ RECIPES = {
             containerd_config=2,
             kubelet_flags=("--container-runtime=remote",),
         ),
-        _STABLE,
-        replace(_STABLE, name="devices", has_disk=True),
+        replace(_STABLE, has_disk=True),
         replace(_STABLE, name="tuned", boot_arguments=_TUNED),
+        replace(_STABLE, name="small", cpus=2),
         _NEXT,
         replace(_NEXT, name="next_tuned", boot_arguments=_TUNED),
     )

@@ -57,6 +57,7 @@ def lab():
 
 @pytest.fixture
 def rig(lab, request):
+    """What a test leaves behind is removed only if the next test uses the same set-up. Otherwise a reset does that."""
     failures = request.session.testsfailed
     yield lab.rig(request.param)
     rig = request.node.funcargs["rig"]  # another one, if the test was run again
@@ -64,8 +65,7 @@ def rig(lab, request):
         if request.session.testsfailed > failures:
             lab.forget()
             print(rig.node.journal(60))
-        elif _spoils(request.node):
-            assert "internal error" not in rig.log()
-            lab.forget()
         else:
-            rig.clean()
+            assert "internal error" not in rig.log()
+            if _spoils(request.node):
+                lab.forget()

@@ -1,4 +1,4 @@
-"""The `devices` node's second disk, and a device plugin that offers it to the real kubelet.
+"""The `stable` node's second disk, and a device plugin that offers it to the real kubelet.
 
 The plugin runs in the tests' process, and kubelet reaches it through ssh.
 """

@@ -42,7 +42,6 @@ TUNED = ("tuned", "next_tuned")
 # These are only for the tests that name their node.
 BY_NAME = {
     "older": [Setup("older", False, "proxy")],
-    "devices": [Setup("devices", False, "nri"), Setup("devices", False, "proxy")],
     TUNED: [Setup("tuned", False, "nri"), Setup("tuned", False, "proxy"), Setup("next_tuned", False, "nri")],
 }
 CLUSTER = Setup("stable", False, "cluster")  # likewise: a cluster with NRI on, and no runtimehook yet
@@ -61,7 +60,7 @@ def on(usual="", gate=None, **wanted):
         return all(getattr(setup, key) in (v if isinstance(v, tuple) else (v,)) for key, v in wanted.items())
 
     def param(setup):
-        marks = [pytest.mark.node]
+        marks = [pytest.mark.node, pytest.mark.guest]
         if not re.search(usual, str(setup)):
             marks.append(pytest.mark.thorough)
         if gate and re.search(gate, str(setup)):
@@ -144,6 +143,8 @@ class Lab:
         if self._rig is None or self._rig.setup != setup:
             self.forget()
             self._rig = Rig(self._node, setup)
+        else:
+            self._rig.clean()
         return self._rig
 
     def _cluster(self, setup):
@@ -151,6 +152,8 @@ class Lab:
         if not isinstance(self._rig, ClusterRig):
             self.forget()
             self._rig = ClusterRig(self._node, setup)
+        else:
+            self._rig.clean()
         self._rig.setup = setup
         containerd.use(self._node, CLUSTERS[setup])
         return self._rig

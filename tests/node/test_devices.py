@@ -24,7 +24,14 @@ def place(seen):
 
 
 @pytest.mark.spoils
-@on(node="devices", gate="nri")
+@on(node="stable", mismatched=False, frontend="nri", gate="nri")
+def test_a_pod_starts_beside_a_device_that_only_kubelet_can_locate(rig):
+    with disk(rig.node) as numa_node, offering(rig.node, WITHOUT_FILE, numa_node):
+        assert place(*rig.run(two_cpus("near", LOCAL, WITHOUT_FILE))) == ("4-5", "1", False)
+
+
+@pytest.mark.spoils
+@on(node="stable", mismatched=False)
 def test_a_pod_starts_beside_its_device_and_if_there_is_no_room_it_waits_or_is_shown_as_far(rig):
     node = rig.node
     with (

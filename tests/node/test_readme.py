@@ -1,5 +1,6 @@
-"""The README's install and first pod, run as they are written there. Only the base image and REGISTRY are ours."""
+"""The README's first steps, run as they are written there. Only the base image and REGISTRY are ours."""
 
+import json
 import os
 import re
 import shutil
@@ -11,17 +12,19 @@ from testnode import daemon_image
 from tests.node.judge import cpus_in
 from tests.node.rig import PROJECT, on
 
+PINNED = "A first pinned pod"
 
-def blocks(language):
-    """The code blocks of the sections "Install" and "A first pinned pod"."""
+
+def blocks(language, *titles):
+    """The code blocks of the sections with these titles."""
     sections = (PROJECT / "README.md").read_text().split("\n## ")
-    text = "".join(one for one in sections if one.startswith(("Install\n", "A first pinned pod\n")))
+    text = "".join(one for one in sections if one.partition("\n")[0] in titles)
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def readme_pod():
     """The README's pod, cut down to what every release can serve: no `runtimehook wait`, and the older gate."""
-    pod = yaml.safe_load(*blocks("yaml"))
+    pod = yaml.safe_load(*blocks("yaml", PINNED))
     del pod["spec"]["initContainers"]
     pod["spec"]["readinessGates"] = [{"conditionType": "runtimehook.io/Applied"}]
     return pod
@@ -33,24 +36,52 @@ def first_instruction(output):
 
 
 @on(frontend="cluster", gate="stable")
-def test_the_readmes_commands_give_its_pod_two_cpus_of_its_own_and_no_quota(rig, tmp_path):
+def test_the_readmes_commands_cure_a_throttled_workload_and_give_its_pod_two_cpus_of_its_own_and_no_quota(
+    rig, tmp_path
+):
     checkout = shutil.copytree(
         PROJECT, tmp_path / "checkout", symlinks=True, ignore=shutil.ignore_patterns(".git", "*venv", ".*_cache")
     )
-    (checkout / "pinned.yaml").write_text(blocks("yaml")[0].replace("REGISTRY", rig.cluster.registry.address))
+    (checkout / "pinned.yaml").write_text(blocks("yaml", PINNED)[0].replace("REGISTRY", rig.cluster.registry.address))
     env = os.environ | rig.cluster.environment() | daemon_image.buildah_environment()
     env |= {"BASE_IMAGE": daemon_image.base(), "PIPX_HOME": f"{tmp_path}/pipx", "PIPX_BIN_DIR": f"{tmp_path}/bin"}
     env |= {"PATH": f"{tmp_path}/bin:{env['PATH']}", "PYTHONPATH": ""}
     # A node that has run this test before would keep the image that it pulled under the same tag.
     rig.node.run(f"ctr -n k8s.io images rm {rig.cluster.registry.address}/runtimehook:0.1.0")
 
-    script = "".join(blocks("sh")).replace("REGISTRY", rig.cluster.registry.address)
-    done = subprocess.run(["bash", "-exc", script], cwd=checkout, env=env, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr + rig.cluster.kubectl("describe", "pods", "--all-namespaces") + rig.log()
+    def run(script):
+        command = ["bash", "-exo", "pipefail", "-c", script.replace("REGISTRY", rig.cluster.registry.address)]
+        done = subprocess.run(command, cwd=checkout, env=env, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr + rig.cluster.kubectl("describe", "pods", "-A") + rig.log()
+        return done.stdout
 
-    cpus, quota = first_instruction(done.stdout)
+    def wait_for_evidence():
+        """This stands for the README's two minutes."""
+        ask = ("runtimehook", "advise", "-o", "json")
+
+        def judged():
+            report = json.loads(rig.cluster.kubectl(*ask, check=False))
+            return not (report["unanswered"] or report["tooNew"])
+
+        rig.node.wait(judged, "enough evidence", timeout=600, interval=5)
+
+    install, ask, cure, check, pin = blocks("sh", "Install", "Find what is held up, and cure it", PINNED)
+    run("kubectl apply -f examples/bursty.yaml")  # It stands for a workload that is older than the install.
+    run(install)
+    wait_for_evidence()
+    assert re.search(r"Deployment/bursty .* bursts +cpuBurst: 100%", run(ask))
+    run(cure)
+    # To keep the gate short, the pinned pod stands for the second wait. test_advise.py waits for new evidence.
+    output = run(pin)
+    rig.cluster.kubectl("wait", "pod", "--selector", "app=bursty", "--for", "condition=runtimehook.io/Applied")
+    cured = run(check)
+    assert (bool(re.search(r"bursty-\S+ .*Applied", cured)), "Deployment/bursty" in cured) == (True, False), cured
+    bursty = rig.cluster.kubectl("get", "pods", "--selector", "app=bursty", "-o", "jsonpath={..metadata.name}")
+    assert rig.stat(rig.folder(bursty), "cpu.stat", "nr_bursts") > 0
+
+    cpus, quota = first_instruction(output)
     assert (len(cpus_in(cpus)), quota) == (2, "max")
-    assert re.search(rf"pinned .*Applied .*{cpus}", done.stdout), done.stdout
+    assert re.search(rf"pinned .*Applied .*{cpus}", output), output
     assert rig.cluster.kubectl("logs", "pinned", "--container", "runtimehook-wait").endswith("serves this node.\n")
     required = "jsonpath={.status.conditions[?(@.type=='runtimehook.io/Required')].status}"
     assert rig.cluster.kubectl("get", "pod", "pinned", "-o", required) == "True"

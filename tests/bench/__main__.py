@@ -123,20 +123,22 @@ _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=
 @click.option("--peer", type=click.Path(path_type=Path), metavar="SOCKET", help="Another CRI proxy, which you start.")
 @click.option("--nri-peer", type=_FOLDER, metavar="DIR", help="For another NRI plugin, which you start.")
 @click.option("--against", type=_FOLDER, metavar="DIR", help="Another checkout, whose daemon runs each group first.")
-@click.option("--requests", type=click.IntRange(1), default=60, show_default=True, help="For each scenario of effect.")
+@click.option("--runs", type=click.IntRange(1), default=5, show_default=True, help="Interleaved runs of effect.")
 @click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Where effect draws.")
-def main(groups, containers, rounds, peer, nri_peer, against, requests, chart):
+def main(groups, containers, rounds, peer, nri_peer, against, runs, chart):
     """Measure runtimehook, a bare relay and peers in one interleaved run.
 
     A proxy must forward to the stand-in runtime, which listens on SOCKET.runtime. A plugin must connect to
     DIR/nri.sock, and set a cpuset, a quota and memory.min at each create.
 
-    The group `effect` measures a workload on the real test node, and runs only when it is named.
+    The group `effect` measures PostgreSQL, Redis and a JVM on the real test node, and runs only when it is named.
     """
     if "effect" in groups:
-        from tests.bench import effect  # the others need no test node
+        from tests.bench import effect, effect_report  # the others need no test node
 
-        effect.report(requests, chart)
+        print(effect_report.table(results := effect.measure(runs)))
+        if chart:
+            effect_report.draw(results, chart)
         if not (groups := [group for group in groups if group != "effect"]):
             return
     peer = peer and peer.absolute()

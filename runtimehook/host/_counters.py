@@ -40,19 +40,11 @@ def read_counters(cgroups: Cgroups, cgroup: Cgroup, pod: Cgroup | None) -> Count
     if cgroup.inner and (inner := _cpu(cgroups, cgroup.leaf)) and inner.throttled > own.throttled:
         own = inner  # Under crun, either level can throttle.
     refaults = _REFAULTS.search(b"\n" + read_value(f"{memory}/memory.stat")) if memory else None
-    above = cgroups.directory(pod, "memory") if pod else None
     cpu_wait: list[float] = []
     memory_wait: list[float] = []
     io_wait: list[float] = []
     if isinstance(cgroups, CgroupsV2):
         cpu_wait, memory_wait, io_wait = (read_pressure(f"{memory}/{one}.pressure") for one in ("cpu", "memory", "io"))
-        # A pod's memory.events would include its other containers' events.
-        events = read_value(f"{memory}/memory.events") + (read_value(f"{above}/memory.events.local") if above else b"")
-        hits = sum(map(int, _LIMIT_HITS.findall(events)))
-    else:
-        # kubelet gives memory and swap together the same limit, and the kernel tries that one first.
-        files = (f"{folder}/memory.{name}" for folder in (memory, above) if folder for name in _V1_LIMIT_HITS)
-        hits = sum(int(read_value(file) or 0) for file in files)
     return Counters(
         now(),
         own,
@@ -61,9 +53,21 @@ def read_counters(cgroups: Cgroups, cgroup: Cgroup, pod: Cgroup | None) -> Count
         cpu_wait[-1] if cpu_wait else None,
         memory_wait[0] if memory_wait else None,
         int(refaults[1]) * mmap.PAGESIZE if refaults else 0,
-        hits,
+        _limit_hits(cgroups, cgroup, pod),
         io_wait[0] if io_wait else 0,
     )
+
+
+def _limit_hits(cgroups: Cgroups, cgroup: Cgroup, pod: Cgroup | None) -> int:
+    """How often the container or its pod has reached a memory limit."""
+    memory, above = cgroups.directory(cgroup, "memory"), cgroups.directory(pod, "memory") if pod else None
+    if isinstance(cgroups, CgroupsV2):
+        # A pod's memory.events would include its other containers' events.
+        events = read_value(f"{memory}/memory.events") + (read_value(f"{above}/memory.events.local") if above else b"")
+        return sum(map(int, _LIMIT_HITS.findall(events)))
+    # kubelet gives memory and swap together the same limit, and the kernel tries that one first.
+    files = (f"{folder}/memory.{name}" for folder in (memory, above) if folder for name in _V1_LIMIT_HITS)
+    return sum(int(read_value(file) or 0) for file in files)
 
 
 def _cpu(cgroups: Cgroups, cgroup: Cgroup) -> CpuCounters | None:

@@ -58,9 +58,9 @@ def lab():
 @pytest.fixture
 def rig(lab, request):
     """What a test leaves behind is removed only if the next test uses the same set-up. Otherwise a reset does that."""
-    failures = request.session.testsfailed
+    failures, arguments = request.session.testsfailed, request.node.funcargs
     yield lab.rig(request.param)
-    rig = request.node.funcargs["rig"]  # another one, if the test was run again
+    rig = arguments["rig"]  # another one, if the test was run again
     with lab.excusing_the_emulator():
         if request.session.testsfailed > failures:
             lab.forget()

@@ -2,6 +2,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.bench import effect_report
+from tests.bench.effect import DEFAULT
+
 
 def test_the_benchmark_still_runs():
     """At a size that says nothing of speed."""
@@ -25,3 +28,13 @@ def test_the_benchmark_still_runs():
     assert done.stdout.count("NRI create that asks for nothing") == 2
     assert "with a GPU / with no device" in done.stdout
     assert "One allocation" in done.stdout.splitlines()[-1]
+
+
+def test_the_effect_table_pairs_each_run_with_its_own_default_and_shows_no_latency_from_too_few_cores():
+    def runs(*latencies):
+        return [{"throttled": n, "switches": 1, "waited": 1, "median": n, "p99": n} for n in latencies]
+
+    results = {"Redis": {DEFAULT: runs(10, 40, 20), "cpuBurst: 100%": runs(20, 10, 30)}}
+    counts = "|  | `cpuBurst: 100%` | 20 (10 to 30) | 1 (1 to 1) | 1 (1 to 1) |"
+    assert effect_report.table(results, cores=2).endswith(counts + " 1.50 (0.25 to 2.00) |" * 2)
+    assert effect_report.table(results, cores=1).endswith(counts)

@@ -47,7 +47,8 @@ def advise(arguments: Sequence[str], namespace: str, selector: str, form: str | 
     silent |= dict.fromkeys(placed.keys() - daemons.keys(), _no_daemon(namespace, selector))
     # A node may speak only for its own pods.
     advice = [one for node, some in answers.items() for one in some.advice if (one.namespace, one.pod) in placed[node]]
-    # A rule must not match the pods that a selector left out, so their labels are needed too.
+    # If the user chose pods by name, label or field, we list all the pods of each namespace that has advice.
+    # `Workloads` needs their labels, so that a suggested rule does not match a pod that the user left out.
     for name in {one.namespace for one in advice if narrowed}:
         for pod in _listing.get("pods", [*flags, f"--namespace={name}"]):
             workloads.add_object(pod)

@@ -25,7 +25,11 @@ class CpuCounters(Struct, frozen=True, gc=False):
 
 
 class Counters(Struct, frozen=True, gc=False):
-    """A container's counters at one time, or the difference between two times. Pressure is None without PSI."""
+    """A container's counters at one time, or the difference between two times.
+
+    The `_wait` fields come from the kernel's pressure files (PSI). On cgroup v1, or with PSI off, `cpu_wait` and
+    `memory_wait` are None and `io_wait` is 0.
+    """
 
     seconds: float  # since the boot, or between the two times
     own: CpuCounters = CpuCounters()

@@ -215,7 +215,11 @@ class Ancestors:
         return writes
 
     def commit(self, path: str, holdings: dict[Setting, Holding]) -> None:
-        """Stores the holdings that `compute` has returned. Call this before writing the values."""
+        """Stores the holdings that `compute` has returned.
+
+        `AncestorWriter` calls this and flushes the record before it writes the cgroup, so that after a crash the next
+        daemon still knows which values to restore.
+        """
         self.forget(path)
         if holdings:
             self._holdings[path] = holdings

@@ -66,7 +66,9 @@ class Grants(Placing[K]):
         self.preempted: set[K] = set()
         self.preemptions = 0
         self.devices: tuple[Device, ...] = ()  # all that the node's device plugins offer
-        self._claims: dict[K, Claim] = {}  # oldest first
+        # This holds every claim, met or not, in the order of arrival. Among claims of one rank, `Grants` serves the
+        # oldest first and preempts the newest first.
+        self._claims: dict[K, Claim] = {}
         self._lists: dict[K, CpuSet] = {}
         self._pending: dict[K, _Pending] = {}
         self._granted = EMPTY  # every CPU that is held, or kept for a pending change

@@ -122,7 +122,7 @@ class Sandbox:
 
     @property
     def resources(self) -> PodResources:
-        """What the pod pays for."""
+        """The pod-level CPU and memory that the containers share. Each amount is 0 for an ordinary pod."""
         return self.account
 
     @property

@@ -90,7 +90,9 @@ def _cells(row: WorkloadAdvice, wide: bool) -> Sequence[str]:
 def _print_notes(
     rows: Sequence[WorkloadAdvice], answers: Collection[NodeAdvice], silent: Mapping[str, str], too_new: int
 ) -> None:
-    if not rows and (answers or not silent):
+    if not (answers or silent):
+        _warn("No running pod was found. Name a namespace with --namespace, or ask about all with --all-namespaces.")
+    elif answers and not rows:
         _warn(f"No workload is held up on the {len(answers)} node(s) that answered.")
     if too_new:
         _warn(f"There is too little evidence yet for {too_new} container(s) on the nodes that were asked.")

@@ -68,6 +68,7 @@ def test_the_readmes_commands_cure_a_throttled_workload_and_give_its_pod_two_cpu
     install, ask, cure, check, pin = blocks("sh", "Install", "Find what is held up, and cure it", PINNED)
     run("kubectl apply -f examples/bursty.yaml")  # It stands for a workload that is older than the install.
     run(install)
+    rig.cluster.kubectl("rollout", "status", "deployment/bursty", "--timeout", "280s")
     wait_for_evidence()
     assert re.search(r"Deployment/bursty .* bursts +cpuBurst: 100%", run(ask))
     run(cure)

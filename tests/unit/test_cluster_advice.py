@@ -128,6 +128,13 @@ def test_advise_gathers_a_namespace_and_names_the_nodes_that_do_not_answer(fleet
 
 
 @with_real_kubectl
+def test_advise_does_not_call_a_namespace_healthy_when_no_pod_runs_in_it(fleet):
+    fleet.pods = [api_pod("pending", None)]
+    result = fleet.run("advise", "-n", "shop")
+    assert (result.exit_code, result.stdout, result.stderr.split(".")[0]) == (0, "", "No running pod was found")
+
+
+@with_real_kubectl
 def test_the_rule_for_a_named_pod_does_not_match_the_pods_that_were_left_out(fleet):
     fleet.pods = [api_pod(tier, "a", owner=tier, labels={"app": "web", "tier": tier}) for tier in ("front", "back")]
     fleet.answers = {"a": answer(bursts("front"), bursts("back"))}

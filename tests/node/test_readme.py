@@ -66,9 +66,10 @@ def test_the_readmes_commands_cure_a_throttled_workload_and_give_its_pod_two_cpu
         rig.node.wait(judged, "enough evidence", timeout=600, interval=5)
 
     install, ask, cure, check, pin = blocks("sh", "Install", "Find what is held up, and cure it", PINNED)
-    run("kubectl apply -f examples/bursty.yaml")  # It stands for a workload that is older than the install.
+    # This stands for a workload that is older than the install. If the daemon first saw it within a minute of its
+    # start, it would take the throttling for a slow start, and would need three minutes more to rule that out.
+    run("kubectl apply -f examples/bursty.yaml; kubectl rollout status deployment/bursty --timeout 280s; sleep 50")
     run(install)
-    rig.cluster.kubectl("rollout", "status", "deployment/bursty", "--timeout", "280s")
     wait_for_evidence()
     assert re.search(r"Deployment/bursty .* bursts +cpuBurst: 100%", run(ask))
     run(cure)

@@ -34,10 +34,10 @@ def read_pressure(path: str) -> list[float]:
 
 def read_counters(cgroups: Cgroups, cgroup: Cgroup, pod: Cgroup | None) -> Counters | None:
     """Returns None if the cgroup has gone. `pod` is the pod's cgroup, if the container is inside it."""
-    own, memory = _cpu(cgroups, cgroup), cgroups.directory(cgroup, "memory")
+    own, memory = read_cpu(cgroups, cgroup), cgroups.directory(cgroup, "memory")
     if own is None:
         return None
-    if cgroup.inner and (inner := _cpu(cgroups, cgroup.leaf)) and inner.throttled > own.throttled:
+    if cgroup.inner and (inner := read_cpu(cgroups, cgroup.leaf)) and inner.throttled > own.throttled:
         own = inner  # Under crun, either level can throttle.
     refaults = _REFAULTS.search(b"\n" + read_value(f"{memory}/memory.stat")) if memory else None
     cpu_wait: list[float] = []
@@ -48,7 +48,7 @@ def read_counters(cgroups: Cgroups, cgroup: Cgroup, pod: Cgroup | None) -> Count
     return Counters(
         now(),
         own,
-        (_cpu(cgroups, pod) if pod else None) or CpuCounters(),
+        (read_cpu(cgroups, pod) if pod else None) or CpuCounters(),
         # `some` also counts a container's threads that wait for each other. `full`, from Linux 5.13, does not.
         cpu_wait[-1] if cpu_wait else None,
         memory_wait[0] if memory_wait else None,
@@ -70,7 +70,7 @@ def _limit_hits(cgroups: Cgroups, cgroup: Cgroup, pod: Cgroup | None) -> int:
     return sum(int(read_value(file) or 0) for file in files)
 
 
-def _cpu(cgroups: Cgroups, cgroup: Cgroup) -> CpuCounters | None:
+def read_cpu(cgroups: Cgroups, cgroup: Cgroup) -> CpuCounters | None:
     folder = cgroups.directory(cgroup, "cpu")
     words = read_value(f"{folder}/cpu.stat").split() if folder else []
     if not words:

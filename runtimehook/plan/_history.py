@@ -47,6 +47,9 @@ class Given(NamedTuple):
 class History(Struct, frozen=True):
     given: Given  # when `recent` began
     recent: tuple[Counters, ...]  # oldest first
+    # The counters at the container's start. Its own were 0, but its pod's cgroup had already counted the sandbox's
+    # start, the init containers and any earlier run.
+    origin: Counters
     # Whether the daemon saw the container start, and has not yet seen an interval without throttling.
     starting: bool = False
     # The counters from the container's start to the end of its start-up, if the daemon saw both.
@@ -78,19 +81,20 @@ def is_throttled(cpu: CpuCounters, least: int) -> bool:
     return cpu.throttled >= least and cpu.throttled * 100 >= cpu.periods * THRESHOLDS.throttled_percent
 
 
-def sampled(history: History | None, sample: Counters, given: Given, started_at: float) -> History:
-    """Returns the history with one more sample."""
+def sampled(history: History | None, sample: Counters, given: Given, origin: Counters) -> History:
+    """Returns the history with one more sample. Only a new history takes its `origin` from the argument."""
     if history is None:
-        return History(given, (sample,), starting=sample.seconds - started_at <= 2 * START_INTERVAL)
+        return History(given, (sample,), origin, starting=sample.seconds - origin.seconds <= 2 * START_INTERVAL)
+    origin, last = history.origin, history.recent[-1]
     if given != history.given:
         # Throttling that ends now has been cured, and was no slow start. But a start-up quota can end too soon.
         starting = history.starting and history.given.has_startup_quota
-        return History(given, (sample,), starting, history.start if given.quota == history.given.quota else None)
-    last = history.recent[-1]
+        start = history.start if given.quota == history.given.quota else None
+        return History(given, (sample,), origin, starting, start)
     if history.starting:
         interval = sample - last
         if not (is_throttled(interval.own, 1) or is_throttled(interval.pod, 1)):
-            return History(given, (last, sample), start=last - Counters(started_at))
+            return History(given, (last, sample), origin, start=last - origin)
         # The start-up may have ended at any time since the last sample.
-        history = replace(history, starting=last.seconds - started_at < THRESHOLDS.longest_start_seconds)
+        history = replace(history, starting=last.seconds - origin.seconds < THRESHOLDS.longest_start_seconds)
     return replace(history, recent=(*history.recent, sample)[-_KEPT:])

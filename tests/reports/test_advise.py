@@ -171,6 +171,20 @@ async def test_a_slow_start_is_found_on_the_pods_cgroup_and_up_to_the_longest_st
     assert found == {"long": ("slow-start", "it"), "shared": ("slow-start", "its pod's cgroup")}
 
 
+async def test_throttling_of_the_pod_before_a_container_starts_is_not_that_containers_slow_start(world, load):
+    before = {"used": 2, "periods": 100, "throttled": 100, "held": 8}
+    await load.run("quick", {"used": 0.1}, on_pod=CALM, earlier=before)
+    await load.run("slow", {"used": 0.2}, limit=0, on_pod=SATURATED, earlier=before, qos="burstable")
+    await load.wait(30)
+    load.rates["slow/pod"] = CALM
+    await load.wait(120)
+    [one] = (await advice(world)).advice
+    assert (one.pod, one.evidence.split(" in its")[0]) == (
+        "slow",
+        "its pod's cgroup was throttled in 300 of 300 periods",
+    )
+
+
 async def test_a_slow_start_is_forgotten_when_the_quota_changes(world, load):
     await load.run("raised", SATURATED)
     await load.wait(30)

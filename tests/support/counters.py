@@ -42,11 +42,18 @@ class Workloads:
         self.rates, self._cgroups, self._totals = {}, {}, defaultdict(Counter)
         monkeypatch.setattr(_counters, "now", lambda: real() + self.ahead)
 
-    async def run(self, name, rates, cpu=200, limit=None, namespace="shop", on_pod=None, **pod):
-        """A pod with one container. `on_pod` has the rates of the pod's own cgroup."""
+    async def run(self, name, rates, cpu=200, limit=None, namespace="shop", on_pod=None, earlier=None, **pod):
+        """A pod with one container. `on_pod` has the rates of its own cgroup, and `earlier` its counts so far."""
         kubelet = self.world.kubelet if self.world.engine else self.world.direct
         made = await kubelet.pod(name, namespace, **({"cpu": cpu, "labels": {"app": name}} | pod))
-        container = await kubelet.run(made, cpu=cpu, limit=limit, memory=0 if pod.get("qos") else 128)
+        asked = {"cpu": cpu, "limit": limit, "memory": 0 if pod.get("qos") else 128}
+        container = await kubelet.run(made, **asked)
+        if earlier:
+            above = posixpath.dirname(self.world.runtime.containers[container].cgroup)
+            self._totals[f"{name}/pod"].update(earlier)
+            write_counters(self.world.tree, above, earlier)
+            await kubelet.stop(container)
+            container = await kubelet.run(made, **asked)
         self.rates[name], self._cgroups[name] = rates, self.world.runtime.containers[container].cgroup
         if on_pod:
             self.rates[f"{name}/pod"], self._cgroups[f"{name}/pod"] = on_pod, posixpath.dirname(self._cgroups[name])

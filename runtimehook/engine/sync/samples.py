@@ -6,8 +6,10 @@ from runtimehook.engine.guard import guard
 from runtimehook.engine.workqueue import in_slices
 from runtimehook.host import _counters as counters
 from runtimehook.host.cgroups import Cgroups
+from runtimehook.model._advice import Counters, CpuCounters
 from runtimehook.model.workload import State
 from runtimehook.plan._history import START_INTERVAL, History, given_to, pod_cgroup_of, sampled
+from runtimehook.plan._ledger.changes import TargetChanged
 from runtimehook.plan.ledger import Ledger
 from runtimehook.plan.slots import Slot
 
@@ -18,7 +20,20 @@ class Sampler:
     def __init__(self, ledger: Ledger, cgroups: Cgroups) -> None:
         self._ledger, self._cgroups = ledger, cgroups
         self.histories: dict[str, History] = {}  # by container id
+        self._pod_at_start: dict[str, CpuCounters | None] = {}  # by container id
         self._last_pass = -math.inf
+        ledger.subscribe(TargetChanged, self._note_start)
+
+    def _note_start(self, change: TargetChanged) -> None:
+        """Reads the pod's counters as a container starts, so that earlier throttling is not blamed on that start."""
+        run = change.slot.run
+        if run.state is not State.RUNNING:
+            self._pod_at_start.pop(run.id, None)
+            return
+        is_new = run.id not in self._pod_at_start and run.id not in self.histories
+        if is_new and counters.now() - run.started_at < START_INTERVAL and (pod := pod_cgroup_of(change.slot)):
+            with guard(change.slot.log_fields()):
+                self._pod_at_start[run.id] = counters.read_cpu(self._cgroups, pod)
 
     async def sample(self) -> None:
         """Called at each periodic resync. Most calls find that nothing is due."""
@@ -26,6 +41,7 @@ class Sampler:
             return
         running = {slot.run.id: slot for slot in self._ledger.slots() if slot.run.state is State.RUNNING}
         self.histories = {key: one for key, one in self.histories.items() if key in running}
+        self._pod_at_start = {key: one for key, one in self._pod_at_start.items() if key in running}
         async for slots in in_slices(running.values()):
             for slot in slots:
                 self._sample(slot)
@@ -39,4 +55,5 @@ class Sampler:
         if history is None or history.given != given or history.due(counters.now()):
             with guard(slot.log_fields()):
                 if sample := counters.read_counters(self._cgroups, run.cgroup, pod_cgroup_of(slot)):
-                    self.histories[run.id] = sampled(history, sample, given, run.started_at)
+                    origin = Counters(run.started_at, pod=self._pod_at_start.pop(run.id, None) or sample.pod)
+                    self.histories[run.id] = sampled(history, sample, given, origin)

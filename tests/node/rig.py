@@ -346,6 +346,7 @@ class ClusterRig(Rig):
     def clean(self):
         assert "internal error" not in self.log()
         self.cluster.kubectl("delete", "deployments,statefulsets,daemonsets,jobs", "--all", "--cascade=orphan")
+        self.cluster.kubectl("delete", "replicasets", "--all", "--cascade=orphan")
         self.cluster.kubectl("delete", "pods", "--all", "--grace-period=1")
         self.cluster.helm("uninstall", "runtimehook", "--ignore-not-found", "--wait", "--cascade=foreground")
 

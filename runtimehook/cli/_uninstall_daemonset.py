@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from http import HTTPStatus
 from pathlib import Path
 
 from runtimehook.cli import output
@@ -22,6 +23,10 @@ async def uninstall_daemonset(reference: str, kubeconfig: Path | None, timeout: 
         raise OperatorError("--daemonset needs the Kubernetes API", "Add --kubeconfig ~/.kube/config.")
     daemonset = DaemonSet(api, namespace, name)
     try:
+        if not await _exists(daemonset):
+            # Helm runs the hook again after an interrupted uninstall, and a failure here would keep the release.
+            output.say(f"warning: there is no DaemonSet {reference}, so no node was asked to give back.")
+            return
         nodes = await daemonset.nodes()
         if dry_run:
             output.say(f"would have {len(nodes)} node(s) give back, and remove the resource and the conditions")
@@ -33,6 +38,16 @@ async def uninstall_daemonset(reference: str, kubeconfig: Path | None, timeout: 
         raise OperatorError(str(error), "It is safe to run this again.") from error
     finally:
         await api.close()
+
+
+async def _exists(daemonset: DaemonSet) -> bool:
+    try:
+        await daemonset.api.daemonset(daemonset.namespace, daemonset.name)
+    except ApiFailure as error:
+        if error.code != HTTPStatus.NOT_FOUND:
+            raise
+        return False
+    return True
 
 
 async def _wait_for_nodes(daemonset: DaemonSet, nodes: dict[str, str], timeout: float) -> None:

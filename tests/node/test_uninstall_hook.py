@@ -66,5 +66,10 @@ def test_the_hook_cleans_the_cluster_with_its_own_rights_and_names_each_node_tha
         events = cluster.kubectl("get", "events", "--field-selector", "reason=NotGivenBack", "--output", names)
         assert events.split() == ["failed", "unreachable"]
 
+        # An uninstall that was interrupted after this deletion runs the hook again.
+        cluster.kubectl("delete", "daemonset/runtimehook", "--namespace", "kube-system", "--wait=false")
+        again = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert (again.returncode, "there is no DaemonSet kube-system/runtimehook" in again.stdout) == (0, True)
+
         rendered = cluster.helm("template", "runtimehook", str(CHART), "--kube-version", "1.34.3")
         assert "uninstall" not in rendered

@@ -97,11 +97,8 @@ class Engine:
         `hints` reads what the request shows of devices. It is called only if the container asks for a grant.
         """
 
-        async def decide(parts: Wiring) -> Decision:
-            # cgroup v1 fails a start whose cpuset names an offline CPU, so a create cannot wait for the next tick.
-            if (topology := self._host.topology()) != parts.ledger.node.topology:
-                parts.ledger.change_topology(topology)
-            return await parts.creates.create(pod, container, sandbox_pid, hints, self._lookup_deadline())
+        def decide(parts: Wiring) -> Awaitable[Decision]:
+            return parts.creates.create(pod, container, sandbox_pid, hints, self._lookup_deadline())
 
         return await self._decide("create", {"pod": str(pod), "container": container.name}, decide)
 

@@ -268,7 +268,7 @@ async def test_a_grant_is_made_whole_when_one_of_its_cpus_goes_offline(world, da
         await world.restart_daemon(unplug)
     else:
         unplug()
-    _, later = await run(world, "later")
+    _, later = await run(world, "later", ask={"cpu-quota": "500m"})
     assert world.first_seen[later]["cpuset.cpus"] == "0-1,5-7"
     assert await cpusets(world, owner, shared) == ["2,4", "0-1,5-7"]
 

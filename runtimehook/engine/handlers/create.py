@@ -98,6 +98,10 @@ class CreatePreparer:
             await self.pods.wait(sandbox, deadline)
         await self.requests.wait(sandbox, deadline)
         settings = ledger.settings_for(sandbox, container)
+        # A grant must not name an offline CPU, and cgroup v1 fails any start whose cpuset does. So these creates cannot
+        # wait for the next tick to notice a hotplug.
+        if (settings.asks or not ledger.node.cgroup_v2) and (topology := self.node.topology()) != ledger.node.topology:
+            ledger.change_topology(topology)
         if sandbox.placement is None and (repaired or settings.asks or ledger.grants.supply.closed):
             await within(deadline, self.placements.queue.settled([sandbox]))
         if repaired:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from runtimehook.engine.workqueue import WorkQueue
 from runtimehook.host.machine import Host
-from runtimehook.model.node import Node
+from runtimehook.model.node import Node, Topology
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,10 @@ class NodeReader:
 
     async def read(self) -> None:
         await self.queue.run_once(None)
+
+    def topology(self) -> Topology:
+        """Returns the CPUs as they are now, which may be newer than the latest reading."""
+        return self._host.topology()
 
     async def refresh_kubelet(self) -> None:
         """Reads the node again if kubelet has started or restarted. Call this before granting CPUs.

@@ -27,7 +27,7 @@ class OptedIn:
         self.none.set()
 
     def binds(self, pod_id: str, container: str) -> bool:
-        return binds(self._pods.get(pod_id, {}), container)
+        return pod_id in self._pods and binds(self._pods[pod_id], container)
 
     def add(self, data: bytes) -> None:
         """Takes an encoded pod. Most pods are not decoded, because their annotations can be large."""

@@ -124,12 +124,15 @@ class CgroupsV2(Cgroups):
         return Values.of(found)
 
     def _write(self, directory: str, setting: Setting, value: Value) -> None:
-        if setting in (Setting.CPU_QUOTA, Setting.CPU_PERIOD):
-            quota, _, period = read_value(f"{directory}/cpu.max").decode().strip().partition(" ")
-            both = f"{kernel_text(value)} {period}" if setting is Setting.CPU_QUOTA else f"{quota} {value}"
-            write_text(f"{directory}/cpu.max", both)
-        else:
-            write_text(f"{directory}/{setting.row.file}", file_text(setting, value))
+        write_text(f"{directory}/{setting.row.file}", v2_text(directory, setting, value))
+
+
+def v2_text(directory: str, setting: Setting, value: Value) -> str:
+    """What to write to the setting's file. The quota and the period share one file, so the other is kept."""
+    if setting not in (Setting.CPU_QUOTA, Setting.CPU_PERIOD):
+        return file_text(setting, value)
+    quota, _, period = read_value(f"{directory}/cpu.max").decode().strip().partition(" ")
+    return f"{kernel_text(value)} {period}" if setting is Setting.CPU_QUOTA else f"{quota} {value}"
 
 
 class _Cpu(CpuController):  # type: ignore[misc]

@@ -7,14 +7,14 @@ from pathlib import Path
 from runtimehook.host import locate
 from runtimehook.host._devices import read_hugepages
 from runtimehook.host._masks import Masks
-from runtimehook.host.cgroups import CgroupsV2, at, open_cgroups
+from runtimehook.host.cgroups import CgroupsV2, at, open_cgroups, v2_text
 from runtimehook.host.files import read_list
 from runtimehook.host.kubelet import KubeletFiles
 from runtimehook.host.systemd import Systemd, slice_name
 from runtimehook.host.topology import read_memory_total, read_online, read_topology
-from runtimehook.model.node import Cgroup, Node, Placement, Topology
+from runtimehook.model.node import V2, Cgroup, Node, Placement, Topology
 from runtimehook.model.quantity import UNLIMITED, ceil_div
-from runtimehook.model.settings import PROTECTIONS, Setting, Values
+from runtimehook.model.settings import PROTECTIONS, Setting, Value, Values
 from runtimehook.model.workload import DEFAULT_PERIOD, SeenPod
 
 _ANCESTOR_SETTINGS = (*PROTECTIONS, Setting.CPU_QUOTA, Setting.CPU_PERIOD, Setting.CPU_BURST)
@@ -94,6 +94,14 @@ class Host:
         """The kernel asks for CAP_SYS_ADMIN, which the daemon has dropped. Read the result back."""
         row = Setting.CPU_ISOLATION.row
         await self.systemd.write_file(f"/sys/fs/cgroup{path}/{row.file}", row.words[level])
+
+    async def write_own_cgroup(self, path: str, setting: Setting, value: Value) -> None:
+        """Has systemd write a cgroup v2 file of the container that this daemon runs in. Read the result back.
+
+        systemd mounts cgroup v2 with `nsdelegate`, under which the kernel lets no container write its own limits.
+        """
+        text = v2_text(self.cgroups.mount(V2) + path, setting, value)
+        await self.systemd.write_file(f"/sys/fs/cgroup{path}/{setting.row.file}", text)
 
     def read_ancestor(self, path: str, bandwidth: bool = True) -> Values | None:
         """None: it is gone."""

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 from runtimehook.cli import _kubectl, _listing
 from runtimehook.engine.cluster import node
+from runtimehook.host import cgroups
 from tests.contract.test_tasks import blocks, page
 from tests.support.world import eventually, needs_outcomes
 
@@ -118,3 +119,29 @@ async def test_the_daemons_own_container_is_not_reported_late(make_world):
     await world.start_daemon()
     assert [name for name, reason in world.api.said() if reason == "SettingLate"] == ["other"]
     assert world.read(own, "cpu.max.burst") == "50000"
+
+
+async def test_the_daemons_own_container_gets_and_loses_settings_that_the_kernel_refuses_from_inside(
+    make_world, monkeypatch
+):
+    world = await make_world(daemon=False)
+    own = await world.direct.run(await world.direct.pod("daemon"), cpu=1000, memory=96)
+    (world.tree.root / "proc/self").symlink_to(str(world.runtime.containers[own].pid))
+    write_text = cgroups.write_text
+
+    def with_nsdelegate(path, text):
+        if own in path:
+            raise PermissionError(path)
+        write_text(path, text)
+
+    def kernel():
+        return [world.read(own, name) for name in ("memory.min", "cpu.max")]
+
+    monkeypatch.setattr(cgroups, "write_text", with_nsdelegate)
+    world.write_config({"memoryMin": "64Mi", "cpuQuota": "700m"})
+    await world.start_daemon()
+    await world.settle()
+    assert kernel() == [str(64 * 2**20), "70000 100000"]
+    await world.configure(mode="observe")
+    await world.settle()
+    assert kernel() == ["0", "100000 100000"]

@@ -90,7 +90,7 @@ def test_the_chart_fills_the_node_follows_upgrades_and_never_costs_a_running_pod
         rig.expect(web, "cpu.max.burst", "25000")
         upgrade(rules=[rule("web", cpuQuota="700m")])
         node.wait(lambda: rig.value(web, "cpu.max") == "70000 100000", "the new rule", interval=3)
-        upgrade(rules=[rule("web", cpuQuota="lots")])
+        upgrade(rules=[rule("web", cpuQuota="1.2.3")])  # The chart's schema does not catch this mistake.
         node.wait(lambda: "not a quantity" in shown(cluster, "nodes")["message"], "the config's error", interval=4)
         rig.kill_daemon(ready=False)
         expect_node(rig, cluster, ready=False, grantedCpus=3, advertisedCpus=6)

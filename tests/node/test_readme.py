@@ -91,3 +91,4 @@ def test_the_readmes_commands_cure_a_throttled_workload_and_give_its_pod_two_cpu
     pods = rig.cluster.kubectl("get", "pods", "--namespace", "kube-system", "-o", "jsonpath={..metadata.name}")
     others = rig.value(rig.folder(pods, "runtimehook"), "cpuset.cpus.effective")
     assert cpus_in(others) == set(range(8)) - cpus_in(cpus)
+    rig.expect(rig.folder(pods, "runtimehook"), "memory.min", str(96 * 2**20))

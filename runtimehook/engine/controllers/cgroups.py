@@ -29,6 +29,10 @@ _CAN_BE_ASKED = [setting for setting in Setting if setting.row.file and setting.
 _NO_QUOTA_FOR_CRUN = -(2**58) + 8192 * 1_000_000
 
 
+def _period_first(values: Values) -> list[tuple[Setting, Value]]:
+    return sorted(values.items(), key=lambda item: item[0] is not Setting.CPU_PERIOD)
+
+
 class ContainerCgroups:
     """Reads and writes a container's cgroup files on behalf of the handlers and controllers."""
 
@@ -135,11 +139,19 @@ class ContainerCgroups:
         if Setting.CPU_PERIOD in due and target.cpu_quota and not ledger.node.cgroup_v2:
             self._put(slot, Setting.CPU_QUOTA, UNLIMITED)  # The old quota over the new period may exceed the pod's.
         values = target.only(due)
-        for setting, value in sorted(values.items(), key=lambda item: item[0] is not Setting.CPU_PERIOD):
+        for setting, value in _period_first(values):
             self._put(slot, setting, value)
         if values:
             ledger.note_sent(slot, values)
         return values
+
+    async def write_own(self, slot: Slot, values: Values) -> None:
+        """Follows `write` for the daemon's own container, where the kernel may have refused these values."""
+        if slot.run.cgroup and self._ledger.node.cgroup_v2 and self.faults(slot):
+            path = slot.run.cgroup.leaf.of(V2) or ""
+            for setting, value in _period_first(values):
+                with suppress(OSError):
+                    await self._host.write_own_cgroup(path, setting, self._for_kernel(setting, value))
 
     def move(self, slot: Slot) -> None:
         """Writes the container's cpuset, even if the CPUs that it inherits happen to be right."""
@@ -151,12 +163,14 @@ class ContainerCgroups:
         closed = self._ledger.grants.supply.closed if self._ledger.limits.enforce else EMPTY
         return bool(closed and self._cgroups.partitions.effective(path_of(slot.sandbox)) & closed)
 
+    def _for_kernel(self, setting: Setting, value: Value) -> Value:
+        is_weight = setting is Setting.CPU_SHARES and self._ledger.node.cgroup_v2
+        return cpu_weight(value) if is_weight and isinstance(value, int) else value
+
     def _put(self, slot: Slot, setting: Setting, value: Value) -> None:
-        if setting is Setting.CPU_SHARES and isinstance(value, int) and self._ledger.node.cgroup_v2:
-            value = cpu_weight(value)
         if slot.run.cgroup:
             with suppress(OSError):
-                self._cgroups.write(slot.run.cgroup, setting, value)
+                self._cgroups.write(slot.run.cgroup, setting, self._for_kernel(setting, value))
 
     def report(self, slot: Slot, problems: dict[Setting, str]) -> None:
         if problems != slot.run.problems:

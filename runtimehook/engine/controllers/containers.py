@@ -137,6 +137,8 @@ class ContainerWriter:
         if self._writable(slot, run):
             self._pod_cpusets.apply()
             written = cgroups.write(slot)
+            if run.is_daemon:
+                await cgroups.write_own(slot, written)
             await self._isolator.begin_partition(slot)
             log.info("container updated", {**slot.log_fields(), **show_all(written)})
 

@@ -98,10 +98,8 @@ class CreatePreparer:
             await self.pods.wait(sandbox, deadline)
         await self.requests.wait(sandbox, deadline)
         settings = ledger.settings_for(sandbox, container)
-        # A grant must not name an offline CPU, and cgroup v1 fails any start whose cpuset does. So these creates cannot
-        # wait for the next tick to notice a hotplug.
-        if (settings.asks or not ledger.node.cgroup_v2) and (topology := self.node.topology()) != ledger.node.topology:
-            ledger.change_topology(topology)
+        if settings.asks or not ledger.node.cgroup_v2:
+            self._notice_hotplug()
         if sandbox.placement is None and (repaired or settings.asks or ledger.grants.supply.closed):
             await within(deadline, self.placements.queue.settled([sandbox]))
         if repaired:
@@ -121,6 +119,11 @@ class CreatePreparer:
         if ended.unread or (not ended.succeeded and (idle or ledger.runs_short(sandbox, container, settings))):
             await within(deadline, self.relister.run_once())
         return self._with_hugepages(sandbox, container), ended
+
+    def _notice_hotplug(self) -> None:
+        """This cannot wait for the next tick: no grant may name an offline CPU, and on cgroup v1 no cpuset may."""
+        if (topology := self.node.topology()) != self.ledger.node.topology:
+            self.ledger.change_topology(topology)
 
     def _with_hugepages(self, sandbox: Sandbox, container: Container) -> Container:
         if container.hugepages or self.strategy.sees_hugepages or not self.ledger.node.hugepages:

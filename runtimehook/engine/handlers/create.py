@@ -24,6 +24,7 @@ from runtimehook.engine.workqueue import within
 from runtimehook.model._devices import DeviceHints
 from runtimehook.model.errors import Refused
 from runtimehook.model.records import Stamp, encode
+from runtimehook.model.settings import Settings
 from runtimehook.model.workload import Container, Pod, State
 from runtimehook.plan.cpuset import asks_for_grant, depends_on_reserved
 from runtimehook.plan.ledger import Ledger
@@ -104,21 +105,26 @@ class CreatePreparer:
             await within(deadline, self.placements.queue.settled([sandbox]))
         if repaired:
             ledger.repair(sandbox)
-        if depends_on_reserved(settings):
+        if settings.asks and depends_on_reserved(settings):
             await within(deadline, self.node.refresh_kubelet())
-        if asks_for_grant(settings) and not ledger.node.no_grants:
+        if (for_grant := asks_for_grant(settings)) and not ledger.node.no_grants:
             container = replace(container, devices=await self.devices.find(sandbox, container.name, hints(), deadline))
         ended = Ended()
         if holders := ledger.may_have_finished(sandbox, container):
             ended.unread.extend(holders)
             await within(deadline, self._find_finished(holders, ended))
-        # A pod that holds CPUs may have gone without an event: containerd 1.7 does not report the end of a sandbox that
-        # was created before containerd's last restart.
-        idle = asks_for_grant(settings) and ledger.has_idle_grant(sandbox)
         # Even if the runtime has failed to describe a container, its list shows whether that container has exited.
-        if ended.unread or (not ended.succeeded and (idle or ledger.runs_short(sandbox, container, settings))):
+        if ended.unread or (for_grant and not ended.succeeded and self._may_free_cpus(sandbox, container, settings)):
             await within(deadline, self.relister.run_once())
         return self._with_hugepages(sandbox, container), ended
+
+    def _may_free_cpus(self, sandbox: Sandbox, container: Container, settings: Settings) -> bool:
+        """Whether the runtime's list could show that CPUs which this grant needs are free.
+
+        A pod that holds CPUs may have gone without an event: containerd 1.7 does not report the end of a sandbox that
+        was created before containerd's last restart.
+        """
+        return self.ledger.has_idle_grant(sandbox) or self.ledger.runs_short(sandbox, container, settings)
 
     def _notice_hotplug(self) -> None:
         """This cannot wait for the next tick: no grant may name an offline CPU, and on cgroup v1 no cpuset may."""
@@ -177,8 +183,7 @@ class CreateHandler:
             loop.call_soon(loop.call_soon, self.ledger.deliver)
         else:
             loop.call_later(_FOR_REPLY, self.ledger.deliver)
-        with self.ledger.undelivered():
-            decision = self._decide(sandbox, container, ended)
+        decision = self.ledger.undelivered(self._decide, sandbox, container, ended)
         if decision.patch and not self.strategy.starts_before_runc and not self.ledger.node.cgroup_v2:
             self.ledger.deliver()
             # cgroup v1 refuses a container's quota if it is above the pod's.

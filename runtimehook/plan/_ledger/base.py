@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from msgspec.structs import replace
@@ -107,15 +107,14 @@ class LedgerBase:
             del self.outdated[sandbox]
         self._review(slot for sandbox in due for slot in sandbox.slots.values())
 
-    @contextmanager
-    def undelivered(self) -> Iterator[None]:
-        """Keeps the block's changes from subscribers, so that the runtime's call can be answered first.
+    def undelivered(self, change: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Calls `change`, and keeps its changes from subscribers, so that the runtime's call can be answered first.
 
         They are delivered by `deliver`, or with the next change.
         """
         self._changing = True
         try:
-            yield
+            return change(*args, **kwargs)
         finally:
             self._changing = False
 
@@ -285,6 +284,10 @@ class LedgerBase:
         pod, container = slot.sandbox.pod, slot.run.container
         slot.settings = settings or slot.sandbox.resources.limit(pod, container.resources, self._policy(pod, container))
         slot.run.starting_up &= Setting.STARTUP_CPU_QUOTA in slot.settings.asks
+        if self._claims_nothing(slot):  # a fast path for most containers
+            self._asking_isolation.discard(slot)
+            self.grants.claim(slot, None)
+            return {slot} | self._budget.claim(slot, None)
         draft, live = self._draft(slot, slot.settings, slot.run.container), slot.run.state.live
         present, pod_wide = self.holds(slot), is_pod_wide(slot.settings)
         if present and Setting.CPU_ISOLATION in slot.settings.asks:
@@ -309,6 +312,13 @@ class LedgerBase:
         if live and slot.run.progress.before_update is not None:
             share = self._budget.covering(slot, share)
         return {slot} | self._budget.claim(slot, share)
+
+    def _claims_nothing(self, slot: Slot) -> bool:
+        """Whether the container asks for nothing, may use every CPU, and has no resize or pod-wide grant to settle."""
+        if slot.settings.asks or slot.finished or slot.run.progress.before_update is not None:
+            return False
+        unconfined = usable_cpus(self.node, slot.sandbox.placement) == self.node.topology.online
+        return unconfined and self.holds(slot) and not self.grants.claims(slot.sandbox)
 
     def _claim_of_cores(self, sandbox: Sandbox) -> Claim | None:
         """Returns a claim for whole cores if any container that shares the pod's grant asks for them."""
@@ -360,7 +370,7 @@ class LedgerBase:
 
     def _review(self, slots: Iterable[Slot], already: Iterable[Slot] = ()) -> None:
         """Renews these slots' claims, and discards the plan of every container that this affects."""
-        affected = self._claim_all(slots).union(already, members(self.grants.settle()))
+        affected = (self._claim_all(slots) if slots else set()).union(already, members(self.grants.settle()))
         sandboxes = {slot.sandbox for slot in affected}
         self._dirty_sandboxes |= sandboxes
         for sandbox in sandboxes:

@@ -256,8 +256,9 @@ async def test_grants_stay_where_they_are(world, event):
     assert await cpusets(world, shared) == ["0-7"]
 
 
+@pytest.mark.parametrize("ask", [{}, {"cpu-quota": "500m"}], ids=["plain", "asking"])
 @pytest.mark.parametrize("daemon_is_down", [False, True])
-async def test_a_grant_is_made_whole_when_one_of_its_cpus_goes_offline(world, daemon_is_down):
+async def test_a_grant_is_made_whole_when_one_of_its_cpus_goes_offline(world, daemon_is_down, ask):
     _, owner = await run(world, "owner", 2, EXCLUSIVE)
     _, shared = await run(world, "shared")
 
@@ -268,7 +269,7 @@ async def test_a_grant_is_made_whole_when_one_of_its_cpus_goes_offline(world, da
         await world.restart_daemon(unplug)
     else:
         unplug()
-    _, later = await run(world, "later", ask={"cpu-quota": "500m"})
+    _, later = await run(world, "later", ask=ask)
     assert world.first_seen[later]["cpuset.cpus"] == "0-1,5-7"
     assert await cpusets(world, owner, shared) == ["2,4", "0-1,5-7"]
 

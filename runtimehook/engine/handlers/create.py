@@ -14,6 +14,7 @@ from runtimehook.engine.controllers.ancestors import AncestorWriter
 from runtimehook.engine.controllers.cgroups import ContainerCgroups
 from runtimehook.engine.controllers.events import EventRecorder
 from runtimehook.engine.controllers.isolation import IsolationController
+from runtimehook.engine.guard import guard
 from runtimehook.engine.handlers.frontends import ProxyStrategy
 from runtimehook.engine.handlers.repair import Repairer
 from runtimehook.engine.sync.devices import DeviceFinder
@@ -99,8 +100,9 @@ class CreatePreparer:
             await self.pods.wait(sandbox, deadline)
         await self.requests.wait(sandbox, deadline)
         settings = ledger.settings_for(sandbox, container)
+        # No grant may name an offline CPU, and on cgroup v1 no cpuset may. Other creates look after their reply.
         if settings.asks or not ledger.node.cgroup_v2:
-            self._notice_hotplug()
+            self.notice_hotplug()
         if sandbox.placement is None and (repaired or settings.asks or ledger.grants.supply.closed):
             await within(deadline, self.placements.queue.settled([sandbox]))
         if repaired:
@@ -126,8 +128,8 @@ class CreatePreparer:
         """
         return self.ledger.has_idle_grant(sandbox) or self.ledger.runs_short(sandbox, container, settings)
 
-    def _notice_hotplug(self) -> None:
-        """This cannot wait for the next tick: no grant may name an offline CPU, and on cgroup v1 no cpuset may."""
+    def notice_hotplug(self) -> None:
+        """Tells the ledger if a CPU has gone offline or come online since the latest periodic check."""
         if (topology := self.node.topology()) != self.ledger.node.topology:
             self.ledger.change_topology(topology)
 
@@ -180,9 +182,9 @@ class CreateHandler:
         # its message. Under NRI they wait a moment more, so that the runtime can have the CPU to read the reply.
         loop = asyncio.get_running_loop()
         if self.strategy.starts_before_runc:
-            loop.call_soon(loop.call_soon, self.ledger.deliver)
+            loop.call_soon(loop.call_soon, self._after_reply)
         else:
-            loop.call_later(_FOR_REPLY, self.ledger.deliver)
+            loop.call_later(_FOR_REPLY, self._after_reply)
         decision = self.ledger.undelivered(self._decide, sandbox, container, ended)
         if decision.patch and not self.strategy.starts_before_runc and not self.ledger.node.cgroup_v2:
             self.ledger.deliver()
@@ -193,6 +195,11 @@ class CreateHandler:
             # This cannot wait for the start, because under NRI runc has made the cgroup by then.
             await self.isolator.prepare(ticket.slot, deadline)
         return decision
+
+    def _after_reply(self) -> None:
+        with guard({"in": "create"}):
+            self.ledger.deliver()
+            self.preparer.notice_hotplug()
 
     def _decide(self, sandbox: Sandbox, container: Container, ended: Ended) -> Decision:
         finished = [slot for slot in ended.succeeded if not slot.run.state.live]

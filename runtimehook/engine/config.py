@@ -124,7 +124,7 @@ def _settings_for(config: Config, pod: Pod, container: Container) -> Settings:
 
     After a bug in the policy the container gets no settings, and is refused only if it required one.
     """
-    about = {"pod": str(pod), "container": container.name}
+    about = {"pod": pod, "container": container.name}
     with guard(about):
         return resolve.settings_for(config, pod, container)
     required: frozenset[Setting] = frozenset()

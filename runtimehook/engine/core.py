@@ -100,7 +100,7 @@ class Engine:
         def decide(parts: Wiring) -> Awaitable[Decision]:
             return parts.creates.create(pod, container, sandbox_pid, hints, self._lookup_deadline())
 
-        return await self._decide("create", {"pod": str(pod), "container": container.name}, decide)
+        return await self._decide("create", {"pod": pod, "container": container.name}, decide)
 
     async def start(
         self, container_id: str, pid: int = 0, describe: Callable[[], tuple[Pod, str]] | None = None

@@ -161,8 +161,6 @@ class Ledger(LedgerRecovery):
 
     def runs_short(self, sandbox: Sandbox, container: Container, settings: Settings) -> bool:
         """Whether a new container would wait for exclusive CPUs, or take them from another."""
-        if not asks_for_grant(settings):
-            return False
         slot = sandbox.slots.get(container.name) or Slot(sandbox, Run(container, State.REFUSED))
         claim = claim_of(self._draft(slot, settings, container))
         return claim is not None and not self.grants.fits(holder_of(slot, settings), claim)
@@ -195,25 +193,21 @@ class Ledger(LedgerRecovery):
             self.grants.release(done)
         if sandbox in self.outdated:
             self.review_outdated([sandbox])
-        self._detect_shared(sandbox, container, [one for one in sandbox.slots.values() if one not in unread])
+        self._detect_shared(sandbox, container, (one for one in sandbox.slots.values() if one not in unread))
         settings = self._settings_if(sandbox, container)
         inherited = sandbox.inherited if slot.finished or slot.run.state in _NEVER_RAN else EMPTY
         if settings.require and self.limits.enforce:
-            trial = self._dry_run(slot, settings, container, inherited)
-            if reasons := unmet(settings.require, trial):
-                if slot.run.state is State.REFUSED:
-                    slot.settings, slot.plan = settings, Plan(NOTHING, trial.outcomes)
-                    sandbox.slots[container.name] = slot
-                self._review(finished)
-                refusal = Refused(reasons, {key: trial.outcomes[key].cause for key in reasons})
-                self.hold_back(slot, refusal)
-                raise refusal
+            self._refuse_unmet(slot, settings, self._dry_run(slot, settings, container, inherited), finished)
         if slot.run.state not in _NEVER_RAN:
             slot.previous = slot.run
             self.grants.begin(slot)  # the create may fail, and then the earlier run keeps its CPUs
         self._begin(slot, Run(container, State.CREATING))
         slot.run.progress, slot.run.described, slot.waiting_resize = Progress(Phase.CREATING), described, ""
-        slot.first, slot.run.starting_up, slot.run.follows_report = slot.first or container.resources, True, True
+        slot.first, slot.run.follows_report = slot.first or container.resources, True
+        if not finished and self._joins_shared_pool(slot, settings):
+            self._follow_pod(slot, settings)
+            return slot
+        slot.run.starting_up = True
         affected = self._claim_all([slot]) if sandbox.resources.shared else self._claim(slot, settings)
         if self.grants.claims(holder := holder_of(slot, settings)):
             self.grants.serve(holder, inherited)
@@ -299,6 +293,17 @@ class Ledger(LedgerRecovery):
     def failed(self, slot: Slot) -> None:
         """Notes an exit with an error. The container will run again, so its grant still counts against its pod."""
         self._detect_shared(slot.sandbox, exited=[slot])
+
+    def _refuse_unmet(self, slot: Slot, settings: Settings, trial: Plan, finished: Sequence[Slot]) -> None:
+        """Raises Refused if the plan that a new container would get lacks a required setting."""
+        if reasons := unmet(settings.require, trial):
+            if slot.run.state is State.REFUSED:
+                slot.settings, slot.plan = settings, Plan(NOTHING, trial.outcomes)
+                slot.sandbox.slots[slot.name] = slot
+            self._review(finished)
+            refusal = Refused(reasons, {key: trial.outcomes[key].cause for key in reasons})
+            self.hold_back(slot, refusal)
+            raise refusal
 
     def _end_create(self, slot: Slot) -> None:
         self._step(slot, Step.CREATE_ENDED)

@@ -100,14 +100,14 @@ class CreatePreparer:
             await self.pods.wait(sandbox, deadline)
         await self.requests.wait(sandbox, deadline)
         settings = ledger.settings_for(sandbox, container)
-        # No grant may name an offline CPU, and on cgroup v1 no cpuset may. Other creates look after their reply.
+        # No grant may name an offline CPU, and on cgroup v1 no cpuset may. Other creates check after their reply.
         if settings.asks or not ledger.node.cgroup_v2:
             self.notice_hotplug()
         if sandbox.placement is None and (repaired or settings.asks or ledger.grants.supply.closed):
             await within(deadline, self.placements.queue.settled([sandbox]))
         if repaired:
             ledger.repair(sandbox)
-        if settings.asks and depends_on_reserved(settings):
+        if depends_on_reserved(settings):
             await within(deadline, self.node.refresh_kubelet())
         if (for_grant := asks_for_grant(settings)) and not ledger.node.no_grants:
             container = replace(container, devices=await self.devices.find(sandbox, container.name, hints(), deadline))

@@ -284,10 +284,6 @@ class LedgerBase:
         pod, container = slot.sandbox.pod, slot.run.container
         slot.settings = settings or slot.sandbox.resources.limit(pod, container.resources, self._policy(pod, container))
         slot.run.starting_up &= Setting.STARTUP_CPU_QUOTA in slot.settings.asks
-        if self._claims_nothing(slot):  # a fast path for most containers
-            self._asking_isolation.discard(slot)
-            self.grants.claim(slot, None)
-            return {slot} | self._budget.claim(slot, None)
         draft, live = self._draft(slot, slot.settings, slot.run.container), slot.run.state.live
         present, pod_wide = self.holds(slot), is_pod_wide(slot.settings)
         if present and Setting.CPU_ISOLATION in slot.settings.asks:
@@ -313,12 +309,24 @@ class LedgerBase:
             share = self._budget.covering(slot, share)
         return {slot} | self._budget.claim(slot, share)
 
-    def _claims_nothing(self, slot: Slot) -> bool:
-        """Whether the container asks for nothing, may use every CPU, and has no resize or pod-wide grant to settle."""
-        if slot.settings.asks or slot.finished or slot.run.progress.before_update is not None:
+    def _joins_shared_pool(self, slot: Slot, settings: Settings) -> bool:
+        """Whether a new run will simply inherit its pod's CPUs, so that no claim and no sibling's plan can change.
+
+        `settings` are those of the new run. The slot still has those of the earlier one.
+        """
+        sandbox = slot.sandbox
+        if settings.asks or slot.settings.asks or settings.ignored_by or slot.run.container.pinned or sandbox.overdrawn:
             return False
-        unconfined = usable_cpus(self.node, slot.sandbox.placement) == self.node.topology.online
-        return unconfined and self.holds(slot) and not self.grants.claims(slot.sandbox)
+        # `all_shared` is not worked out for a pod until it has a container.
+        all_shared = sandbox.all_shared or (len(sandbox.slots) == 1 and carries_cpus(self.node, sandbox))
+        return all_shared and usable_cpus(self.node, sandbox.placement) == self.node.topology.online
+
+    def _follow_pod(self, slot: Slot, settings: Settings) -> None:
+        """Does all that `_review` would do for a container that joins the shared pool, as most containers do."""
+        slot.settings, slot.plan, slot.sandbox.all_shared = settings, _FOLLOWS_POD, True
+        self._dirty_sandboxes.add(slot.sandbox)
+        self.dirty_records.add(slot.sandbox.pod.id)
+        self.dirty_slots.add(slot)
 
     def _claim_of_cores(self, sandbox: Sandbox) -> Claim | None:
         """Returns a claim for whole cores if any container that shares the pod's grant asks for them."""
@@ -370,7 +378,7 @@ class LedgerBase:
 
     def _review(self, slots: Iterable[Slot], already: Iterable[Slot] = ()) -> None:
         """Renews these slots' claims, and discards the plan of every container that this affects."""
-        affected = (self._claim_all(slots) if slots else set()).union(already, members(self.grants.settle()))
+        affected = self._claim_all(slots).union(already, members(self.grants.settle()))
         sandboxes = {slot.sandbox for slot in affected}
         self._dirty_sandboxes |= sandboxes
         for sandbox in sandboxes:

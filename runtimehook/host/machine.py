@@ -92,15 +92,16 @@ class Host:
 
     async def begin_partition(self, path: str, level: int) -> None:
         """The kernel asks for CAP_SYS_ADMIN, which the daemon has dropped. Read the result back."""
-        row = Setting.CPU_ISOLATION.row
-        await self.systemd.write_file(f"/sys/fs/cgroup{path}/{row.file}", row.words[level])
+        await self._write_by_systemd(path, Setting.CPU_ISOLATION, Setting.CPU_ISOLATION.row.words[level])
 
     async def write_own_cgroup(self, path: str, setting: Setting, value: Value) -> None:
         """Has systemd write a cgroup v2 file of the container that this daemon runs in. Read the result back.
 
         systemd mounts cgroup v2 with `nsdelegate`, under which the kernel lets no container write its own limits.
         """
-        text = v2_text(self.cgroups.mount(V2) + path, setting, value)
+        await self._write_by_systemd(path, setting, v2_text(self.cgroups.mount(V2) + path, setting, value))
+
+    async def _write_by_systemd(self, path: str, setting: Setting, text: str) -> None:
         await self.systemd.write_file(f"/sys/fs/cgroup{path}/{setting.row.file}", text)
 
     def read_ancestor(self, path: str, bandwidth: bool = True) -> Values | None:

@@ -55,6 +55,7 @@ async def _rows(staged, groups, size, rounds, peer, nri_peer):
         async with ordinary("nri", size) as without, ordinary("nri", size) as granted:
             await measures.grant(granted)
             yield await measures.plain_create({"no grant": without, "beside a grant": granted}, rounds)
+            yield await measures.first_plain_create(granted, max(rounds // 4, 1))
     if "input" in groups:
         async with staged("nri", 0) as plain, staged("nri", 0) as noisy:
             yield await measures.noisy_pod(plain, noisy)

@@ -128,12 +128,34 @@ async def nri_create(stages, rounds):
 
 async def plain_create(stages, rounds):
     """The same round trips for a pod that asks for nothing. `stages` are by a word on the node's grants."""
-    rows = []
-    for name, trips in (await _round_trips(stages, "plain", rounds)).items():
-        create, event = (_spread(trips[call])[0] for call in ("CreateContainer", "StateChange"))
-        measure = f"NRI create that asks for nothing / an event with no decision, {name}"
-        rows.append(_ratio(measure, create / event, 1.3, f"{create:.2f} ms / {event:.2f} ms"))
-    return rows
+    trips = await _round_trips(stages, "plain", rounds)
+    return [_plain_ratio(name, one["CreateContainer"], one["StateChange"]) for name, one in trips.items()]
+
+
+async def first_plain_create(stage, rounds):
+    """`plain_create` repeats one container, as a restart does. Here each create is the first of a new pod."""
+    kubelet, creates, events = stage.kubelet(stage.ours), [], []
+    # The daemon needs this long to find a new pod's cgroup. Every call waits as long, because a rest cools the caches.
+    stage.control("Rest", rest := 5 * _REST)
+    for _ in range(rounds):
+        pod = await kubelet.pod(f"timed-{time.time_ns()}", resources=resources(2000, memory=64))
+        request = kubelet.create_request(pod, config=container_config(pod, "main"), cpu=2000, memory=64)
+        await asyncio.sleep(rest)
+        stage.measured()
+        _, reply = stage.ours.timed("CreateContainer", request.SerializeToString())
+        await asyncio.sleep(rest)
+        stage.ours.timed("RemoveContainer", reply)
+        seconds = stage.measured()["seconds"]
+        creates += seconds["CreateContainer"]
+        events += seconds["StateChange"]
+        await kubelet.remove_pod(pod)
+    return [_plain_ratio("first of its pod", creates, events)]
+
+
+def _plain_ratio(case, creates, events):
+    create, event = _spread(creates)[0], _spread(events)[0]
+    measure = f"NRI create that asks for nothing / an event with no decision, {case}"
+    return _ratio(measure, create / event, 1.3, f"{create:.2f} ms / {event:.2f} ms")
 
 
 def steady_cpu(targets, rounds):

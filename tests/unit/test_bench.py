@@ -25,7 +25,7 @@ def test_the_benchmark_still_runs():
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("runtime updates | 0 |") == 2
-    assert done.stdout.count("NRI create that asks for nothing") == 2
+    assert done.stdout.count("NRI create that asks for nothing") == 3
     assert "with a GPU / with no device" in done.stdout
     assert "One allocation" in done.stdout.splitlines()[-1]
 

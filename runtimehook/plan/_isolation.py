@@ -17,7 +17,7 @@ from runtimehook.plan.cpuset import is_pod_wide
 from runtimehook.plan.draft import Draft
 from runtimehook.plan.slots import Slot
 
-_FALLBACK = "systemd's units keep off; kernel threads, pause containers and ignored containers are not moved"
+_FALLBACK = "systemd's units keep off; kernel threads, ignored containers and some pause containers are not moved"
 _ON_ISOLCPUS = "isolcpus has turned load balancing off on CPU {}, so the program must pin its own threads"
 _REMEMBERED = 4  # irqbalance reports a ban up to 10 s late
 

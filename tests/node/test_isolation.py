@@ -165,10 +165,12 @@ def test_an_older_kernel_keeps_systemds_units_and_interrupts_off(rig):
     rig.node.run("systemd-run --unit=passing --slice=-.slice sleep 999")
     assert rig.run(pod("db", **TWO))[0]["cpus"] == "2-3"
     assert rig.node.run("systemctl show --value -p AllowedCPUs passing; systemctl stop passing") == "0-1 4-7\n"
-    # Pause containers are what the fallback leaves uncovered. Here each is a shell and its sleep.
+    # The fallback leaves only the owner's pause container, which here is a shell and its sleep. The other pod's
+    # inherits the shared pool.
+    assert rig.value(posixpath.dirname(rig.folder("other")), "cpuset.cpus.effective") == "0-1,4-7"
     found = judge(rig, "2-3")
     (shown,) = rig.cli("status db-node")["pods"][0]["containers"]
-    assert (found | {"allowed": []}, sum(shown["onItsCpus"]["userThreads"].values())) == (NOBODY, 4)
+    assert (found | {"allowed": []}, sum(shown["onItsCpus"]["userThreads"].values())) == (NOBODY, 2)
     assert (found["allowed"], shown["settings"]["cpuIsolation"]["state"]) == (
         sorted(shown["onItsCpus"]["userThreads"]),
         "ok",

@@ -5,9 +5,11 @@ import os
 import re
 import shutil
 import subprocess
+import time
 
 import yaml
 from testnode import daemon_image
+from testnode.machine import has_kvm
 
 from tests.node.judge import cpus_in
 from tests.node.rig import PROJECT, on
@@ -39,9 +41,9 @@ def first_instruction(output):
 def test_the_readmes_commands_cure_a_throttled_workload_and_give_its_pod_two_cpus_of_its_own_and_no_quota(
     rig, tmp_path
 ):
-    checkout = shutil.copytree(
-        PROJECT, tmp_path / "checkout", symlinks=True, ignore=shutil.ignore_patterns(".git", "*venv", ".*_cache")
-    )
+    # In the gate, other tests write to the caches while this one copies.
+    generated = shutil.ignore_patterns(".git", "*venv", ".*_cache", ".hypothesis", "__pycache__")
+    checkout = shutil.copytree(PROJECT, tmp_path / "checkout", symlinks=True, ignore=generated)
     (checkout / "pinned.yaml").write_text(blocks("yaml", PINNED)[0].replace("REGISTRY", rig.cluster.registry.address))
     env = os.environ | rig.cluster.environment() | daemon_image.buildah_environment()
     env |= {"BASE_IMAGE": daemon_image.base(), "PIPX_HOME": f"{tmp_path}/pipx", "PIPX_BIN_DIR": f"{tmp_path}/bin"}
@@ -63,12 +65,15 @@ def test_the_readmes_commands_cure_a_throttled_workload_and_give_its_pod_two_cpu
             report = json.loads(rig.cluster.kubectl(*ask, check=False))
             return not (report["unanswered"] or report["tooNew"])
 
+        rig.ready("--namespace", "kube-system", "--selector", "app.kubernetes.io/name=runtimehook")
         rig.node.wait(judged, "enough evidence", timeout=600, interval=5)
 
     install, ask, cure, check, pin = blocks("sh", "Install", "Find what is held up, and cure it", PINNED)
     # This stands for a workload that is older than the install. If the daemon first saw it within a minute of its
     # start, it would take the throttling for a slow start, and would need three minutes more to rule that out.
-    run("kubectl apply -f examples/bursty.yaml; kubectl rollout status deployment/bursty --timeout 280s; sleep 50")
+    run("kubectl apply -f examples/bursty.yaml; kubectl rollout status deployment/bursty --timeout 280s")
+    if has_kvm():  # Under emulation the install alone takes over a minute.
+        time.sleep(50)
     run(install)
     wait_for_evidence()
     assert re.search(r"Deployment/bursty .* bursts +cpuBurst: 100%", run(ask))

@@ -106,8 +106,10 @@ def test_it_outlasts_restarts_resizes_and_replacement_and_leaves_no_trace(rig, h
     node.wait(lambda: rig.running("db", "sidecar") not in (None, first), "the sidecar's restart")
     holds()
     assert "a partition is broken" not in rig.log()
+    repairs = rig.log().count("; repairing")
     node.run(f"echo 0-7 >{rig.folder('db', 'sidecar')}/cpuset.cpus")
-    node.wait(lambda: "a partition is broken" in rig.log(), "the repair")
+    # The DaemonSet keeps its periodic drift check, which can find this before the isolation controller does.
+    node.wait(lambda: rig.log().count("; repairing") > repairs, "the repair")
     rig.expect(folder, "cpuset.cpus.partition", "root")
     holds()
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import posixpath
+import re
 from pathlib import Path
 
 import pytest
@@ -105,11 +106,11 @@ def test_it_outlasts_restarts_resizes_and_replacement_and_leaves_no_trace(rig, h
     node.run(f"kill -KILL {rig.pid('db', 'sidecar')}")
     node.wait(lambda: rig.running("db", "sidecar") not in (None, first), "the sidecar's restart")
     holds()
-    assert "a partition is broken" not in rig.log()
-    repairs = rig.log().count("; repairing")
+    # The DaemonSet keeps its periodic drift check, which can find a broken partition before the isolation controller.
+    repair = re.compile("a partition is broken|drift found.*cpuIsolation")
+    assert not repair.search(rig.log())
     node.run(f"echo 0-7 >{rig.folder('db', 'sidecar')}/cpuset.cpus")
-    # The DaemonSet keeps its periodic drift check, which can find this before the isolation controller does.
-    node.wait(lambda: rig.log().count("; repairing") > repairs, "the repair")
+    node.wait(lambda: repair.search(rig.log()), "the repair")
     rig.expect(folder, "cpuset.cpus.partition", "root")
     holds()
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import time
 import warnings
 from collections import Counter
@@ -74,6 +75,13 @@ def on(usual="", gate=None, **wanted):
 
 
 V2 = ("stable", "next")
+DAEMON = ("--namespace", "kube-system", "--selector", "app.kubernetes.io/name=runtimehook")
+
+
+def copy_project(target):
+    """Leaves out the caches, to which the gate's other pytest process writes meanwhile."""
+    generated = shutil.ignore_patterns(".git", "*venv", ".*_cache", ".hypothesis", "__pycache__")
+    return shutil.copytree(PROJECT, target, symlinks=True, ignore=generated)
 
 
 def container(name="main", script="", requests=None, limits=None, then="exec sleep 9999", **others):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 
@@ -12,7 +11,7 @@ from testnode.cluster import Cluster
 from testnode.host import call
 from testnode.programs import program
 
-from tests.node.rig import PROJECT
+from tests.node.rig import PROJECT, copy_project
 from tests.support.process import logged, started
 from tests.support.tree import MI
 from tests.support.world import eventually
@@ -34,8 +33,7 @@ INSTALLS = [*(("wheel", minor) for minor in OLDER), ("pipx", NEWEST)]
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     """A repository of the working tree, so that changes which are not yet committed are tested too."""
-    folder = tmp_path_factory.mktemp("source") / "runtimehook"
-    shutil.copytree(PROJECT, folder, symlinks=True, ignore=shutil.ignore_patterns(".git", ".venv", "venv", ".*_cache"))
+    folder = copy_project(tmp_path_factory.mktemp("source") / "runtimehook")
     git = ("git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false")
     for step in ("init", "add --all", "commit --no-verify --message test", "clean -dfX"):
         call(*git, *step.split())

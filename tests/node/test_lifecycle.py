@@ -5,7 +5,7 @@ import json
 import pytest
 from testnode import daemon_image
 
-from tests.node.rig import on, rule
+from tests.node.rig import DAEMON, on, rule
 from tests.node.test_isolation import ISOLATED, NOBODY, TWO, judge
 from tests.node.test_readme import first_instruction, readme_pod
 from tests.node.test_upgrade import without_cpus_of_pods
@@ -13,7 +13,6 @@ from tests.support.tree import MI
 
 # That release's daemon does not start on the newest Python 3.13.
 RELEASE, ITS_PYTHON = "e40fada", "3.11"
-DAEMON = ("--namespace", "kube-system", "--selector", "app.kubernetes.io/name=runtimehook")
 KERNEL = """grep -rs '' /sys/fs/cgroup --include 'cpuset.cpus*' --include 'cpuset.mems' --include 'cpu.max*' \
     --include cpu.idle --include memory.min --include memory.low --include memory.high --include memory.oom.group
 grep -Hs '' /proc/irq/default_smp_affinity /proc/irq/*/smp_affinity /sys/devices/virtual/workqueue/cpumask || true"""

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import time
 
@@ -12,7 +11,7 @@ from testnode import daemon_image
 from testnode.machine import has_kvm
 
 from tests.node.judge import cpus_in
-from tests.node.rig import PROJECT, on
+from tests.node.rig import DAEMON, PROJECT, copy_project, on
 
 PINNED = "A first pinned pod"
 
@@ -41,9 +40,7 @@ def first_instruction(output):
 def test_the_readmes_commands_cure_a_throttled_workload_and_give_its_pod_two_cpus_of_its_own_and_no_quota(
     rig, tmp_path
 ):
-    # In the gate, other tests write to the caches while this one copies.
-    generated = shutil.ignore_patterns(".git", "*venv", ".*_cache", ".hypothesis", "__pycache__")
-    checkout = shutil.copytree(PROJECT, tmp_path / "checkout", symlinks=True, ignore=generated)
+    checkout = copy_project(tmp_path / "checkout")
     (checkout / "pinned.yaml").write_text(blocks("yaml", PINNED)[0].replace("REGISTRY", rig.cluster.registry.address))
     env = os.environ | rig.cluster.environment() | daemon_image.buildah_environment()
     env |= {"BASE_IMAGE": daemon_image.base(), "PIPX_HOME": f"{tmp_path}/pipx", "PIPX_BIN_DIR": f"{tmp_path}/bin"}
@@ -65,7 +62,7 @@ def test_the_readmes_commands_cure_a_throttled_workload_and_give_its_pod_two_cpu
             report = json.loads(rig.cluster.kubectl(*ask, check=False))
             return not (report["unanswered"] or report["tooNew"])
 
-        rig.ready("--namespace", "kube-system", "--selector", "app.kubernetes.io/name=runtimehook")
+        rig.ready(*DAEMON)
         rig.node.wait(judged, "enough evidence", timeout=600, interval=5)
 
     install, ask, cure, check, pin = blocks("sh", "Install", "Find what is held up, and cure it", PINNED)

@@ -2,11 +2,24 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 from runtimehook.model.errors import InvalidValue, quote
 
 MAX_ID = 8191  # the largest NR_CPUS that a kernel can be built with, less one
 _RANGE = re.compile(r"\s*([0-9]{1,20})\s*(?:-\s*([0-9]{1,20})\s*)?")
+
+
+@lru_cache(maxsize=256)  # A grant writes the same few sets to the file and the mark of every pod.
+def _text(bits: int) -> str:
+    parts = []
+    while bits:
+        lowest = bits & -bits
+        run = bits & ~(bits + lowest)  # the carry clears exactly the lowest run of ones
+        first, last = lowest.bit_length() - 1, run.bit_length() - 1
+        parts.append(str(first) if first == last else f"{first}-{last}")
+        bits ^= run
+    return ",".join(parts)
 
 
 class CpuSet:
@@ -44,14 +57,7 @@ class CpuSet:
         return cls(bits)
 
     def __str__(self) -> str:
-        parts, bits = [], self.bits
-        while bits:
-            lowest = bits & -bits
-            run = bits & ~(bits + lowest)  # the carry clears exactly the lowest run of ones
-            first, last = lowest.bit_length() - 1, run.bit_length() - 1
-            parts.append(str(first) if first == last else f"{first}-{last}")
-            bits ^= run
-        return ",".join(parts)
+        return _text(self.bits)
 
     def __repr__(self) -> str:
         return f"CpuSet({str(self)!r})"

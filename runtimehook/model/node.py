@@ -1,6 +1,7 @@
 """Facts about the node: its CPUs, its memory and kubelet's settings."""
 
 from collections.abc import Mapping
+from functools import cached_property
 
 from msgspec import Struct
 
@@ -32,7 +33,7 @@ class Boot(Struct, frozen=True):
     rcu_nocbs: CpuSet = EMPTY  # no RCU callbacks
 
 
-class Topology(Struct, frozen=True):
+class Topology(Struct, frozen=True, dict=True):
     online: CpuSet
     present: CpuSet
     isolated: CpuSet
@@ -55,7 +56,7 @@ class Topology(Struct, frozen=True):
         named = self.isolated, self.boot.nohz_full, self.boot.managed_irq, self.boot.rcu_nocbs
         return [cpus for cpus in named if cpus and cpus != self.online]
 
-    @property
+    @cached_property
     def balanced(self) -> CpuSet:
         """The CPUs between which the scheduler moves load."""
         return self.online - self.isolated or self.online

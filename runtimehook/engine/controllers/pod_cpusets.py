@@ -77,19 +77,10 @@ class PodCpusetController:
     def reaching(self, grant: CpuSet) -> list[Sandbox]:
         """Returns the pods that their cgroups, as the kernel has them now, do not keep off these CPUs."""
         self.apply()
-        off: dict[str, bool] = {"": False}
-
-        def keeps_off(path: str) -> bool:
-            if path not in off:
-                cpus = self._slices.cpusets.get(path)
-                off[path] = bool(cpus and not cpus & grant and not self._files.effective(path) & grant)
-            return off[path]
-
-        def is_off(pod_id: str) -> bool:
-            path, need = self._needs.get(pod_id, ("", None))
-            return need is not None and need.carries and (keeps_off(class_of(path)) or keeps_off(path))
-
-        return [sandbox for pod_id, sandbox in self._ledger.sandboxes.items() if not is_off(pod_id)]
+        wanted_off = (path for path, cpus in self._slices.cpusets.items() if cpus and not cpus & grant)
+        off = {path for path in wanted_off if not self._files.effective(path) & grant}
+        gone = {key for key, (path, need) in self._needs.items() if need.carries and off & {path, class_of(path)}}
+        return [sandbox for pod_id, sandbox in self._ledger.sandboxes.items() if pod_id not in gone]
 
     def _pod_changed(self, change: PodChanged) -> None:
         if self._ledger.node.cgroup_v2:

@@ -159,7 +159,8 @@ class Grants(Placing[K]):
             self._due = True
 
     def claimed(self, key: K) -> CpuSet:
-        return self.held.get(key, EMPTY) | self._pending.get(key, _SETTLED).kept
+        held = self.held.get(key, EMPTY)
+        return held | self._pending[key].kept if key in self._pending else held
 
     def hand_over(self, key: K, heir: K) -> None:
         """Releases a holder, and gives its CPUs to `heir` before any other claim can take them."""

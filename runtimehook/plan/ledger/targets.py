@@ -42,13 +42,26 @@ def cpus(planner: Planner, slot: Slot) -> CpuSet | None:
 
 def pod_need(planner: Planner, sandbox: Sandbox) -> PodNeed:
     """A container that has exited counts if it keeps a grant for its restart, or if no other runs."""
+    node, grants = planner.node, planner.grants
+    usable, carries = usable_cpus(node, sandbox.placement), carries_cpus(node, sandbox)
+    if carries and planner.limits.enforce and (closed := grants.supply.closed) and _only_follows(planner, sandbox):
+        # This is a fast path for most pods, since each grant asks for the need of every one.
+        return PodNeed(shared_pool(node.topology, usable, closed), True, usable, True)
     slots = [slot for slot in sandbox.slots.values() if slot.run.state.live or planner.grant(slot)]
     sets = [cpus(planner, slot) for slot in slots or sandbox.slots.values()]
     # Until the runtime accepts a resize, the container stays on the CPUs that it had.
-    resizing = map(planner.claimed, slots) if planner.limits.enforce and planner.grants.supply.granted else ()
+    resizing = map(planner.claimed, slots) if planner.limits.enforce and grants.supply.granted else ()
     pinned = (slot.run.container.resources.values().cpuset for slot in slots if slot.run.container.pinned)
-    named, carries = CpuSet.union(filter(None, (*sets, *resizing, *pinned))), carries_cpus(planner.node, sandbox)
-    return PodNeed(named, carries and bool(sets) and all(sets), usable_cpus(planner.node, sandbox.placement), carries)
+    named = CpuSet.union(filter(None, (*sets, *resizing, *pinned)))
+    return PodNeed(named, carries and bool(sets) and all(sets), usable, carries)
+
+
+def _only_follows(planner: Planner, sandbox: Sandbox) -> bool:
+    """Whether the pod has containers, and all of them take their CPUs from its cgroup."""
+    for slot in sandbox.slots.values():
+        if not planner.plan(slot).follows_pod or planner.grants.claimed(slot):
+            return False
+    return bool(sandbox.slots)
 
 
 def _shared_pool(planner: Planner, sandbox: Sandbox) -> CpuSet:

@@ -155,12 +155,12 @@ def _literals(source: str, pattern: str) -> Iterator[str]:
 
 
 def _conditions() -> Iterator[str]:
-    """A reason is a CamelCase string beside a Condition or PRECONDITIONS: a pod's in plan/, the Node's in engine/."""
+    """A reason is a CamelCase string beside a Condition: a pod's in plan/, the Node's in engine/."""
     yield f"resource {RESOURCE}"
     yield from (f"condition {HELD_UP} has the reason {reason}" for reason in (ENDED, *map(reason_for, Problem)))
     for folder, condition in (("plan", APPLIED), ("engine", READY)):
         for file in (PACKAGE / folder).rglob("*.py"):
-            if re.search(r"(?<![\w.])Condition\(|PRECONDITIONS", source := file.read_text()):
+            if re.search(r"(?<![\w.])Condition\(", source := file.read_text()):
                 reasons = _literals(source, r"(?!Pod$|Node$)([A-Z][a-z]+)+")
                 yield from (f"condition {condition} has the reason {reason}" for reason in reasons)
 

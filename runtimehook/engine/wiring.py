@@ -26,7 +26,6 @@ from runtimehook.engine.controllers.records import RecordWriter
 from runtimehook.engine.controllers.slices import SliceWriter
 from runtimehook.engine.controllers.waiters import WaiterController
 from runtimehook.engine.handlers.create import CreateHandler, CreatePreparer
-from runtimehook.engine.handlers.frontends import NriStrategy, ProxyStrategy
 from runtimehook.engine.handlers.lifecycle import LifecycleHandler
 from runtimehook.engine.handlers.neighbours import Neighbours
 from runtimehook.engine.handlers.repair import Repairer
@@ -89,10 +88,9 @@ class Wiring:
         self.slices = slices = SliceWriter(ledger, host, marked)
         self.pod_cpusets = pod_cpusets = PodCpusetController(ledger, host, slices)
         ancestors = AncestorChecker(ledger, host, slices)
-        strategy = (NriStrategy if frontend.inside_runtime else ProxyStrategy)(ledger)
         self.isolator = isolator = IsolationController(ledger, host, marked, cgroups, pod_cpusets, status_changed)
         containers = ContainerWriter(
-            ledger, cgroups, runtime, ancestors, pod_cpusets, isolator, relist, strategy.starts_before_runc
+            ledger, cgroups, runtime, ancestors, pod_cpusets, isolator, relist, not frontend.inside_runtime
         )
         placements = PlacementFinder(ledger, host, runtime)
         requests = RequestFetcher(ledger, api, lambda pod: not config().watches_pods and needs_requests(config(), pod))
@@ -120,14 +118,14 @@ class Wiring:
         devices = DeviceFinder(ledger, host)
         self.obstacles = ObstacleFinder(ledger, ancestors, slices, neighbours.intrusion, isolator, self.drift)
         preparer = CreatePreparer(
-            ledger, runtime, strategy, node, self.relister, placements, requests, self.repairer, self.pods, devices
+            ledger, runtime, frontend, node, self.relister, placements, requests, self.repairer, self.pods, devices
         )
         self.starts = StartHandler(
             ledger, cgroups, ancestors, neighbours, containers.queue, pod_cpusets, isolator, frontend
         )
-        self.creates = CreateHandler(ledger, preparer, strategy, cgroups, ancestors, recorder, isolator, self.starts)
-        self.resizes = ResizeHandler(ledger, strategy, cgroups, ancestors, requests, records, isolator)
-        self.lifecycle = LifecycleHandler(ledger, strategy, self.relister, news)
+        self.creates = CreateHandler(ledger, preparer, frontend, cgroups, ancestors, recorder, isolator, self.starts)
+        self.resizes = ResizeHandler(ledger, frontend, cgroups, ancestors, requests, records, isolator)
+        self.lifecycle = LifecycleHandler(ledger, self.relister, news)
 
         self._queues: tuple[WorkQueue[Any], ...] = (
             self.relister.queue,

@@ -1,27 +1,17 @@
-"""What must be true for a setting to count as met. Create, start, resize and the pod's condition all read this list."""
+"""What must be true for a setting to count as met. Create, start, resize and the pod's condition all ask here."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 
 from runtimehook.model.settings import Setting
 from runtimehook.plan.draft import Plan
 
-Reasons = Mapping[Setting, str]
 
-# In the order in which they are checked. The key is the reason that a pod's condition gives when the check fails.
-# Each check takes a container's plan and the problems found in the kernel, and returns the settings that fail it.
-PRECONDITIONS: dict[str, Callable[[Plan, Reasons], Reasons]] = {
-    "Refused": lambda plan, _: plan.refusals(),  # The node must be able to give the setting.
-    "NotInEffect": lambda _, problems: problems,  # The kernel must show it.
-}
-
-
-def unmet(settings: Container[Setting], plan: Plan, problems: Reasons | None = None) -> dict[Setting, str]:
-    """Returns which of the `settings` are not met, each with the message of the first precondition that it fails.
+def unmet(settings: Container[Setting], plan: Plan, problems: Mapping[Setting, str] = {}) -> dict[Setting, str]:
+    """Returns why each of the `settings` is not met: the plan has refused it, or else the kernel does not show it.
 
     A create or a resize has only a plan to check, because nothing of it is in the kernel yet.
     """
-    checks = reversed(PRECONDITIONS.values())
-    return {key: why for check in checks for key, why in check(plan, problems or {}).items() if key in settings}
+    return {key: why for key, why in {**problems, **plan.refusals()}.items() if key in settings}
 
 
 def lost_by_resize(required: frozenset[Setting], now: Plan, resized: Plan) -> dict[Setting, str]:

@@ -22,7 +22,7 @@ def frame(channel, payload):
 
 
 def buffered(decoder):
-    return len(decoder._header) + sum(map(len, decoder._streams.values()))
+    return len(decoder._frames) + sum(map(len, decoder._streams.values()))
 
 
 def pieces(data, cuts):

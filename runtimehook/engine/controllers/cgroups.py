@@ -51,9 +51,10 @@ class ContainerCgroups:
         patch = Resources.carrying(self.in_request(values))
         return replace(patch, cpu_quota=_NO_QUOTA_FOR_CRUN) if patch.cpu_quota < 0 and slot.sandbox.on_crun else patch
 
-    def unsent(self, slot: Slot) -> bool:
-        """Whether the target has a value that we have not given the container yet."""
-        return slot.run.applied.sent | self.in_request(self._ledger.to_send(slot)) != slot.run.applied.sent
+    def unsent(self, slot: Slot) -> list[Setting]:
+        """Returns the settings whose target can travel through the runtime, and has not been given yet."""
+        target = self.in_request(self._ledger.to_send(slot))
+        return [key for key, value in target.items() if slot.run.applied.sent.get(key) != value]
 
     def effective_cpus(self, slot: Slot) -> CpuSet:
         """The CPUs that the container can run on. It is empty if its cgroup is unknown or has gone."""
@@ -85,14 +86,23 @@ class ContainerCgroups:
             if theirs.get(key) is None
         }
 
-    def fault(self, slot: Slot, setting: Setting) -> str:
-        return self.faults(slot).get(setting, "")
-
     def locate(self, slot: Slot, pid: int) -> None:
         """Finds the container's cgroup from its process, and tells the ledger. Raises ProcessGone."""
         cgroup = self._host.locate(pid, slot.run.id)
         placement = self._host.place_beside(cgroup, slot.sandbox.pod.cgroup_parent) if cgroup else NOT_ON_HOST
         self._ledger.located(slot, cgroup, placement, processes.is_self(self._host.root, pid))
+
+    def try_locate(self, slot: Slot, pid: int) -> None:
+        """Like `locate`, for a container that may have exited, or that has no cgroup on the host."""
+        if slot.sandbox.placement != NOT_ON_HOST:
+            with suppress(ProcessGone):
+                self.locate(slot, pid)
+
+    def found_running(self, slot: Slot, pid: int, served: bool) -> None:
+        """Locates a container whose start we have missed. It is late if no daemon has `served` it."""
+        self.try_locate(slot, pid)
+        if not served and slot.sandbox.placement != NOT_ON_HOST and self.unsent(slot):
+            self._ledger.note_late(slot)
 
     def check_pod_limits(self, sandbox: Sandbox) -> None:
         """Tells the ledger the limits of a new pod's cgroup, which kubelet may have lowered with no report."""

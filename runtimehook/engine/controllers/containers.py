@@ -86,15 +86,10 @@ class ContainerWriter:
                 await self._edit_spec(slot, run)
                 return True
             await self._locate(slot, run)
-        except (NotFound, ProcessGone):
+        except (RuntimeFailure, ProcessGone) as error:
             self._on_gone()
-            return not self._writable(slot, run)
-        except RuntimeFailure as error:
-            self._on_gone()
-            if self._writable(slot, run):
-                unsent = (
-                    key for key, value in self._ledger.to_send(slot).items() if run.applied.sent.get(key) != value
-                )
+            if self._writable(slot, run) and not isinstance(error, NotFound | ProcessGone):
+                unsent = [key for key, one in self._ledger.to_send(slot).items() if run.applied.sent.get(key) != one]
                 self._cgroups.report(slot, dict.fromkeys(unsent, f"not applied: {error}"))
             return not self._writable(slot, run)
         await self._write(slot, run)

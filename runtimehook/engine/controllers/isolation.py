@@ -106,7 +106,7 @@ class IsolationController:
         if not self._ledger.wanted(slot).cpu_isolation:
             return ""
         if self._partitions.supported and (
-            why := self._cgroups.fault(slot, Setting.CPU_ISOLATION) or self._blocked(slot)
+            why := self._cgroups.faults(slot).get(Setting.CPU_ISOLATION) or self._blocked(slot)
         ):
             return why
         for key, error in self.masks.failures.items():

@@ -17,7 +17,7 @@ from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.records import Holding
 from runtimehook.plan.cpus.interrupts import spread
 from runtimehook.plan.ledger.ledger import Ledger
-from runtimehook.plan.settings.isolation import aim, ban, narrow
+from runtimehook.plan.settings.isolation import ban, narrow
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,7 @@ class MaskWriter:
     def __init__(self, ledger: Ledger, host: Host, on_unmovable: Callable[[], None]) -> None:
         self._ledger, self._host, self._on_unmovable = ledger, host, on_unmovable
         # For each mask, the value that we found there and the values that we have written.
-        self.held: dict[str, Holding] = host.cgroups.marks.get(*MASKS)
-        self._marked = dict(self.held)
+        self.held: dict[str, Holding] = dict(host.cgroups.marks.get(*MASKS))
         self.unmovable: set[str] = set()  # The interrupts that the kernel refuses to move.
         self.failures: dict[str, OSError] = {}
         self.written_for = EMPTY  # The CPUs that were isolated when the masks were last written.
@@ -76,11 +75,9 @@ class MaskWriter:
     def _mark(self) -> OSError | None:
         """Brings the masks' mark up to date, and returns why it could not."""
         try:
-            if self.held != self._marked:
-                self._host.cgroups.marks.put(*MASKS, dict(self.held))
+            self._host.cgroups.marks.put(*MASKS, dict(self.held))
         except OSError as error:
             return OSError(f"its present value cannot be recorded: {describe(error)}")
-        self._marked = dict(self.held)
         return None
 
     def _read(self) -> dict[str, CpuSet]:
@@ -112,7 +109,7 @@ class MaskWriter:
         }
         ledger = self._ledger
         targets = spread(found, isolated, ledger.grants.supply.closed, ledger.node.topology, self._crowded)
-        return {key: aim(kernel[key], self.held[key], cpus) for key, cpus in targets.items()}
+        return {key: Holding((), found[key]).writing(kernel[key], cpus) for key, cpus in targets.items()}
 
     def _differs(self, key: str, now: CpuSet) -> bool:
         held = self.held[key]

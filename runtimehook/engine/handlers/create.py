@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
-from runtimehook.engine.calls import Decision
+from runtimehook.engine.calls import Decision, Frontend
 from runtimehook.engine.cluster.pods import PodController
 from runtimehook.engine.cluster.requests import RequestFetcher
 from runtimehook.engine.controllers.ancestors import AncestorChecker
@@ -15,7 +15,6 @@ from runtimehook.engine.controllers.cgroups import ContainerCgroups
 from runtimehook.engine.controllers.events import EventRecorder
 from runtimehook.engine.controllers.isolation import IsolationController
 from runtimehook.engine.guard import guard
-from runtimehook.engine.handlers.frontends import ProxyStrategy
 from runtimehook.engine.handlers.repair import Repairer
 from runtimehook.engine.handlers.start import StartHandler
 from runtimehook.engine.sync.devices import DeviceFinder
@@ -62,7 +61,7 @@ class CreatePreparer(Struct, frozen=True):
 
     ledger: Ledger
     runtime: Runtime
-    strategy: ProxyStrategy
+    frontend: Frontend
     node: NodeReader
     relister: Relister
     placements: PlacementFinder
@@ -92,7 +91,8 @@ class CreatePreparer(Struct, frozen=True):
         """
         ledger = self.ledger
         repaired = sandbox.repaired
-        if not repaired and self.strategy.repairs_at_create(sandbox):
+        # Under NRI the first create is the first chance to repair the sandbox's cgroup parent.
+        if not repaired and self.frontend.inside_runtime and not sandbox.slots:
             repaired = await self.repairer.decide(sandbox.pod, deadline)
         if self.pods:
             await self.pods.wait(sandbox, deadline)
@@ -134,7 +134,8 @@ class CreatePreparer(Struct, frozen=True):
             self.ledger.change_node(replace(self.ledger.node, topology=topology))
 
     def _with_hugepages(self, sandbox: Sandbox, container: Container) -> Container:
-        if container.hugepages or self.strategy.sees_hugepages or not self.ledger.node.hugepages:
+        # containerd shows an NRI plugin no hugepages under its default of `disable_hugetlb_controller = true`.
+        if container.hugepages or not self.frontend.inside_runtime or not self.ledger.node.hugepages:
             return container
         return replace(container, hugepages=self.devices.hugepages(sandbox))
 
@@ -160,7 +161,7 @@ class CreateHandler(Struct, frozen=True):
 
     ledger: Ledger
     preparer: CreatePreparer
-    strategy: ProxyStrategy
+    frontend: Frontend
     cgroups: ContainerCgroups
     ancestors: AncestorChecker
     recorder: EventRecorder
@@ -184,27 +185,29 @@ class CreateHandler(Struct, frozen=True):
         # The controllers hear of the ledger's changes two turns of the event loop later, when the front end has sent
         # its message. Under NRI they wait a moment more, so that the runtime can have the CPU to read the reply.
         loop = asyncio.get_running_loop()
-        if self.strategy.starts_before_runc:
-            loop.call_soon(loop.call_soon, self._after_reply)
-        else:
+        if self.frontend.inside_runtime:
             loop.call_later(_FOR_REPLY, self._after_reply)
-        decision = self.ledger.feed.undelivered(self._decide, sandbox, container, ended)
-        if decision.patch and not self.strategy.starts_before_runc and not self.ledger.node.cgroup_v2:
-            self.ledger.feed.deliver()
-            # cgroup v1 refuses a container's quota if it is above the pod's.
-            await self.ancestors.raise_pod_quota(sandbox, deadline)
-        ticket = decision.ticket
-        assert isinstance(ticket, Ticket)
-        if ticket.run.applied.sent.cpu_isolation:
-            self.ledger.feed.deliver()
-            # This cannot wait for the start, because under NRI runc has made the cgroup by then.
-            await self.isolator.prepare(ticket.slot, deadline)
+        else:
+            loop.call_soon(loop.call_soon, self._after_reply)
         try:
-            await self.starts.check_at_create(ticket.slot)
+            decision = self.ledger.feed.undelivered(self._decide, sandbox, container, ended)
+            await self._prepare(sandbox.slots[container.name], bool(decision.patch), deadline)
         except Refused as refusal:
             self.recorder.refused(sandbox.pod, container.name, refusal)
             raise
         return decision
+
+    async def _prepare(self, slot: Slot, edited: bool, deadline: float) -> None:
+        """Waits for what must be in place before the runtime creates the container. Raises Refused."""
+        if edited and self.frontend.inside_runtime and not self.ledger.node.cgroup_v2:
+            self.ledger.feed.deliver()
+            # cgroup v1 refuses a container's quota if it is above the pod's.
+            await self.ancestors.raise_pod_quota(slot.sandbox, deadline)
+        if slot.run.applied.sent.cpu_isolation:
+            self.ledger.feed.deliver()
+            # This cannot wait for the start, because under NRI runc has made the cgroup by then.
+            await self.isolator.prepare(slot, deadline)
+        await self.starts.check_at_create(slot)
 
     def _after_reply(self) -> None:
         with guard({"in": "create"}):
@@ -213,11 +216,8 @@ class CreateHandler(Struct, frozen=True):
 
     def _decide(self, sandbox: Sandbox, container: Container, ended: Ended) -> Decision:
         finished = [slot for slot in ended.succeeded if not slot.run.state.live]
-        try:
-            slot = self.ledger.admission.admit(sandbox, container, finished, self.strategy.sees_unified, ended.unread)
-        except Refused as refusal:
-            self.recorder.refused(sandbox.pod, container.name, refusal)
-            raise
+        described = not self.frontend.inside_runtime  # NRI may not show kubelet's `unified` keys.
+        slot = self.ledger.admission.admit(sandbox, container, finished, described, ended.unread)
         self.recorder.decided(slot)
         ticket, values = Ticket(slot, slot.run), slot.run.applied.sent
         parent = sandbox.pod.own_cgroup if sandbox.repaired else ""

@@ -6,7 +6,6 @@ from msgspec import Struct
 
 from runtimehook.engine import calls
 from runtimehook.engine.handlers.create import Ticket
-from runtimehook.engine.handlers.frontends import ProxyStrategy
 from runtimehook.engine.sync.news import News
 from runtimehook.engine.sync.relist import Relister
 from runtimehook.engine.workqueue import within
@@ -15,6 +14,7 @@ from runtimehook.model.settings import Settings
 from runtimehook.model.workload.pods import Pod, State
 from runtimehook.plan.entries import Slot
 from runtimehook.plan.ledger.ledger import Ledger
+from runtimehook.plan.phases import Phase
 
 _FULL_ID = 64
 # Seconds after the exit of a container with exclusive CPUs at which the runtime is listed again.
@@ -25,7 +25,6 @@ class LifecycleHandler(Struct, frozen=True):
     """Turns each event into a change to the ledger, or has the runtime listed if the event names nothing we know."""
 
     ledger: Ledger
-    strategy: ProxyStrategy
     relister: Relister
     news: News
 
@@ -55,14 +54,18 @@ class LifecycleHandler(Struct, frozen=True):
                 self.news.hear(pod_id)
             case calls.CreateFailed(ticket, maybe):
                 if isinstance(ticket, Ticket) and ticket.open:
-                    self._create_failed(ticket.slot, maybe)
+                    if maybe:
+                        self.ledger.lose_outcome([ticket.slot])
+                    else:
+                        self.ledger.admission.abandon(ticket.slot)
                 # The create may have failed because its sandbox has gone, or because a container that we do not know of
                 # has its name.
                 self.relister.request()
             case calls.Created(container_id, Ticket() as ticket) if ticket.open:
                 self.ledger.created(ticket.slot, container_id)
             case calls.Unsure(""):
-                self.strategy.link_broke()
+                # Only NRI reports this. The calls that were under way will never be seen to end.
+                self.ledger.lose_outcome(one for one in self.ledger.slots() if one.run.progress.phase is not Phase.IDLE)
                 self.relister.events_lost()
             case _:
                 self._container_event(event)
@@ -96,12 +99,6 @@ class LifecycleHandler(Struct, frozen=True):
             case calls.Unsure():
                 ledger.lose_outcome([slot])
                 self.relister.request()
-
-    def _create_failed(self, slot: Slot, maybe: bool) -> None:
-        if maybe:
-            self.ledger.lose_outcome([slot])
-        else:
-            self.ledger.admission.abandon(slot)
 
     def _live(self, container_id: str) -> Slot | None:
         slot = self.ledger.by_id.get(_expand(container_id, self.ledger.by_id))

@@ -4,13 +4,13 @@ runc's cgroupfs driver takes "<slice>:cri-containerd:<id>" for a directory name,
 the pod's slice. Given a plain path instead, it creates the container in the right place.
 """
 
+import asyncio
 import logging
 import posixpath
 
 from msgspec import Struct
 
 from runtimehook.clients.cri import Runtime, RuntimeFailure
-from runtimehook.engine.workqueue import within
 from runtimehook.host.machine import Host
 from runtimehook.host.systemd import SystemdError, slice_name
 from runtimehook.model.workload.pods import Pod
@@ -32,21 +32,16 @@ class Repairer(Struct, frozen=True):
         limits, parent = self.ledger.limits, pod.cgroup_parent
         if not (limits.repair_cgroup_parent and limits.enforce and pod.qos and slice_name(parent)):
             return False
-        outcome = []
-
-        async def prepare() -> None:
-            driver = (await self.runtime.info()).driver(pod.handler)
-            if driver is Driver.CGROUPFS and self.ledger.node.cgroup_v2:
-                await self.host.hold_controllers(posixpath.basename(parent))
-            outcome.append(driver)
-
+        driver, problem = None, "its driver is unknown"
         try:
-            problem = "" if await within(deadline, prepare()) else "the runtime or systemd did not answer in time"
-        except (RuntimeFailure, SystemdError) as error:
-            problem = str(error)
-        if problem or outcome == [None]:
-            log.warning("cgroup parent not repaired", {"pod": str(pod), "reason": problem or "its driver is unknown"})
-        elif outcome == [Driver.CGROUPFS]:
+            async with asyncio.timeout_at(deadline):
+                driver = (await self.runtime.info()).driver(pod.handler)
+                if driver is Driver.CGROUPFS and self.ledger.node.cgroup_v2:
+                    await self.host.hold_controllers(posixpath.basename(parent))
+        except (TimeoutError, RuntimeFailure, SystemdError) as error:
+            driver, problem = None, str(error) or "the runtime or systemd did not answer in time"
+        if driver is None:
+            log.warning("cgroup parent not repaired", {"pod": str(pod), "reason": problem})
+        elif driver is Driver.CGROUPFS:
             log.info("cgroup parent repaired", {"pod": str(pod), "cgroup": parent})
-            return True
-        return False
+        return driver is Driver.CGROUPFS

@@ -1,7 +1,6 @@
 """A container's start, and what must be in place before its first instruction."""
 
 import logging
-from contextlib import suppress
 
 from msgspec import Struct
 
@@ -12,8 +11,6 @@ from runtimehook.engine.controllers.isolation import IsolationController
 from runtimehook.engine.controllers.pod_cpusets import PodCpusetController
 from runtimehook.engine.handlers.neighbours import Neighbours
 from runtimehook.engine.workqueue import WorkQueue, after, within
-from runtimehook.host.cgroup.locate import ProcessGone
-from runtimehook.model.cgroups import NOT_ON_HOST
 from runtimehook.model.errors import Refused
 from runtimehook.model.settings import PROTECTIONS, Setting
 from runtimehook.model.workload.pods import State
@@ -56,9 +53,8 @@ class StartHandler(Struct, frozen=True):
             return
         ledger.review_outdated([slot.sandbox])
         ledger.advance(slot, State.CREATED)  # The Created event may have been lost, but a start implies it.
-        if pid and slot.sandbox.placement != NOT_ON_HOST:
-            with suppress(ProcessGone):
-                self.cgroups.locate(slot, pid)
+        if pid:
+            self.cgroups.try_locate(slot, pid)
         unmet = await self._prepare(slot, deadline)
         if slot.run.id != container_id or not slot.run.state.live:
             return
@@ -114,13 +110,10 @@ class StartHandler(Struct, frozen=True):
 
     def _check_own(self, slot: Slot) -> dict[Setting, str]:
         """Returns the reason for each setting that the container's own cgroup, or else its spec, still lacks."""
-        cgroups, run, target = self.cgroups, slot.run, self.ledger.to_send(slot)
-        if run.cgroup is None:
-            unsent = (key for key, value in cgroups.in_request(target).items() if run.applied.sent.get(key) != value)
-            return {
-                setting: run.applied.problems.get(setting, "the runtime has not taken it yet") for setting in unsent
-            }
-        return cgroups.faults(slot)
+        if slot.run.cgroup:
+            return self.cgroups.faults(slot)
+        problems = slot.run.applied.problems
+        return {key: problems.get(key, "the runtime has not taken it yet") for key in self.cgroups.unsent(slot)}
 
 
 def _reason(why: str, in_time: bool, awaited: str) -> str:

@@ -8,7 +8,6 @@ from runtimehook.engine.sync.news import News
 from runtimehook.engine.workqueue import in_slices
 from runtimehook.host.cgroup.locate import ProcessGone
 from runtimehook.host.machine import Host
-from runtimehook.model.cgroups import NOT_ON_HOST
 from runtimehook.model.records import ContainerRecord
 from runtimehook.model.workload.pods import State
 from runtimehook.model.workload.runtime import ListedContainer, SeenContainer, SeenPod
@@ -94,8 +93,6 @@ class Adopter:
                 and not self._news.in_use(sandbox.pod.id, memory.run.container.name, memory.run.id)
             ]
             for slot, (_, memory) in zip(ledger.recovery.adopt(found) if found else (), found, strict=True):
-                if slot.run.state is State.RUNNING and slot.run.id in pids and slot.sandbox.placement != NOT_ON_HOST:
-                    with guard(slot.log_fields()), suppress(ProcessGone):
-                        self._cgroups.locate(slot, pids[slot.run.id])
-                    if not memory.known and self._cgroups.unsent(slot):
-                        ledger.note_late(slot)
+                if slot.run.state is State.RUNNING and slot.run.id in pids:
+                    with guard(slot.log_fields()):
+                        self._cgroups.found_running(slot, pids[slot.run.id], memory.known)

@@ -1,14 +1,11 @@
 """The controller that asks the runtime about each container of which the ledger is unsure."""
 
 from collections.abc import Callable
-from contextlib import suppress
 
 from runtimehook.clients.cri import NotFound, Runtime, RuntimeFailure
 from runtimehook.engine.controllers.cgroups import ContainerCgroups
 from runtimehook.engine.guard import guard
 from runtimehook.engine.workqueue import WorkQueue
-from runtimehook.host.cgroup.locate import ProcessGone
-from runtimehook.model.cgroups import NOT_ON_HOST
 from runtimehook.model.workload.pods import State
 from runtimehook.plan.entries import Slot
 from runtimehook.plan.ledger.changes import PhaseChanged
@@ -46,10 +43,9 @@ class Describer:
         with guard(slot.log_fields()):
             try:
                 await self._describe(slot)
-            except NotFound:
-                self._relist()
-                return False
-            except RuntimeFailure:
+            except RuntimeFailure as error:
+                if isinstance(error, NotFound):
+                    self._relist()
                 return False
         return True
 
@@ -65,8 +61,5 @@ class Describer:
                 return
             record, mark = container_record(ledger, slot), self._cgroups.mark_of(slot.sandbox, run.id)
             memory = ledger.recovery.described(slot, self._cgroups.with_kernel(seen), record, mark)
-            if seen.state is State.RUNNING and slot.sandbox.placement != NOT_ON_HOST:
-                with suppress(ProcessGone):
-                    self._cgroups.locate(slot, seen.pid)
-                if not memory.known and self._cgroups.unsent(slot):
-                    ledger.note_late(slot)
+            if seen.state is State.RUNNING:
+                self._cgroups.found_running(slot, seen.pid, memory.known)

@@ -47,14 +47,12 @@ class DeviceFinder:
                 self._slow = True
         found = self._listed(sandbox, name)
         error = "" if sandbox in self._answers else self._error or _SLOW
-
-        async def locate() -> None:
-            nonlocal found
-            found = await asyncio.to_thread(DeviceLocator(self._root).locate, found, hints)
-
         try:
-            if (hints != DeviceHints() or not all(one.nodes for one in found)) and not await within(deadline, locate()):
-                error = "the node's files about devices were not read in time"
+            if hints != DeviceHints() or not all(one.nodes for one in found):
+                async with asyncio.timeout_at(deadline):
+                    found = await asyncio.to_thread(DeviceLocator(self._root).locate, found, hints)
+        except TimeoutError:
+            error = "the node's files about devices were not read in time"
         except OSError as failure:
             error = f"the node's files about devices cannot be read: {failure}"
         return Devices(found, error)

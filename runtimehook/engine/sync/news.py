@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from runtimehook.plan.ledger.changes import Heard
 from runtimehook.plan.ledger.ledger import Ledger
 from runtimehook.plan.phases import Phase
 
@@ -16,7 +15,7 @@ class News:
         # A key is a sandbox id, a container id, or a pair of a sandbox id and a container name.
         self.heard: set[object] = set()
         self.complete = True  # False once the pass has had to skip something.
-        ledger.subscribe(Heard, lambda change: self.hear(*change.keys))
+        ledger.feed.hear = self.hear
 
     def hear(self, *keys: object) -> None:
         if self._listening:

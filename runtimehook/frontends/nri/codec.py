@@ -47,30 +47,24 @@ def encode(message: Message) -> bytes:
 
 class Decoder:
     def __init__(self) -> None:
-        self._header = bytearray()
-        self._channel = self._left = 0
+        self._frames = bytearray()
         self._streams: dict[int, bytearray] = {channel: bytearray() for channel in Channel}
 
     def feed(self, data: bytes) -> list[Message]:
         """Takes any piece of the byte stream. Raises ProtocolError."""
         messages: list[Message] = []
-        rest = memoryview(data)
-        while rest:
-            if self._left:
-                part, rest = rest[: self._left], rest[self._left :]
-                self._left -= len(part)
-                if self._channel in self._streams:  # frames of any other channel are dropped, as the runtime drops them
-                    self._streams[self._channel] += part
-                    self._take(Channel(self._channel), messages)
-                continue
-            missing = _FRAME.size - len(self._header)
-            self._header += rest[:missing]
-            rest = rest[missing:]
-            if len(self._header) == _FRAME.size:
-                self._channel, self._left = _FRAME.unpack(self._header)
-                self._header.clear()
-                if self._left > MAX_FRAME:
-                    raise ProtocolError(f"a frame of {self._left} bytes")
+        self._frames += data
+        while len(self._frames) >= _FRAME.size:
+            channel, length = _FRAME.unpack_from(self._frames)
+            if length > MAX_FRAME:
+                raise ProtocolError(f"a frame of {length} bytes")
+            if len(self._frames) < (end := _FRAME.size + length):
+                break
+            payload = self._frames[_FRAME.size : end]
+            del self._frames[:end]
+            if channel in self._streams:  # frames of any other channel are dropped, as the runtime drops them
+                self._streams[channel] += payload
+                self._take(Channel(channel), messages)
         return messages
 
     def _take(self, channel: Channel, messages: list[Message]) -> None:

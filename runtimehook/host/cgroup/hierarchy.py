@@ -5,16 +5,12 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from cgroupspy.controllers import CpuController, CpuSetController, MemoryController
-from cgroupspy.interfaces import IntegerFile
-from cgroupspy.nodes import Node
 from msgspec.structs import replace
 
 from runtimehook.host.cgroup.marks import Marks
 from runtimehook.host.cgroup.partitions import Partitions
-from runtimehook.host.files import ABSENT, read_list, read_text, read_value, write_text
+from runtimehook.host.files import read_list, read_text, read_value, write_text
 from runtimehook.model.cgroups import V2, Cgroup
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.quantity import UNLIMITED
@@ -138,26 +134,12 @@ def v2_text(directory: str, setting: Setting, value: Value) -> str:
     return f"{kernel_text(value)} {period}" if setting is Setting.CPU_QUOTA else f"{quota} {value}"
 
 
-class _Cpu(CpuController):  # type: ignore[misc]
-    # cgroupspy would accept an attribute that it does not know, and write nothing.
-    cfs_burst_us = IntegerFile("cpu.cfs_burst_us")
-
-
-_V1_CONTROLLERS: dict[str, Any] = {"cpuset": CpuSetController, "cpu": _Cpu, "memory": MemoryController}
-# cgroupspy names an attribute after its file.
-_V1_ATTRIBUTES = {
-    setting: (_V1_CONTROLLERS[setting.controller], setting.row.v1_file.partition(".")[2])
-    for setting in Setting
-    if setting.row.v1_file
-}
 _ONLY_V2 = {setting for setting in Setting if setting.row.file and not setting.row.v1_file}
-# v1 has no word for no memory limit, and shows the largest that it can count.
+# v1 takes -1 for no limit. It shows that for a quota, and for memory the largest number that it can count.
 _V1_NO_LIMIT = 2**62
 
 
 class CgroupsV1(Cgroups):
-    """Uses cgroupspy's controllers directly, because its Tree would walk every cgroup and create directories."""
-
     def mount(self, controller: str) -> str:
         name = controller.removeprefix("name=")
         if not os.path.isdir(f"{self._root}/{name}") and os.path.isdir(self._root):
@@ -183,25 +165,17 @@ class CgroupsV1(Cgroups):
         return Values.of(found)
 
     def _read(self, directory: str, setting: Setting) -> Value | None:
-        if setting not in _V1_ATTRIBUTES:
+        if not setting.row.v1_file or (text := read_text(f"{directory}/{setting.row.v1_file}")) is None:
             return None
-        controller, attribute = _V1_ATTRIBUTES[setting]
-        try:
-            value = getattr(controller(Node(directory)), attribute)
-        except OSError as error:
-            if error.errno in ABSENT:
-                return None
-            raise
-        if isinstance(value, set):
-            return CpuSet.of(value)
-        return UNLIMITED if value is None or int(value) >= _V1_NO_LIMIT else int(value)
+        if setting.row.unset is None:
+            return CpuSet.parse(text)
+        return int(text) if 0 <= int(text) < _V1_NO_LIMIT else UNLIMITED
 
     def _write(self, directory: str, setting: Setting, value: Value) -> None:
-        if self._read(directory, setting) is None:
+        if not setting.row.v1_file:
             raise FileNotFoundError(errno.ENOENT, "the cgroup has no such file")
-        controller, attribute = _V1_ATTRIBUTES[setting]
-        native = set(value) if isinstance(value, CpuSet) else None if value == UNLIMITED else value
-        setattr(controller(Node(directory)), attribute, native)
+        # The kernel ignores a write of no bytes, which an empty cpuset would be.
+        write_text(f"{directory}/{setting.row.v1_file}", "-1" if value == UNLIMITED else str(value) or "\n")
 
 
 def open_cgroups(host_root: Path) -> Cgroups:

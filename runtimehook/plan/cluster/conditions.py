@@ -11,7 +11,7 @@ from runtimehook.model.workload.bounds import MOST_CONTAINERS
 from runtimehook.model.workload.pods import State
 from runtimehook.plan.entries import Sandbox, Slot
 from runtimehook.plan.ledger.ledger import Ledger
-from runtimehook.plan.preconditions import PRECONDITIONS, unmet
+from runtimehook.plan.preconditions import unmet
 
 _LONGEST_MESSAGE = 1024
 _NOTHING_ASKED = Condition(True, "NothingAsked", "no rule, annotation or resource asks for anything")
@@ -201,9 +201,9 @@ def _first_failure(ledger: Ledger, slots: list[Slot], counted: Callable[[Slot], 
     """Reports the containers that `require` keeps from running, or else the first precondition that a setting fails."""
     if lines := [f"{slot.name}: {slot.held_back}" for slot in slots if slot.held_back]:
         return _condition(False, "HeldBack", lines)
-    for reason, check in PRECONDITIONS.items():
+    for reason in ("Refused", "NotInEffect"):
         for slot in slots:
-            failed = check(ledger.plan(slot), _faults(ledger, slot))
+            failed = ledger.plan(slot).refusals() if reason == "Refused" else _faults(ledger, slot)
             if words := [f"{annotation_name(key)}: {why}" for key, why in failed.items() if key in counted(slot)]:
                 lines.append(f"{slot.name}: {'; '.join(words)}")
         if lines:

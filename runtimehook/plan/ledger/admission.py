@@ -70,7 +70,7 @@ class Admission:
         """
         slot = sandbox.slots.get(container.name) or Slot(sandbox, Run(container, State.REFUSED))
         self._registry.mark_heard(slot)
-        self._feed.heard.add(sandbox.pod.id)
+        self._feed.hear(sandbox.pod.id)
         container = with_request(sandbox, container)
         for done in finished:
             done.finished = True

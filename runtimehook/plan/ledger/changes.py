@@ -1,7 +1,5 @@
 """What the ledger tells its subscribers. A change only names an object; its state is read from the ledger."""
 
-from collections.abc import Collection
-
 from msgspec import Struct
 
 from runtimehook.plan.entries import Sandbox, Slot
@@ -76,12 +74,3 @@ class StartupEnded(Change):
     """The container's start-up quota has ended, and it must get its usual quota."""
 
     slot: Slot
-
-
-class Heard(Change):
-    """A call or an event has touched these sandbox ids, container ids and (sandbox id, container name) pairs.
-
-    A listing of the runtime that began earlier is out of date for them.
-    """
-
-    keys: Collection[object]

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from runtimehook.plan.entries import Slot
-from runtimehook.plan.ledger.changes import AncestorChanged, Change, Heard, PodChanged, TargetChanged
+from runtimehook.plan.ledger.changes import AncestorChanged, Change, PodChanged, TargetChanged
 
 Guard = Callable[[Mapping[str, object]], AbstractContextManager[object]]
 
@@ -21,9 +21,10 @@ class Feed:
         """The two functions let the ledger work out its sums only when a subscriber is about to need them."""
         self._guard, self._before_delivery, self._before_change = guard, before_delivery, before_change
         self._subscribers: defaultdict[type, list[Callable[[Any], None]]] = defaultdict(list)
-        self._changing = False
+        self.changing = False
+        # This is called at once with the ids, and the pairs of sandbox id and name, that a call or an event touches.
+        self.hear: Callable[..., None] = lambda *_: None
         # Subscribers hear of these in this order. Each member of a set is told once, however often it was touched.
-        self.heard: set[object] = set()
         self.ancestors: set[str] = set()
         self.slots: set[Slot] = set()
         self._posted: deque[Change] = deque()
@@ -36,28 +37,19 @@ class Feed:
     def post(self, change: Change, first: bool = False) -> None:
         (self._posted.appendleft if first else self._posted.append)(change)
 
-    def publish(self, change: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Calls `change`, and then the subscribers, unless an outer call is going to."""
-        if self._changing:
-            return change(*args, **kwargs)
-        try:
-            return self.undelivered(change, *args, **kwargs)
-        finally:
-            self.deliver()
-
     def undelivered(self, change: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Calls `change`, and keeps its changes from subscribers, so that the runtime's call can be answered first.
 
         They are delivered by `deliver`, or with the next change.
         """
-        self._changing = True
+        self.changing = True
         try:
             return change(*args, **kwargs)
         finally:
-            self._changing = False
+            self.changing = False
 
     def deliver(self) -> None:
-        if not self._changing:
+        if not self.changing:
             self.undelivered(self._deliver)
 
     def _deliver(self) -> None:
@@ -67,14 +59,10 @@ class Feed:
             for subscriber in self._subscribers[type(change)]:
                 with self._guard({"in": "subscriber"}):
                     subscriber(change)
-        self.heard.clear()
         self._posted.clear()
 
     def _next_change(self) -> Change | None:
         self._before_change()
-        if self.heard:
-            heard, self.heard = self.heard, set()
-            return Heard(heard)
         if self.ancestors:
             return AncestorChanged(self.ancestors.pop())
         if self.slots:
@@ -96,6 +84,11 @@ def publishing(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S
 
     @functools.wraps(method)
     def publish_after(self: S, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._feed.publish(method, self, *args, **kwargs)
+        if self._feed.changing:
+            return method(self, *args, **kwargs)
+        try:
+            return self._feed.undelivered(method, self, *args, **kwargs)
+        finally:
+            self._feed.deliver()
 
     return publish_after

@@ -135,7 +135,7 @@ class Ledger:
 
     @publishing
     def add_sandbox(self, pod: Pod, pid: int = 0) -> Sandbox:
-        self._feed.heard.add(pod.id)
+        self._feed.hear(pod.id)
         if pod.id not in self.sandboxes:
             self.sandboxes[pod.id] = Sandbox(pod, repaired=pod.cgroup_parent.endswith(".slice" + PLAIN_PATH))
             self._feed.pods.add(pod.id)
@@ -178,7 +178,7 @@ class Ledger:
     def drop_sandbox(self, sandbox: Sandbox) -> None:
         del self.sandboxes[sandbox.pod.id]
         self._planner.outdated.pop(sandbox, None)
-        self._feed.heard.add(sandbox.pod.id)
+        self._feed.hear(sandbox.pod.id)
         self._feed.pods.add(sandbox.pod.id)
         self._registry.drop(slots := list(sandbox.slots.values()))
         self._planner.review(slots)

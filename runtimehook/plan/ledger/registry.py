@@ -26,7 +26,7 @@ class Registry:
         return self.sandboxes.get(sandbox.pod.id) is sandbox and sandbox.slots.get(slot.name) is slot
 
     def mark_heard(self, slot: Slot) -> None:
-        self._feed.heard.update((slot.run.id, (slot.sandbox.pod.id, slot.name)))
+        self._feed.hear(slot.run.id, (slot.sandbox.pod.id, slot.name))
 
     def begin_run(self, slot: Slot, run: Run) -> None:
         self.by_id.pop(slot.run.id, None)

@@ -5,7 +5,7 @@ the container's cpuset.cpus.partition. That moves every task. Interrupts and wor
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from msgspec import Struct
 
@@ -91,25 +91,16 @@ def narrow(now: CpuSet, held: Holding | None, isolated: CpuSet, online: CpuSet, 
     """
     found = _found(now, held)
     target = found - isolated if (found - isolated) & online or not found & isolated else spare
-    return Holding(_last((now, target)), found)
-
-
-def aim(now: CpuSet, held: Holding, target: CpuSet) -> Holding:
-    """Replaces the value that `narrow` has chosen for a mask."""
-    return Holding(_last((now, target)), held.found)
+    return Holding((), found).writing(now, target)
 
 
 def ban(now: CpuSet, held: Holding | None, isolated: CpuSet) -> Holding:
     """Adds the isolated CPUs to those that irqbalance bans. The value to write is the result's `ours[-1]`."""
     found = _found(now, held)
-    return Holding(_last((*(held.ours if held else ()), now, found | isolated)), found)
+    return Holding(Holding(held.ours if held else ()).writing(now, found | isolated).ours[-_REMEMBERED:], found)
 
 
 def _found(now: CpuSet, held: Holding | None) -> CpuSet:
     """Returns the mask to restore later. If we did not write the present one, it is the administrator's latest."""
     found: CpuSet = held.found if held and now in held.ours else now
     return found
-
-
-def _last(values: Iterable[CpuSet]) -> tuple[CpuSet, ...]:
-    return tuple(reversed(dict.fromkeys(reversed(list(values)))))[-_REMEMBERED:]

@@ -129,7 +129,7 @@ class _Installer:
             if not (used and self._change("give containers and their ancestors kubelet's values back")):
                 return []
             with folder_lock(options.state_dir):
-                left, pods = await give_values_back(self._host, Runtime(channel), options.config, store)
+                left, pods = await give_values_back(self._host, Runtime(channel), store)
         if left:
             hint = "Nothing is lost: run this again, or start the daemon to carry on."
             raise OperatorError(f"could not give back: {', '.join(left[:8])}", hint)

@@ -2,10 +2,11 @@
 
 from collections.abc import AsyncIterator, Container, Mapping
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
 import msgspec
+from google.protobuf.json_format import ParseDict, ParseError
 from google.protobuf.message import DecodeError, Message
 from msgspec import Struct
 
@@ -45,7 +46,7 @@ class NotFound(RuntimeFailure):
     """The runtime has no such sandbox or container."""
 
 
-def resources_from(message: "cri.Resources | _RequestResources") -> Resources:
+def resources_from(message: cri.Resources) -> Resources:
     return Resources(
         cpu_period=message.cpu_period,
         cpu_quota=message.cpu_quota,
@@ -57,7 +58,7 @@ def resources_from(message: "cri.Resources | _RequestResources") -> Resources:
     )
 
 
-def hugepages_from(message: "cri.Resources | _RequestResources") -> tuple[str, ...]:
+def hugepages_from(message: cri.Resources) -> tuple[str, ...]:
     """Returns the page sizes that were requested. kubelet states every size of the node, with 0 for the others."""
     return tuple([one.page_size for one in message.hugepage_limits if one.limit])
 
@@ -87,7 +88,7 @@ def resources_to(resources: Resources) -> cri.Resources:
 def pod_from(
     pod_id: str,
     source: cri.PodConfig | cri.PodSandboxStatusResponse.Status,
-    linux: "cri.PodConfig.Linux | _RequestLinux",
+    linux: cri.PodConfig.Linux,
     handler: str,
     wanted_labels: LabelKeys,
 ) -> Pod:
@@ -107,29 +108,18 @@ def pod_from(
 
 
 # containerd's verbose status is JSON and no stable API, so every key may be missing.
-class _RequestHugepages(Struct, frozen=True):
-    page_size: str = ""
-    limit: int = 0
-
-
-class _RequestResources(Struct, frozen=True):
-    cpu_period: int = 0
-    cpu_quota: int = 0
-    cpu_shares: int = 0
-    memory_limit_in_bytes: int = 0
-    cpuset_cpus: str = ""
-    cpuset_mems: str = ""
-    hugepage_limits: tuple[_RequestHugepages, ...] = ()
-    unified: dict[str, str] = {}
-
-
-class _RequestLinux(Struct, frozen=True):
-    cgroup_parent: str = ""
-    resources: _RequestResources = _RequestResources()
 
 
 class _Request(Struct, frozen=True):
-    linux: _RequestLinux = _RequestLinux()
+    linux: dict[str, Any] = {}  # CRI's own message, in JSON
+
+
+def _linux(stated: dict[str, Any]) -> cri.PodConfig.Linux:
+    """Reads the `linux` part of a sandbox's or a container's request. Both have their resources under one name."""
+    try:
+        return ParseDict(stated, cri.PodConfig.Linux(), ignore_unknown_fields=True)
+    except ParseError as error:
+        raise RuntimeFailure(f"the runtime's verbose status is unreadable: {error}") from error
 
 
 class _SpecCpu(Struct, frozen=True):
@@ -160,7 +150,7 @@ class _Spec(Struct, frozen=True):
     linux: _SpecLinux = _SpecLinux()
     hooks: dict[str, object] | None = None
 
-    def sandbox_request(self, pods_own: Container[str]) -> _RequestLinux:
+    def sandbox_request(self, pods_own: Container[str]) -> cri.PodConfig.Linux:
         """Rebuilds what kubelet asked of CRI-O, which shows only the sandbox's spec.
 
         A pod's own annotations and labels replace CRI-O's of the same name there, so those keys prove nothing.
@@ -168,9 +158,9 @@ class _Spec(Struct, frozen=True):
         path = self.linux.cgroups_path  # SLICE:crio:ID, or PARENT/crio-ID
         parent = expand_slice(path.partition(":")[0]) if ":" in path else path.rpartition("/")[0]
         for text in (self.annotations.get(key, "") for key in _CRIO_RESOURCES if key not in pods_own):
-            with suppress(msgspec.DecodeError):
-                return _RequestLinux(parent, msgspec.json.decode(text, type=_RequestResources))
-        return _RequestLinux(parent)
+            with suppress(msgspec.DecodeError, RuntimeFailure):
+                return _linux({"cgroup_parent": parent, "resources": msgspec.json.decode(text, type=dict)})
+        return cri.PodConfig.Linux(cgroup_parent=parent)
 
 
 class _Info(Struct, rename="camel"):
@@ -253,7 +243,8 @@ class Runtime:
         reply = await self._call("PodSandboxStatus", request, cri.PodSandboxStatusResponse)
         info, status = _verbose(reply.info, "info", _Info), reply.status
         spec = info.runtime_spec or _Spec()
-        linux = info.config.linux if info.config else spec.sandbox_request({*status.annotations, *status.labels})
+        own_keys = {*status.annotations, *status.labels}
+        linux = _linux(info.config.linux) if info.config else spec.sandbox_request(own_keys)
         pod = pod_from(status.id or pod_id, status, linux, status.runtime_handler, self.wanted_labels)
         return SeenPod(pod, info.pid, info.runtime_type, any(required_plugins(status.annotations).values()))
 
@@ -265,6 +256,7 @@ class Runtime:
         cpu, resources = spec.linux.resources.cpu, spec.linux.resources
         # CRI-O does not show the create request. These four fields of the spec are the nearest to it.
         limits = cpu.period, cpu.quota, cpu.shares, resources.memory.limit
+        asked = _linux(info.config.linux).resources if info.config else None
         return SeenContainer(
             id=status.id or container_id,
             pod_id=info.sandbox_id,
@@ -273,12 +265,12 @@ class Runtime:
             pid=info.pid,
             exit_code=status.exit_code,
             finished_at=status.finished_at,
-            requested=resources_from(info.config.linux.resources) if info.config else Resources(*limits),
+            requested=resources_from(asked) if asked else Resources(*limits),
             spec=Resources(*limits, cpu.cpus, cpu.mems, resources.unified),
             # The proxy's stamp is in the request; NRI's is only in the spec.
             stamp=status.annotations.get(STAMP_KEY) or spec.annotations.get(STAMP_KEY, ""),
             stamp_in_spec_only=STAMP_KEY not in status.annotations,
-            hugepages=hugepages_from(info.config.linux.resources) if info.config else (),
+            hugepages=hugepages_from(asked) if asked else (),
             maybe_hooked=info.maybe_hooked,
         )
 

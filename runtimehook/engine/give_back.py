@@ -15,7 +15,7 @@ from runtimehook.model.records import Stamp, decode
 from runtimehook.model.settings import UNSET
 from runtimehook.plan.entries import Slot
 from runtimehook.plan.settings.planning import kubelet_values
-from runtimehook.store.config_file import ConfigFile, ObservingFile
+from runtimehook.store.config_file import DEFAULT_PATH, ObservingFile
 from runtimehook.store.records import RecordStore
 
 log = logging.getLogger(__name__)
@@ -35,14 +35,12 @@ async def any_stamp_holds(runtime: Runtime) -> bool:
     return False
 
 
-async def give_back(
-    host: Host, runtime: Runtime, config: ConfigFile, store: RecordStore
-) -> tuple[list[str], list[str]]:
+async def give_back(host: Host, runtime: Runtime, store: RecordStore) -> tuple[list[str], list[str]]:
     """Runs an engine in `mode: observe`, and then takes our values out of the runtime's specs.
 
     Returns what it could not restore, whose records are kept, and the pods whose specs still have values of ours.
     """
-    engine = Engine(_FRONTEND, host, runtime, ObservingFile(config.path), store)
+    engine = Engine(_FRONTEND, host, runtime, ObservingFile(DEFAULT_PATH), store)
     running = asyncio.create_task(engine.run(interval=0))
     try:
         for _ in range(_ROUNDS):

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import grpc
+from boltons.cacheutils import LRI
 from boltons.fileutils import atomic_save
 from google.protobuf.message import DecodeError
 
@@ -30,13 +31,13 @@ FRONTEND = calls.Frontend(
     no_grants="exclusive CPUs are unsupported in hook-server mode",
 )
 _SERVICE = "/runtime.v1alpha1.RuntimeHookService"
-_MAX_TICKETS = 1000
+_MAX_TICKETS = 1000  # No hook says that a create has failed, so its ticket stays until it is the oldest.
 
 
 class HookServer(grpc.GenericRpcHandler):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._tickets: dict[tuple[str, str, int], object] = {}
+        self._tickets: dict[tuple[str, str, int], object] = LRI(_MAX_TICKETS)
         self.stages: dict[str, Callable[[bytes], Awaitable[bytes | None]]] = {
             "PreRunPodSandbox": self._sandbox_changed,
             "PostStopPodSandbox": self._sandbox_changed,
@@ -81,8 +82,6 @@ class HookServer(grpc.GenericRpcHandler):
         container = Container.requested(request.container_meta.name, resources_from(asked), "", hugepages_from(asked))
         decision = await self._engine.create(pod, container)
         self._tickets[_name(request)] = decision.ticket
-        if len(self._tickets) > _MAX_TICKETS:  # those of creates that failed
-            del self._tickets[next(iter(self._tickets))]
         return _reply(request, decision)
 
     async def _start(self, data: bytes) -> None:

@@ -19,6 +19,11 @@ STARTUP_OVER = "its start-up is over"
 _LONGEST_REASON = 512  # A reason can repeat a list of CPUs that a pod has written.
 
 
+def wish_for(settings: Settings, setting: Setting) -> Wish | None:
+    """Returns the value that is asked for, whether or not the node can give it."""
+    return ask.wish if (ask := settings.asks.get(setting)) else None
+
+
 class Plan(Struct, frozen=True):
     values: Values = NOTHING
     outcomes: Mapping[Setting, Outcome] = {}
@@ -65,9 +70,8 @@ class Draft(Struct):
     outcomes: dict[Setting, Outcome] = {}
     # The pod's exclusive CPUs, if the container must run there because the pod pays for no others.
     pod_cpus: CpuSet = EMPTY
-    found_cpus: CpuSet = (
-        EMPTY  # The cpuset that another agent has given the container. The shared pool only narrows it.
-    )
+    # The cpuset that another agent has given the container. The shared pool only narrows it.
+    found_cpus: CpuSet = EMPTY
     repaired: bool = False  # see Sandbox
     starting_up: bool = False  # see Run
     pool: str = ""

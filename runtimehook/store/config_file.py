@@ -52,18 +52,9 @@ class ConfigFile(Struct, frozen=True):
 
 
 class ObservingFile(ConfigFile, frozen=True):
-    """Reads the config as if it said `mode: observe`. Giving back must work, so a bad file counts as empty."""
+    """The config for giving back. Nothing is wanted in `mode: observe`, so the operator's own file is not needed."""
 
     in_force = False
 
     def read(self) -> bytes:
-        try:
-            return super().read()
-        except OperatorError:
-            return b""
-
-    def parse(self, data: bytes) -> Config:
-        try:
-            return super().parse(data).observing()
-        except OperatorError:
-            return Config().observing()
+        return b"mode: observe"

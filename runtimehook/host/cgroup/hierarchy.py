@@ -158,18 +158,16 @@ class CgroupsV1(Cgroups):
         return any(os.path.isdir(self.directory(cgroup, name) or "") for name in ("cpu", "memory", "cpuset"))
 
     def read(self, cgroup: Cgroup, settings: Iterable[Setting]) -> Values:
-        found = {}
+        found: dict[Setting, Value] = {}
         for setting in settings:
-            directory = self.directory(cgroup, setting.controller)
-            found[setting] = None if directory is None else self._read(directory, setting)
+            directory, name = self.directory(cgroup, setting.controller), setting.row.v1_file
+            if not (directory and name) or (text := read_text(f"{directory}/{name}")) is None:
+                continue
+            if setting.row.unset is None:
+                found[setting] = CpuSet.parse(text)
+            else:
+                found[setting] = int(text) if 0 <= int(text) < _V1_NO_LIMIT else UNLIMITED
         return Values.of(found)
-
-    def _read(self, directory: str, setting: Setting) -> Value | None:
-        if not setting.row.v1_file or (text := read_text(f"{directory}/{setting.row.v1_file}")) is None:
-            return None
-        if setting.row.unset is None:
-            return CpuSet.parse(text)
-        return int(text) if 0 <= int(text) < _V1_NO_LIMIT else UNLIMITED
 
     def _write(self, directory: str, setting: Setting, value: Value) -> None:
         if not setting.row.v1_file:

@@ -8,6 +8,8 @@ In this module, and in `Topology`, `isolated` means `isolcpus` and has nothing t
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
+from operator import or_
 
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.node import Core, Topology
@@ -16,10 +18,7 @@ from runtimehook.model.node import Core, Topology
 
 
 def _union(masks: Iterable[int]) -> int:
-    bits = 0
-    for mask in masks:
-        bits |= mask
-    return bits
+    return reduce(or_, masks, 0)
 
 
 def _groups(cores: Iterable[Core], key: Callable[[Core], int]) -> list[int]:

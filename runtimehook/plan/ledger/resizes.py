@@ -16,11 +16,9 @@ from runtimehook.plan.ledger.planner import Planner, holder_of
 from runtimehook.plan.ledger.registry import Registry
 from runtimehook.plan.ledger.targets import target
 from runtimehook.plan.phases import Step
-from runtimehook.plan.pod.reports import covering, pod_after, requests_behind, without_our_quota
+from runtimehook.plan.pod.reports import LARGEST_PAGE, covering, pod_after, requests_behind, without_our_quota
 from runtimehook.plan.pod.resources import exceeded
 from runtimehook.plan.preconditions import lost_by_resize
-
-_LARGEST_PAGE = 65536
 
 
 class Resizes:
@@ -73,7 +71,7 @@ class Resizes:
             shares = min(stated.cpu_shares, shares_for(found.cpu_limit))  # No request is above its limit.
             now = replace(now, cpu_quota=found.cpu_quota, cpu_period=found.period, cpu_shares=shares)
         # The kernel rounds a memory limit down to whole pages.
-        if 0 < found.memory_limit < stated.memory_limit - _LARGEST_PAGE:
+        if 0 < found.memory_limit < stated.memory_limit - LARGEST_PAGE:
             now = replace(now, memory_limit=found.memory_limit)
         if now != stated:
             sandbox.account.reported = now

@@ -13,6 +13,7 @@ from runtimehook.model.node import Node, Topology
 from runtimehook.model.records import Holdings, is_foreign_cpuset
 from runtimehook.model.settings import Setting
 from runtimehook.model.wishes import Keyword
+from runtimehook.plan.draft import wish_for
 from runtimehook.plan.entries import Sandbox, Slot
 from runtimehook.plan.pod.ancestors import Aim
 from runtimehook.plan.settings.cpuset import every_cpu
@@ -40,8 +41,7 @@ def carries_cpus(node: Node, sandbox: Sandbox) -> bool:
 
 def stays_shared(slot: Slot) -> bool:
     """Whether the container runs in the shared pool whatever is granted."""
-    ask = slot.settings.asks.get(Setting.CPUSET)
-    elsewhere = ask is not None and ask.wish not in (None, Keyword.SHARED)
+    elsewhere = wish_for(slot.settings, Setting.CPUSET) not in (None, Keyword.SHARED)
     return slot.finished or not (elsewhere or slot.settings.ignored_by or slot.run.container.pinned)
 
 

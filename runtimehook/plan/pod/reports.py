@@ -14,7 +14,7 @@ from runtimehook.model.settings import Setting
 from runtimehook.model.workload.pods import Pod, Qos
 from runtimehook.model.workload.resources import MIN_QUOTA, MOST_SHARES, Resource, Resources, quota_for, shares_for
 
-_LARGEST_PAGE = 65536
+LARGEST_PAGE = 65536
 _PER_WEIGHT = 28  # Fewer requests than this, in whole millicores, have the same cpu.weight.
 
 
@@ -50,7 +50,7 @@ def pod_after(
     likely = known.cpu_request, sum(one.cpu_request for one in containers), -(-told.cpu_request // 1000) * 1000
     request = next((one for one in likely if one in requests), max(requests, default=told.cpu_request))
     limits = known.memory_limit, sum(one.memory_limit for one in containers)
-    memory = next((one for one in limits if 0 <= one - told.memory_limit < _LARGEST_PAGE), told.memory_limit)
+    memory = next((one for one in limits if 0 <= one - told.memory_limit < LARGEST_PAGE), told.memory_limit)
     found = Resources(cpu_shares=shares_for(request), memory_limit=memory if 0 < memory < 2**62 else 0)
     if pod.qos is Qos.GUARANTEED and known.cpu_quota > 0 and found.cpu_shares < MOST_SHARES:
         found = replace(found, cpu_quota=quota_for(request, known.period))

@@ -11,7 +11,7 @@ from runtimehook.model.workload.devices import Devices
 from runtimehook.model.workload.pods import cpu_request
 from runtimehook.plan.cpus.devices import cpus_near, distance, names, nodes_of, unlocated
 from runtimehook.plan.cpus.placing import Claim
-from runtimehook.plan.draft import Draft
+from runtimehook.plan.draft import Draft, wish_for
 
 SHARED_POOL = "the shared pool"
 
@@ -33,19 +33,18 @@ def usable_mems(node: Node, placement: Placement | None) -> CpuSet:
 
 def is_pod_wide(settings: Settings) -> bool:
     """Whether the grant that is asked for is one that all the pod's containers share."""
-    ask = settings.asks.get(Setting.CPUSET)
-    return ask is not None and (isinstance(ask.wish, PodCpus) or (isinstance(ask.wish, Bound) and ask.wish.exclusive))
+    wish = wish_for(settings, Setting.CPUSET)
+    return isinstance(wish, PodCpus) or (isinstance(wish, Bound) and wish.exclusive)
 
 
 def asks_for_grant(settings: Settings) -> bool:
-    ask = settings.asks.get(Setting.CPUSET)
-    return ask is not None and (ask.wish is Keyword.EXCLUSIVE or is_pod_wide(settings))
+    wish = wish_for(settings, Setting.CPUSET)
+    return wish is not None and (wish is Keyword.EXCLUSIVE or is_pod_wide(settings))
 
 
 def depends_on_reserved(settings: Settings) -> bool:
     """Whether the CPUs that are asked for are chosen among those that kubelet has not reserved."""
-    ask = settings.asks.get(Setting.CPUSET)
-    return ask is not None and (isinstance(ask.wish, Pool) or asks_for_grant(settings))
+    return isinstance(wish_for(settings, Setting.CPUSET), Pool) or asks_for_grant(settings)
 
 
 def claim_of(draft: Draft, live: bool = True) -> Claim | None:
@@ -64,7 +63,7 @@ def claim_of(draft: Draft, live: bool = True) -> Claim | None:
     else:
         priority, required = settings.priority, settings.requires_grant
         named = draft.pod.exclusive_cpus.get(draft.container.name, 0)
-    devices, asks_near = draft.container.devices, _asks(draft, Setting.NEAR_DEVICES)
+    devices, asks_near = draft.container.devices, bool(wish_for(settings, Setting.NEAR_DEVICES))
     near = cpus_near(draft.node.topology, devices.found) if devices else ()
     return Claim(
         count + rounding,
@@ -78,24 +77,15 @@ def claim_of(draft: Draft, live: bool = True) -> Claim | None:
         whole_cores=whole,
         preferred=_beside_memory(draft),
         scheduled=named + rounding if named else 0,
-        quiet=_wants_isolation(draft),
+        # A grant that a whole pod shares cannot be isolated.
+        quiet=bool(wish_for(settings, Setting.CPU_ISOLATION)) and not is_pod_wide(settings),
     )
-
-
-def _wants_isolation(draft: Draft) -> bool:
-    """A grant that a whole pod shares cannot be isolated."""
-    ask = draft.settings.asks.get(Setting.CPU_ISOLATION)
-    return ask is not None and bool(ask.wish) and not is_pod_wide(draft.settings)
-
-
-def _asks(draft: Draft, setting: Setting) -> bool:
-    return setting in draft.settings.asks and bool(draft.settings.asks[setting].wish)
 
 
 def _is_movable(draft: Draft) -> bool:
     """An isolated program may have pinned its threads, and a list in cpusetMems would not follow the CPUs."""
-    mems = draft.settings.asks.get(Setting.CPUSET_MEMS)
-    return not _asks(draft, Setting.CPU_ISOLATION) and not (mems and isinstance(mems.wish, CpuSet))
+    mems = wish_for(draft.settings, Setting.CPUSET_MEMS)
+    return not wish_for(draft.settings, Setting.CPU_ISOLATION) and not isinstance(mems, CpuSet)
 
 
 def _chosen_mems(draft: Draft) -> CpuSet:
@@ -194,12 +184,12 @@ def _give_grant(draft: Draft) -> None:
 
 def _distance(draft: Draft) -> str:
     topology, devices = draft.node.topology, draft.container.devices or Devices()
-    step = topology.threads if _asks(draft, Setting.WHOLE_CORES) else 1
+    step = topology.threads if wish_for(draft.settings, Setting.WHOLE_CORES) else 1
     return distance(topology, devices.found, draft.grant, step)
 
 
 def _numa_note(draft: Draft) -> str:
-    if not _asks(draft, Setting.NEAR_DEVICES) and (far := _distance(draft)):
+    if not wish_for(draft.settings, Setting.NEAR_DEVICES) and (far := _distance(draft)):
         return far
     nodes = nodes_of(draft.node.topology, draft.grant)
     return f"it spans NUMA nodes {nodes}" if len(nodes) > 1 else ""

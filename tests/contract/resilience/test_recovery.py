@@ -9,7 +9,6 @@ from runtimehook.clients.cri import Runtime
 from runtimehook.clients.endpoint import dial
 from runtimehook.engine.give_back import give_back
 from runtimehook.model.workload.annotations import STAMP_KEY
-from runtimehook.store.config_file import ConfigFile
 from tests.support.standins.kubelet import resources
 from tests.support.standins.protos import cri
 from tests.support.standins.tree import MI
@@ -206,7 +205,7 @@ async def test_giving_back_needs_no_daemon_and_no_usable_config(world, spoil):
     await world.stop_daemon()
     spoil(world)
     async with dial(world.runtime.socket) as channel:
-        assert await give_back(world.host(), Runtime(channel), ConfigFile(world.config_path), world.store) == ([], [])
+        assert await give_back(world.host(), Runtime(channel), world.store) == ([], [])
     seen = world.snapshot(container)
     assert seen["cpuset.cpus"] == "0-7"
     assert seen["memory.min"] == "0"

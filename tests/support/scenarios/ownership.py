@@ -5,7 +5,6 @@ import posixpath
 from runtimehook.clients.cri import Runtime
 from runtimehook.clients.endpoint import dial
 from runtimehook.engine.give_back import give_back
-from runtimehook.store.config_file import ConfigFile
 
 POOL = "0-1,4-7"
 
@@ -32,5 +31,5 @@ def class_of(pod):
 async def uninstall(world):
     await world.stop_daemon()
     async with dial(world.runtime.socket) as channel:
-        left, to_restart = await give_back(world.host(), Runtime(channel), ConfigFile(world.config_path), world.store)
+        left, to_restart = await give_back(world.host(), Runtime(channel), world.store)
     return left + to_restart

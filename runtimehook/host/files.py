@@ -17,23 +17,29 @@ _MAX_LINKS = 40
 
 def below(root: Path, path: str) -> Path:
     """Resolves a path on the node below `root`. An absolute link, such as /var/run, is kept inside `root`."""
-    found, parts, links = root, path.split("/")[::-1], 0
+    return Path(_resolved(root, path))
+
+
+def _resolved(root: Path, path: str) -> str:
+    """It works on strings, because a search for kubelet resolves dozens of paths while a grant waits."""
+    top, found, parts, links = str(root).rstrip("/"), "", path.split("/")[::-1], 0
     while parts:
-        part = parts.pop()
+        if (part := parts.pop()) in ("", "."):
+            continue
         if part == "..":
-            found = found if found == root else found.parent
-        elif links < _MAX_LINKS and os.path.islink(found / part):
-            target, links = os.readlink(found / part), links + 1
-            found = root if target.startswith("/") else found
+            found = found.rpartition("/")[0]
+        elif links < _MAX_LINKS and os.path.islink(link := f"{top}{found}/{part}"):
+            target, links = os.readlink(link), links + 1
+            found = "" if target.startswith("/") else found
             parts += target.split("/")[::-1]
         else:
-            found /= part
-    return found
+            found += f"/{part}"
+    return top + found or "/"
 
 
 def exists(root: Path, path: str) -> bool:
     """Whether a path exists on the node. Returns False if we lack the permission to look."""
-    return os.path.exists(below(root, path))
+    return os.path.exists(_resolved(root, path))
 
 
 def read_bytes(root: Path, path: str) -> bytes | None:
@@ -48,7 +54,7 @@ def matching(root: Path, pattern: str) -> list[str]:
     """Returns the node's paths that match a glob, sorted."""
     fixed, star, rest = pattern.partition("*")
     folder, _, start = fixed.rpartition("/")
-    found = glob.glob(start + star + rest, root_dir=below(root, folder), include_hidden=True)
+    found = glob.glob(start + star + rest, root_dir=_resolved(root, folder), include_hidden=True)
     return sorted(f"{folder}/{name}" for name in found)
 
 

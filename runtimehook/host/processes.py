@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from runtimehook.host.files import read_text
+from runtimehook.host.files import read_text, read_value
 from runtimehook.model.cpuset import CpuSet
 
 # `starttime` is field 22 in proc_pid_stat(5). The fields after the command's name begin with field 3.
@@ -18,7 +18,7 @@ _PF_KTHREAD = 0x00200000
 def name_of(root: Path, pid: str, names: Collection[str]) -> str:
     """Returns the process's name if it is in `names`, or else ''. Pods' processes never count: they pick any name."""
     try:
-        name = read_text(f"{root}/proc/{pid}/comm") or ""
+        name = read_value(f"{root}/proc/{pid}/comm").decode(errors="replace").strip()
         own = name in names and not re.search(r"pod[0-9a-f_-]{32}", read_text(f"{root}/proc/{pid}/cgroup") or "")
     except PermissionError:
         return ""

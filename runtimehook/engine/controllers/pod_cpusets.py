@@ -41,8 +41,9 @@ class PodCpusetController:
             closed = ledger.grants.supply.closed if ledger.limits.enforce else EMPTY
             state = (ledger.limits.enforce, closed, ledger.node, ledger.recovery.undescribed)
             if due := state != self._node_state:
-                self._node_state = state
-                self._dirty.update(ledger.sandboxes)
+                self._node_state, self._dirty = state, set()
+                pods = ledger.sandboxes.items()
+                self._needs = {pod_id: (one.cgroup, ledger.pod_need(one)) for pod_id, one in pods if one.slots}
             while self._dirty:
                 due |= self._update_need(self._dirty.pop())
             if not due:

@@ -54,7 +54,8 @@ class Reading(NamedTuple):
         container's for a moment.
         """
         due = {key: aim.target for key, aim in self.aims.items() if aim.target != self.kernel.get(key)}
-        first = (key for key in (Setting.CPU_PERIOD, Setting.CPU_BURST) if key in due)
+        if not (first := [key for key in (Setting.CPU_PERIOD, Setting.CPU_BURST) if key in due]):
+            return due
         return {key: due[key] for key in first if Values.of(due).amount(key) < self.kernel.amount(key)} | due
 
     @property

@@ -152,7 +152,9 @@ class Planner:
 
     def review(self, slots: Iterable[Slot], already: Iterable[Slot] = ()) -> None:
         """Renews these slots' claims, and discards the plan of every container that this affects."""
-        affected = self.claim_all(slots).union(already, members(self.grants.settle()))
+        affected = {*already, *(self.claim_all(slots) if slots else ())}
+        if moved := self.grants.settle():
+            affected.update(members(moved))
         sandboxes = {slot.sandbox for slot in affected}
         self.dirty_sandboxes |= sandboxes
         for sandbox in sandboxes:
@@ -160,7 +162,7 @@ class Planner:
         before, self._supply = self._supply, self.grants.supply
         if self._supply is not before and self._supply != before:
             # The shared pool affects only cpusets. No ancestor depends on those, so no sandbox is marked dirty.
-            affected.update(slot for slot in self._registry.slots() if self._follows_supply(slot))
+            affected.update(filter(self._follows_supply, self._registry.slots()))
             self._feed.post(GrantsChanged())
         for slot in affected:
             slot.plan = None

@@ -60,8 +60,7 @@ def cgroup_cpusets(
     # A cgroup whose sandbox has gone may get a new one while the daemon is down.
     by_pod = {path: shared for path in ours if closed and path not in pods and not is_class(path)}
     for path, need in pods.items():
-        inherited = by_class.get(class_of(path), EMPTY) & need.usable
-        if need.confined and (path in ours or need.cpus != inherited):
+        if need.confined and (path in ours or need.cpus != by_class.get(class_of(path), EMPTY) & need.usable):
             by_pod[path] = need.cpus
         elif need.carries and need.cpus & topology.isolated:
             by_pod[path] = topology.present  # A cpuset that was given back lacks the `isolcpus`.

@@ -33,18 +33,19 @@ def usable_mems(node: Node, placement: Placement | None) -> CpuSet:
 
 def is_pod_wide(settings: Settings) -> bool:
     """Whether the grant that is asked for is one that all the pod's containers share."""
-    wish = wish_for(settings, Setting.CPUSET)
-    return isinstance(wish, PodCpus) or (isinstance(wish, Bound) and wish.exclusive)
+    ask = settings.asks.get(Setting.CPUSET)
+    return ask is not None and (isinstance(ask.wish, PodCpus) or (isinstance(ask.wish, Bound) and ask.wish.exclusive))
 
 
 def asks_for_grant(settings: Settings) -> bool:
-    wish = wish_for(settings, Setting.CPUSET)
-    return wish is not None and (wish is Keyword.EXCLUSIVE or is_pod_wide(settings))
+    ask = settings.asks.get(Setting.CPUSET)
+    return ask is not None and (ask.wish is Keyword.EXCLUSIVE or is_pod_wide(settings))
 
 
 def depends_on_reserved(settings: Settings) -> bool:
     """Whether the CPUs that are asked for are chosen among those that kubelet has not reserved."""
-    return isinstance(wish_for(settings, Setting.CPUSET), Pool) or asks_for_grant(settings)
+    ask = settings.asks.get(Setting.CPUSET)
+    return ask is not None and (isinstance(ask.wish, Pool) or asks_for_grant(settings))
 
 
 def claim_of(draft: Draft, live: bool = True) -> Claim | None:
@@ -118,7 +119,8 @@ def confinement(draft: Draft) -> CpuSet:
 
     The result is empty for a container that may use the whole shared pool, because `minSharedCPUs` protects that.
     """
-    if draft.settings.ignored_by or draft.obstacle(Setting.CPUSET):
+    may_be_confined = Setting.CPUSET in draft.settings.asks or (draft.placement and draft.placement.cpus)
+    if not may_be_confined or draft.settings.ignored_by or draft.obstacle(Setting.CPUSET):
         return EMPTY
     wish, topology = draft.wish(Setting.CPUSET), draft.node.topology
     usable = usable_cpus(draft.node, draft.placement)
@@ -161,7 +163,8 @@ def shared_pool(topology: Topology, usable: CpuSet, closed: CpuSet) -> CpuSet:
 
     If every CPU of its parent cgroup was granted before the pod came, the container has to run on those.
     """
-    return usable - closed - topology.isolated or usable - closed or usable
+    free = usable.bits & ~closed.bits  # As plain masks, because each grant works this out for every pod.
+    return CpuSet(free & ~topology.isolated.bits or free or usable.bits)
 
 
 def _give_grant(draft: Draft) -> None:

@@ -20,6 +20,7 @@ _POLL = 0.02
 _STARTS = 3
 _INFINITY = 2**64 - 1
 _PEER = "org.freedesktop.DBus.Peer"
+SOCKETS = _BUS, _PRIVATE = "dbus/system_bus_socket", "systemd/private"  # below /run
 
 
 class SystemdError(OSError):
@@ -158,8 +159,8 @@ class Systemd:
     async def _connect(self) -> MessageBus:
         """Prefers the system bus, because on the private socket systemd sends us every unit's signals."""
         with suppress(FileNotFoundError, ConnectionRefusedError):
-            return await MessageBus(f"unix:path={quote(str(self._run))}/dbus/system_bus_socket").connect()
-        return await _PrivateConnection(f"unix:path={quote(str(self._run))}/systemd/private").connect()
+            return await MessageBus(f"unix:path={quote(str(self._run))}/{_BUS}").connect()
+        return await _PrivateConnection(f"unix:path={quote(str(self._run))}/{_PRIVATE}").connect()
 
     async def _call(
         self,

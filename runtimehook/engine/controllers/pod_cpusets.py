@@ -80,8 +80,9 @@ class PodCpusetController:
         self.apply()
         wanted_off = (path for path, cpus in self._slices.cpusets.items() if cpus and not cpus & grant)
         off = {path for path in wanted_off if not self._files.effective(path) & grant}
-        gone = {key for key, (path, need) in self._needs.items() if need.carries and off & {path, class_of(path)}}
-        return [sandbox for pod_id, sandbox in self._ledger.sandboxes.items() if pod_id not in gone]
+        needs = self._needs.items()
+        kept_off = {key for key, (path, need) in needs if need.carries and (path in off or class_of(path) in off)}
+        return [sandbox for pod_id, sandbox in self._ledger.sandboxes.items() if pod_id not in kept_off]
 
     def _pod_changed(self, change: PodChanged) -> None:
         if self._ledger.node.cgroup_v2:

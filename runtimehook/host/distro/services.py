@@ -1,6 +1,7 @@
 """Reads how systemd starts a service. It asks systemd, or reads the unit files if there is no bus, as in an image."""
 
 import asyncio
+import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,7 @@ from typing import Any
 from msgspec import Struct
 
 from runtimehook.host.files import exists, matching, read_bytes
-from runtimehook.host.systemd import Systemd, SystemdError
+from runtimehook.host.systemd import SOCKETS, Systemd, SystemdError
 
 ADMIN = "/etc/systemd/system"
 # A file in an earlier folder hides one of the same name in a later folder.
@@ -81,6 +82,8 @@ def read_service(root: Path, name: str) -> Service:
 
 def ask_systemd(root: Path, name: str) -> Service | None:
     """Asks systemd for a service's definition. Returns None if systemd does not answer."""
+    if not any(os.path.exists(f"{root}/run/{socket}") for socket in SOCKETS):
+        return None  # A grant may be waiting, and the thread and the event loop below are slow to start.
 
     async def ask() -> dict[str, Any]:
         with closing(Systemd(root)) as systemd:

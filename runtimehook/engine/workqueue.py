@@ -97,6 +97,18 @@ class WorkQueue(Generic[K]):
         elif job.marked == job.done + 1:
             self._timers.set(key, self._moment, lambda: self._advance(key, job))
 
+    def add_all(self, keys: list[K]) -> None:
+        """Adds many keys to a lazy queue. They share one timer, which is cheaper than one for each."""
+
+        def start() -> None:
+            for key in keys:
+                self.resume(key)
+
+        for key in keys:
+            (self._jobs.get(key) or self._jobs.setdefault(key, _Job())).marked += 1
+        if keys:
+            self._timers.set(start, self._moment, start)
+
     def add_after(self, key: K, delay: float) -> None:
         """Adds the key after a delay, even if it runs in the meantime.
 

@@ -84,6 +84,9 @@ class CpuSet:
     def __hash__(self) -> int:
         return hash(self.bits)
 
+    def isdisjoint(self, other: "CpuSet") -> bool:
+        return not self.bits & other.bits
+
     def __le__(self, other: "CpuSet") -> bool:
         return self.bits & ~other.bits == 0
 

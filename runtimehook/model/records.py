@@ -104,7 +104,7 @@ Holdings = dict[Setting, Holding]
 def is_foreign_cpuset(named: CpuSet, held: Holdings, topology: Topology) -> bool:
     """Whether another agent has confined a pod's or a class's cgroup. A cpuset with every CPU confines nothing."""
     ours = held[Setting.CPUSET].ours if Setting.CPUSET in held else ()
-    return bool(named) and named not in ours and not topology.balanced <= named
+    return not topology.balanced <= named and bool(named) and named not in ours
 
 
 class Mark(_Stored, frozen=True):

@@ -78,8 +78,8 @@ class PodCpusetController:
     def reaching(self, grant: CpuSet) -> list[Sandbox]:
         """Returns the pods that their cgroups, as the kernel has them now, do not keep off these CPUs."""
         self.apply()
-        wanted_off = (path for path, cpus in self._slices.cpusets.items() if cpus and not cpus & grant)
-        off = {path for path in wanted_off if not self._files.effective(path) & grant}
+        wanted_off = [path for path, cpus in self._slices.cpusets.items() if cpus and cpus.isdisjoint(grant)]
+        off = {path for path in wanted_off if self._files.effective(path).isdisjoint(grant)}
         needs = self._needs.items()
         kept_off = {key for key, (path, need) in needs if need.carries and (path in off or class_of(path) in off)}
         return [sandbox for pod_id, sandbox in self._ledger.sandboxes.items() if pod_id not in kept_off]

@@ -36,6 +36,7 @@ _PROPERTIES = {
     Setting.MEMORY_HIGH: "MemoryHigh",
     Setting.CPU_QUOTA: "CPUQuotaPerSecUSec",
 }
+_CPUSET = {Setting.CPUSET}
 _AT_ONCE = 4
 # Seconds for which systemd is not told, unless a call waits for that. A start usually follows the create by then.
 _BEFORE_TELLING = 0.05
@@ -54,15 +55,19 @@ class Reading(NamedTuple):
         container's for a moment.
         """
         due = {key: aim.target for key, aim in self.aims.items() if aim.target != self.kernel.get(key)}
-        if not (first := [key for key in (Setting.CPU_PERIOD, Setting.CPU_BURST) if key in due]):
+        if len(due) < 2:
             return due
+        first = (key for key in (Setting.CPU_PERIOD, Setting.CPU_BURST) if key in due)
         return {key: due[key] for key in first if Values.of(due).amount(key) < self.kernel.amount(key)} | due
 
     @property
     def unsettled(self) -> dict[Setting, Aim]:
         """The aims that are not yet in the file, in systemd and, alone, in the mark."""
-        settled = {key for key, aim in self.aims.items() if not aim.release and self.held.get(key) == aim.holding}
-        return {key: aim for key, aim in self.aims.items() if key not in settled or aim.target != self.kernel.get(key)}
+        return {
+            key: aim
+            for key, aim in self.aims.items()
+            if aim.release or aim.target != self.kernel.get(key) or self.held.get(key) != aim.holding
+        }
 
 
 class SliceWriter:
@@ -99,8 +104,8 @@ class SliceWriter:
     def set_cpusets(self, cpusets: dict[str, CpuSet]) -> None:
         """Replaces the wanted cpusets, and writes those that have changed, in their order."""
         before, self.cpusets = self.cpusets, cpusets
-        for path in [path for path, cpus in cpusets.items() if before.get(path) != cpus]:
-            self.write(path)
+        changed = [path for path, cpus in cpusets.items() if before.get(path) != cpus]
+        self.queue.add_all([path for path in changed if self._write_files(path)])
 
     def flush(self) -> None:
         """Brings the files up to date with the ledger's sums. It never waits."""
@@ -115,10 +120,10 @@ class SliceWriter:
     def read(self, path: str) -> Reading | None:
         """Returns None if the cgroup has been removed. It changes nothing."""
         ledger, held, wanted = self._ledger, self.held.get(path, {}), self.cpusets.get(path)
-        settings = {*ledger.ancestors.settings(path), *held, *(BANDWIDTH if held.keys() & BANDWIDTH else ())}
         kernel, aims = NOTHING, {}
-        if others := settings - {Setting.CPUSET}:  # A grant writes many cgroups that have only a cpuset of ours.
-            kernel = self._cgroups.read(at(path), others)
+        # A grant writes many cgroups that have only a cpuset of ours.
+        if others := {*ledger.ancestors.settings(path), *held} - _CPUSET:
+            kernel = self._cgroups.read(at(path), others.union(BANDWIDTH if held.keys() & BANDWIDTH else ()))
             aims = ledger.ancestors.aims(path, kernel, held, may_lower=ledger.grants.is_open)
         if wanted is not None:
             kernel = replace(kernel, cpuset=(named := self._cgroups.partitions.named(path)))
@@ -152,7 +157,7 @@ class SliceWriter:
         marked = self._mark(path, held | {key: _writing(key, aim, reading) for key, aim in unsettled.items()})
         if marked and self._set(path, writes.items()):
             self.errors.pop(path, None)
-            if writes.keys() - {Setting.CPUSET}:
+            if writes.keys() - _CPUSET:
                 log.info("ancestor set", {"cgroup": path, **show_all(Values.of(writes))})
         return unsettled
 
@@ -226,7 +231,7 @@ class SliceWriter:
             ours = held[Setting.CPUSET].ours if values.cpuset is not None else ()
             gives_way = bool(ours) and values.cpuset not in ours
             known = await self._host.systemd.limits(unit) if gives_way or self._others(path) else {}
-            properties = {_PROPERTIES[key]: _property(key, values) for key in told - {Setting.CPUSET}}
+            properties = {_PROPERTIES[key]: _property(key, values) for key in told - _CPUSET}
             if values.cpuset is not None and values.cpuset in ours:
                 unset = aims[Setting.CPUSET].release and values.cpuset == self._ledger.node.topology.present
                 properties["AllowedCPUs"] = EMPTY if unset else values.cpuset

@@ -59,7 +59,7 @@ def pod_need(planner: Planner, sandbox: Sandbox) -> PodNeed:
 def _only_follows(planner: Planner, sandbox: Sandbox) -> bool:
     """Whether the pod has containers, and all of them take their CPUs from its cgroup."""
     for slot in sandbox.slots.values():
-        if not planner.plan(slot).follows_pod or planner.grants.claimed(slot):
+        if not (slot.plan or planner.plan(slot)).follows_pod or planner.grants.claimed(slot).bits:
             return False
     return bool(sandbox.slots)
 

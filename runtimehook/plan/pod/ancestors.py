@@ -164,7 +164,7 @@ class Ancestors:
 
     def settings(self, path: str) -> tuple[Setting, ...]:
         """Returns the settings of an ancestor on which its containers depend."""
-        protections = tuple(setting for setting in PROTECTIONS if (path, setting) in self._sums)
+        protections = tuple([setting for setting in PROTECTIONS if (path, setting) in self._sums])
         return (*protections, *BANDWIDTH) if self._bandwidth(path).needed else protections
 
     def aims(self, path: str, kernel: Values, held: Holdings, may_lower: bool) -> dict[Setting, Aim]:

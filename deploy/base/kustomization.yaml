@@ -1,7 +1,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: kube-system
-resources: [rbac.yaml, policy.yaml, daemonset.yaml]
+resources: [crd.yaml, rbac.yaml, rules-rbac.yaml, policy.yaml, daemonset.yaml]
 # The name ends in a hash of the file, so a change to it rolls the DaemonSet node by node.
 configMapGenerator:
   - name: runtimehook

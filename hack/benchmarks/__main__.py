@@ -9,14 +9,14 @@ from pathlib import Path
 
 import click
 
-from benchmarks import advice, compare, measures, port
+from benchmarks import advice, compare, measures, port, rules
 from benchmarks.stage import Target, listener, staged
 from tests.support.waiting import eventually
 
 GROUPS = ("calls", "nri", "plain", "scale", "input", "grant", "devices", "idle", "cluster", "elastic", "allocation")
-GROUPS += ("sampling", "advise", "compare", *port.GROUPS)
+GROUPS += ("rules", "sampling", "advise", "compare", *port.GROUPS)
 # These run in this process, need keys and commands that another checkout may lack, or run that checkout themselves.
-_ONLY_HERE = ("allocation", "cluster", "devices", "elastic", "sampling", "advise", "compare", *port.GROUPS)
+_ONLY_HERE = ("allocation", "cluster", "devices", "elastic", "rules", "sampling", "advise", "compare", *port.GROUPS)
 _FEW = 10
 
 
@@ -89,6 +89,9 @@ async def _rows(staged, groups, size, rounds, peer, nri_peer):
         yield measures.traces()
         async with staged("nri", size // 2, label="plain", pools=True) as stage:
             yield await measures.elastic(stage, size // 2, rounds * 0.06)
+    if "rules" in groups:
+        async for rows in rules.rows(size, rounds):
+            yield rows
     if "sampling" in groups:
         yield await advice.sampling(size)
     if "advise" in groups:

@@ -11,7 +11,7 @@ _PARTS = 5  # A range comes from this many equal parts of the run.
 _MOST = 1.05
 
 
-def _row(measure, ours, theirs):
+def ratio_row(measure, ours, theirs, most=_MOST):
     """Takes each round's seconds on both sides."""
     size = max(min(len(ours), len(theirs)) // _PARTS, 1)
     ratios = [
@@ -20,7 +20,7 @@ def _row(measure, ours, theirs):
     ]
     ratio, times = statistics.median(ratios), (f"{statistics.median(one) * 1e3:.2f} ms" for one in (ours, theirs))
     figure = f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}; {' / '.join(times)})"
-    return Row(f"{measure} / the other checkout's", figure, f"at most {_MOST}", ratio <= _MOST)
+    return Row(measure, figure, f"at most {most}", ratio <= most)
 
 
 async def rows(size, rounds, against):
@@ -30,6 +30,6 @@ async def rows(size, rounds, against):
             stages = {"ours": ours, "theirs": theirs}
             for label, what in (("set", "with three settings"), ("plain", "that asks for nothing")):
                 seconds = await measures.create_seconds(stages, label, rounds)
-                yield [_row(f"A create {what}, {frontend}", *seconds.values())]
+                yield [ratio_row(f"A create {what}, {frontend} / the other checkout's", *seconds.values())]
             seconds = await measures.start_seconds(stages, max(rounds // 25, 1))
-            yield [_row(f"An exclusive start beside {size}, {frontend}", *seconds.values())]
+            yield [ratio_row(f"An exclusive start beside {size}, {frontend} / the other checkout's", *seconds.values())]

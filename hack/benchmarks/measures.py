@@ -208,7 +208,7 @@ async def restart(small, large):
     ]
 
 
-async def _longest_stall(stage, disturb):
+async def longest_stall(stage, disturb):
     """The daemon's loop answers /healthz itself."""
 
     async def probe():
@@ -240,7 +240,7 @@ async def stalls(stage):
         stage.daemon.send_signal(signal.SIGHUP)
         time.sleep(0.3)
 
-    seconds = {job.__name__: await _longest_stall(stage, job) for job in (reconnect, reload)}
+    seconds = {job.__name__: await longest_stall(stage, job) for job in (reconnect, reload)}
     return [
         Row(f"Longest stall in a {name} with ten times the containers", f"{most * 1e3:.0f} ms", "200 ms", most <= 0.2)
         for name, most in seconds.items()

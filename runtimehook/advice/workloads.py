@@ -1,4 +1,4 @@
-"""Gathers the advice for replicas into one row for each workload, and writes rules that give it."""
+"""Gathers the advice for replicas into one row for each workload, with the labels that a rule can match it by."""
 
 import glob
 import re
@@ -6,12 +6,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-import yaml
 from msgspec import Struct
 
-from runtimehook.clients.kubernetes.objects import Json
-from runtimehook.model.advice import Finding, Problem
-from runtimehook.model.errors import printable
+from runtimehook.clients.kubernetes.objects import Json, owner_of
+from runtimehook.model.advice import Finding
 from runtimehook.model.settings import Setting
 
 _IDENTITY = ("app.kubernetes.io/name", "app.kubernetes.io/instance", "app.kubernetes.io/component", "app", "k8s-app")
@@ -22,14 +20,6 @@ _PASSING = re.compile(
 )
 # These often change with a release, so a rule has them only if nothing else tells two workloads apart.
 _RELEASE = re.compile(r"(.*[/.-])?(version|chart|revision|commit|sha)")
-_HEAD = "# Put these rules before your own, because the first rule that sets a key wins. They act in mode: enforce.\n"
-
-
-class _Dumper(yaml.SafeDumper):
-    """Also quotes what only Helm's YAML would take for a number or a boolean, such as 089, 1234e56 and y."""
-
-
-_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.\d][\w.+-]*$|[yYnN]$"), None)
 
 
 Label = tuple[str, str]
@@ -122,7 +112,7 @@ class Workloads:
     def add_object(self, pod: Json, counts: bool) -> Workload:
         metadata, spec = pod["metadata"], pod["spec"]
         names = (one["name"] for one in (*spec.get("initContainers", ()), *spec["containers"]))
-        return self.add(metadata["namespace"], _owner(metadata), metadata.get("labels", {}), names, counts)
+        return self.add(metadata["namespace"], owner_of(metadata), metadata.get("labels", {}), names, counts)
 
     def note(self, workload: Workload, finding: Finding) -> None:
         """Adds a finding about one of the workload's pods."""
@@ -183,39 +173,6 @@ class Workloads:
         return None
 
 
-def _owner(metadata: Json) -> str:
-    owner = next((one for one in metadata.get("ownerReferences", ()) if one.get("controller")), None)
-    if owner is None or owner["kind"] == "Node":  # A Node owns the mirror of a static pod.
-        return f"Pod/{metadata['name']}"
-    revision = metadata.get("labels", {}).get("pod-template-hash")
-    if owner["kind"] == "ReplicaSet" and revision:
-        return f"Deployment/{owner['name'].removesuffix(f'-{revision}')}"
-    # A CronJob names each Job after itself and the minute since 1970 for which it was scheduled.
-    if owner["kind"] == "Job" and (cron := re.fullmatch(r"(.+)-\d{8}", owner["name"])):
-        return f"CronJob/{cron[1]}"
-    return f"{owner['kind']}/{owner['name']}"
-
-
 def _literal(name: str) -> str:
     """A glob for this name. The config takes no comma or space in a glob, and Kubernetes allows none in a name."""
     return re.sub(r"[,\s]", "?", glob.escape(name))
-
-
-def rules_text(rows: Iterable[WorkloadAdvice]) -> str:
-    """A config with one rule for each container that has a cure of ours, and a comment for each other row."""
-    rules: dict[str, Json] = {}
-    comments = []
-    for row in rows:
-        name = printable(f"{row.namespace}/{row.workload}/{row.container}")
-        if row.settings and row.match:
-            rule = rules.setdefault(name, {"name": name, "match": row.match})
-            rule.update({str(key): text for key, text in row.settings.items()})
-            if row.cause == Problem.SLOW_START:  # The rule alone may not be enough.
-                comments.append(f"# {name}: {printable(row.cure)}\n")
-        else:
-            why = f"no label tells its pods from others, so add one for {row.cure}" if row.settings else row.cure
-            comments.append(f"# {name}: {printable(why)}\n")
-    text = yaml.dump(
-        {"rules": list(rules.values())}, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=120
-    )
-    return _HEAD + "".join(comments) + text

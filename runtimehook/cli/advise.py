@@ -7,11 +7,12 @@ import click
 import msgspec
 
 from runtimehook.advice.cures import NodeAdvice, without_daemon
-from runtimehook.advice.workloads import WorkloadAdvice, Workloads, rules_text
+from runtimehook.advice.rules import config_text
+from runtimehook.advice.workloads import WorkloadAdvice, Workloads
 from runtimehook.cli import output
 from runtimehook.cli.daemon.http import Address, parse_address
 from runtimehook.cli.inspection import with_runtime
-from runtimehook.cli.offline import _config_for
+from runtimehook.cli.offline import config_for
 from runtimehook.cli.options import Common, common, json_flag, option
 from runtimehook.host.machine import Host
 from runtimehook.model.advice import Finding
@@ -43,7 +44,7 @@ def advise(options: Common, metrics_address: str | None, as_rules: bool, as_json
     if as_json:
         output.print_json(report)
     elif as_rules:
-        click.echo(rules_text(workloads.rows()), nl=False)
+        click.echo(config_text(workloads.rows()), nl=False)
     else:
         _print(report, workloads.rows())
 
@@ -58,7 +59,7 @@ def _gather(options: Common, address: Address | None) -> tuple[NodeAdvice, list[
             click.echo(f"warning: {why}", err=True)
     host = Host(options.host_root)
     node = host.node()
-    config = _config_for(options, node, None)
+    config = config_for(options, node, None, {}, {})
     return with_runtime(options, lambda runtime: without_daemon(host, runtime, config, node))
 
 

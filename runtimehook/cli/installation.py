@@ -31,7 +31,7 @@ from runtimehook.model.cluster import READY, RESOURCE
 from runtimehook.model.errors import OperatorError
 from runtimehook.model.records import NodeRecord
 from runtimehook.policy.config import Config
-from runtimehook.store.durable import LastGood, NodeFile
+from runtimehook.store.durable import LastGood, NodeFile, RulesFile
 from runtimehook.store.lock import folder_lock
 from runtimehook.store.records import RecordStore, Saved
 
@@ -145,7 +145,8 @@ class _Installer:
         sockets = [options.state_dir / name for name in ("cri.sock", "hook.sock")]
         sockets += [Path(saved.daemon.endpoint)] if saved.daemon and saved.daemon.endpoint else []
         locks = (Path(f"{path}.lock") for path in sockets)
-        for path in (LastGood(options.host_root).path, node_file.path, *locks, *filter(Path.is_socket, sockets)):
+        kept = LastGood(options.host_root).path, RulesFile(options.host_root).path, node_file.path
+        for path in (*kept, *locks, *filter(Path.is_socket, sockets)):
             self._remove(path)
         self._remove_if_empty(node_file.path.parent, store.folder)
 
@@ -285,6 +286,7 @@ def give_back(options: Common, restart_list: Path | None, dry_run: bool) -> None
 
 @click.command()
 @click.option("--daemonset", metavar="NAMESPACE/NAME", help="Have each node of this DaemonSet give back instead.")
+@option("--admission-binding", "bindings", multiple=True, metavar="PATH", help="With --daemonset, delete this first.")
 @click.option(
     "--timeout",
     type=click.FloatRange(0),
@@ -296,10 +298,17 @@ def give_back(options: Common, restart_list: Path | None, dry_run: bool) -> None
 @kubeconfig_option
 @dry_run_flag
 @common
-def uninstall(options: Common, dry_run: bool, daemonset: str | None, timeout: float, kubeconfig: Path | None) -> None:
+def uninstall(
+    options: Common,
+    dry_run: bool,
+    daemonset: str | None,
+    bindings: tuple[str, ...],
+    timeout: float,
+    kubeconfig: Path | None,
+) -> None:
     """Take the units away, and give back kubelet's values."""
     if daemonset:
-        asyncio.run(uninstall_daemonset(daemonset, kubeconfig, timeout, dry_run))
+        asyncio.run(uninstall_daemonset(daemonset, kubeconfig, timeout, dry_run, bindings))
         return
     options = options.as_installed()
     if Units(options.host_root).installed():

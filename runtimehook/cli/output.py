@@ -36,6 +36,10 @@ def say(text: str = "", bold: bool = False) -> None:
     click.secho(printable(text), bold=bold or None)
 
 
+def warn(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], indent: int = 0) -> None:
     """Aligned and never wrapped, as kubectl prints them, so that a line can be searched and copied."""
     lines = [[printable(cell) for cell in row] for row in ([header, *rows] if header else rows)]
@@ -66,5 +70,9 @@ def why(row: SettingRow) -> str:
 
 
 def print_rules(rules: Mapping[str, str]) -> None:
-    for name, miss in rules.items():
+    """Of thousands of rules, it leaves out those for other namespaces."""
+    shown = {name: miss for name, miss in rules.items() if len(rules) <= 50 or not miss.startswith("namespaces")}
+    for name, miss in shown.items():
         say(f"  rule {name} does not match on {miss}" if miss else f"  rule {name} matches")
+    if len(shown) < len(rules):
+        say(f"  {len(rules) - len(shown)} more rules are for other namespaces")

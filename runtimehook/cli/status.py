@@ -71,6 +71,7 @@ def _print_daemon(report: Status) -> None:
         f"Daemon: {report.frontend or 'unknown'}, {state}. "
         f"Mode: {report.mode or '-'}. Config: {report.config_hash or '-'}."
         + (f" Node group: {report.node_group}." if report.node_group else "")
+        + (f" ResourceRules: {report.resource_rules}." if report.resource_rules else "")
     )
     if report.config_error:
         output.say(f"The config file is not usable: {report.config_error}")
@@ -80,6 +81,10 @@ def _print_daemon(report: Status) -> None:
         output.say(f"The daemon is not ready: {report.node_group_error}.")
     if report.api_error:
         output.say(f"Requests to the Kubernetes API fail: {report.api_error}")
+    if report.rules_note:
+        output.say(f"Note: {report.rules_note}.")
+    for name, why in report.rule_problems.items():
+        output.say(f"The ResourceRule {name} is not usable, so {why}")
     _print_container_problems(report)
 
 

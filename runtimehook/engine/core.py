@@ -13,6 +13,7 @@ from runtimehook.clients.kubernetes.failures import ApiFailure
 from runtimehook.engine.calls import Decision, Event, Frontend
 from runtimehook.engine.cluster.groups import NodeGroupSelector
 from runtimehook.engine.cluster.node import DaemonStatus, NodeController
+from runtimehook.engine.cluster.rules import RuleWatcher
 from runtimehook.engine.config import Configuration, policy_of
 from runtimehook.engine.controllers.records import RecordWriter
 from runtimehook.engine.guard import guard
@@ -27,15 +28,17 @@ from runtimehook.model.errors import Refused
 from runtimehook.model.figures import Counts, Figures
 from runtimehook.model.node import Node
 from runtimehook.model.records import DaemonRecord
+from runtimehook.model.workload.annotations import ADDED
 from runtimehook.model.workload.devices import DeviceHints
 from runtimehook.model.workload.pods import Container, Pod
 from runtimehook.model.workload.resources import Resources
 from runtimehook.plan.ledger.changes import GrantsChanged, LedgerOpened, PodChanged
 from runtimehook.plan.ledger.ledger import Ledger
 from runtimehook.policy.config import Config
+from runtimehook.policy.objects import RuleSet
 from runtimehook.policy.resolve import requires_anything
 from runtimehook.store.config_file import ConfigFile
-from runtimehook.store.durable import LastGood, NodeFile
+from runtimehook.store.durable import LastGood, NodeFile, RulesFile
 from runtimehook.store.records import DAEMON, RecordStore, Saved
 
 log = logging.getLogger(__name__)
@@ -68,7 +71,8 @@ class Engine:
         self._node_controller = (
             NodeController(api, NodeFile(host.root), startup_taint, self._status, self.reload) if api else None
         )
-        self._groups = NodeGroupSelector(host, node_name, self._node_controller)
+        self._rules = RuleWatcher(api, RulesFile(host.root), self.reload) if api else None
+        self._groups = NodeGroupSelector(host, node_name, self._node_controller, self._rules)
         self._loaded = asyncio.Event()
         self._records = RecordWriter(store)
         self._saved: Saved | None = None
@@ -194,13 +198,26 @@ class Engine:
         mode = config.mode if config else ""
         ready, tasks, counts = not self.unready, len(asyncio.all_tasks()), deepcopy(self._counts)
         digest, api_cause = self._groups.digest, self._api_failure()[0]
-        return Figures(self.frontend.name, mode, digest, not state.error, ready, tasks, counts, node, api_cause)
+        return Figures(
+            self.frontend.name,
+            mode,
+            digest,
+            not state.error,
+            ready,
+            tasks,
+            counts,
+            node,
+            api_cause,
+            len(self._rule_set.problems),
+        )
 
     async def run(self, interval: float) -> None:
         """Runs the background work until it is cancelled, and resyncs every `interval` seconds unless that is 0."""
         try:
             with guard({"in": "start"}):
-                await self._load_records()
+                earlier = (await self._load_records()).daemon
+                if self._rules:
+                    await self._rules.start({one.name for one in earlier.rules if one.is_object} if earlier else set())
                 await self._refresh()
             self._loaded.set()
             async with asyncio.TaskGroup() as tasks:
@@ -215,6 +232,8 @@ class Engine:
     async def idle(self) -> None:
         """Waits until nothing is under way and the records are written."""
         await self._loaded.wait()
+        if self._rules:
+            await self._rules.queue.settled([None])
         await self._ticks.settled([None])
         await self.configuration.queue.settled([None])
         if self.context:
@@ -225,6 +244,8 @@ class Engine:
 
     async def close(self) -> None:
         await self._ticks.close()
+        if self._rules:
+            await self._rules.close()
         if self._node_controller:
             await self._node_controller.leave()
         await self._node.queue.close()
@@ -293,7 +314,7 @@ class Engine:
         await self._node.read()
         await self.configuration.refresh()
         if self.configuration.config:
-            self.wanted_labels = self._runtime.wanted_labels = self.configuration.config.label_keys
+            self.wanted_labels = self._runtime.wanted_labels = self._label_keys(self.configuration.config)
             if self._node_controller:
                 await self._node_controller.want_labels(self.wanted_labels)
         before, node = self._groups.config, self._node.node
@@ -315,6 +336,25 @@ class Engine:
             self._pod_changed("")
         self._mark_record()
 
+    def _label_keys(self, whole: Config) -> frozenset[str]:
+        versions = (*self._rules.latest.values(), *self._rule_set.versions.values()) if self._rules else ()
+        return whole.label_keys.union(*(one.rule.match.labels for one in versions if one.rule))
+
+    @property
+    def _rule_set(self) -> RuleSet:
+        return self._rules.in_force if self._rules else RuleSet()
+
+    def _serves(self, pod: Pod) -> bool:
+        """Whether the pod's wait container may end.
+
+        If admission has added it, there is a ResourceRule for the pod, which a copy from before an outage may lack.
+        """
+        if ADDED in pod.annotations and self._rules and self._groups.config:
+            in_step = self._rules.current and not self._ticks.busy(None)
+            if not (in_step or any(rule.is_object for rule in self._groups.config.index.matching(pod))):
+                return False
+        return not self.link_error
+
     def _pod_changed(self, pod_id: str) -> None:
         for listener in self.pod_listeners:
             listener(pod_id)
@@ -324,7 +364,9 @@ class Engine:
             return None
         ledger, error = self.context.ledger, self.configuration.error
         coverage = self.context.held_up.coverage if self.context.held_up else ""
-        return DaemonStatus(self._groups.config, ledger, self._groups.digest, error, self.unready, coverage)
+        return DaemonStatus(
+            self._groups.config, ledger, self._groups.digest, error, self.unready, coverage, self._rule_set.summary
+        )
 
     def _review_node(self) -> None:
         if self._node_controller:
@@ -355,7 +397,7 @@ class Engine:
             self._counts,
             lambda: self._groups.config or config,
             self._node_controller.pods if self._node_controller else None,
-            lambda: not self.link_error,
+            self._serves,
             self._mark_record,
             self._review_node,
         )
@@ -404,4 +446,6 @@ class Engine:
             marks=True,
             devices=grants.devices if grants else (),
             undescribed=self.context.undescribed.names if self.context else {},
+            rule_problems=dict(self._rule_set.problems),
+            rules_note=self._rules.note if self._rules else "",
         )

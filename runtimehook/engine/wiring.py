@@ -47,6 +47,7 @@ from runtimehook.host.machine import Host
 from runtimehook.model.cluster import ApiPod
 from runtimehook.model.figures import Counts
 from runtimehook.model.records import PodRecord
+from runtimehook.model.workload.pods import Pod
 from runtimehook.plan.ledger.changes import PodChanged
 from runtimehook.plan.ledger.ledger import Ledger
 from runtimehook.plan.ledger.records import pod_record
@@ -71,7 +72,7 @@ class Wiring:
         counts: Counts,
         config: Callable[[], Config],
         watch: Watch[ApiPod] | None,
-        linked: Callable[[], bool],
+        serves: Callable[[Pod], bool],
         status_changed: Callable[[], None],
         review_node: Callable[[], None],
     ) -> None:
@@ -112,7 +113,7 @@ class Wiring:
             self.held_up = HeldUpController(ledger, host.cgroups, api, watch, config, self.pods.queue, review_node)
         self.sampler = Sampler(ledger, host.cgroups, self.held_up.take if self.held_up else None)
         self.repairer = Repairer(ledger, host, runtime)
-        self.waiters = WaiterController(ledger, host, runtime, lambda: self.relister.synced and linked())
+        self.waiters = WaiterController(ledger, host, runtime, lambda pod: self.relister.synced and serves(pod))
 
         neighbours = Neighbours(ledger, cgroups, pod_cpusets, containers.queue, slices, self.relister)
         devices = DeviceFinder(ledger, host)

@@ -8,7 +8,8 @@ import click
 from msgspec import Struct
 
 from runtimehook.advice.condition import UnknownFormat
-from runtimehook.advice.workloads import WorkloadAdvice, Workloads, rules_text
+from runtimehook.advice.rules import objects_text
+from runtimehook.advice.workloads import WorkloadAdvice, Workloads
 from runtimehook.cli import output
 from runtimehook.clients.kubernetes.objects import Json
 from runtimehook.kubectl import listing
@@ -16,7 +17,7 @@ from runtimehook.kubectl.findings import UNKNOWN_FORMAT, findings_of, has_ended,
 from runtimehook.kubectl.reporters import Daemons, Reporters
 from runtimehook.kubectl.staleness import age
 from runtimehook.model.cluster import JUDGED, NOT_JUDGED_YET
-from runtimehook.model.errors import first_few, printable
+from runtimehook.model.errors import first_few
 
 _NODES_SHOWN = 10
 _HEADER = ("NAMESPACE", "WORKLOAD", "CONTAINER", "PODS", "HELD UP", "CAUSE", "CURE", "EVIDENCE")
@@ -28,10 +29,6 @@ class _Node(Struct):
     running: int = 0  # containers that have no verdict
     too_new: int = 0
     unreadable: bool = False
-
-
-def _warn(text: str) -> None:
-    click.echo(printable(text), err=True)
 
 
 def advise(arguments: Sequence[str], daemons: Daemons, since: int | None, form: str | None, no_headers: bool) -> None:
@@ -89,7 +86,7 @@ def _gather(arguments: Sequence[str], since: int | None) -> tuple[list[WorkloadA
 
 def _print_rows(rows: Sequence[WorkloadAdvice], form: str | None, with_times: bool, no_headers: bool) -> None:
     if form == "rules":
-        click.echo(rules_text(rows), nl=False)
+        click.echo(objects_text(rows), nl=False)
     elif rows:
         header = (*_HEADER[:5], *["WHEN"] * with_times, *_HEADER[5:])
         output.table(() if no_headers else header, (_cells(row, form == "wide", with_times) for row in rows))
@@ -116,21 +113,27 @@ def _print_notes(
     """`others` are the nodes that are not known to be silent."""
     judging = {node: text for node in others if (text := reporters.judging(node)).startswith(JUDGED)}
     if not (others or any_silent or rows):
-        _warn("No running pod was found. Name a namespace with --namespace, or ask about all with --all-namespaces.")
+        output.warn(
+            "No running pod was found. Name a namespace with --namespace, or ask about all with --all-namespaces."
+        )
     elif not rows:
-        _warn("Nothing was reported" + (f" by the {len(judging)} node(s) that judge their pods." if judging else "."))
+        output.warn(
+            "Nothing was reported" + (f" by the {len(judging)} node(s) that judge their pods." if judging else ".")
+        )
     if others and reporters.unchecked:
-        _warn(f"This may be incomplete or stale. Only the Nodes say whether pods are judged: {reporters.unchecked}")
+        output.warn(
+            f"This may be incomplete or stale. Only the Nodes say whether pods are judged: {reporters.unchecked}"
+        )
     for text, names in _by_text({node: text for node, text in judging.items() if text != JUDGED}):
-        _warn(f"On {names}, {text}.")
+        output.warn(f"On {names}, {text}.")
     if waiting:
-        _warn(f"There may be too little evidence yet for {waiting} container(s). Ask again in a few minutes.")
+        output.warn(f"There may be too little evidence yet for {waiting} container(s). Ask again in a few minutes.")
     if any(row.settings for row in rows) and (observing := sum(reporters.mode(node) == "observe" for node in others)):
-        _warn(f"{observing} node(s) are in observe mode. A setting takes effect only with mode: enforce.")
+        output.warn(f"{observing} node(s) are in observe mode. A setting takes effect only with mode: enforce.")
 
 
 def _print_silent(silent: Mapping[str, str], reporters: Reporters) -> None:
     for reason, names in _by_text(silent):
-        _warn(f"Advice from {names} is missing or stale: {reason}")
+        output.warn(f"Advice from {names} is missing or stale: {reason}")
     if node := next((node for node in silent if reporters.silence(node)), None):
-        _warn(f"Next step: {reporters.next_step(node)}.")
+        output.warn(f"Next step: {reporters.next_step(node)}.")

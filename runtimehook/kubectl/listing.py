@@ -9,6 +9,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import IO, Any, NoReturn
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -18,6 +19,7 @@ import msgspec
 from runtimehook.clients.kubernetes.objects import Json
 from runtimehook.clients.kubernetes.pages import Page, Pager
 from runtimehook.clients.kubernetes.session import decode
+from runtimehook.model.cluster import RULE_RESOURCE, api_root
 from runtimehook.model.errors import printable
 
 # Twice kubectl's own page, because each page starts kubectl and its credential plugin again.
@@ -37,6 +39,7 @@ _UNPAGED = ("--sort-by", "--filename", "-f", "--kustomize", "-k", "--subresource
 # How kubectl's own error begins. Anything before it is a warning, or a credential plugin's prompt.
 _ERROR = re.compile(rb"(?m)^(Error from server|error: |Unable to connect|The connection to the server)")
 _LONGEST_ERROR = 600
+_CLUSTER_WIDE = ("nodes", RULE_RESOURCE)
 Objects = Iterator[Json]
 
 
@@ -53,9 +56,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def get(kind: str, arguments: Sequence[str]) -> Objects:
-    """`kind` is nodes, pods or events. Without a namespace or a name, all namespaces are listed. Raises Failed."""
+    """`kind` is a resource, such as pods. Without a namespace or a name, all namespaces are listed. Raises Failed."""
     selection, others = _take(arguments, "--selector -l", "--field-selector", "--chunk-size", "--namespace -n")
-    everywhere = kind != "nodes" and selection.namespace is None and not has_names(arguments)
+    everywhere = kind not in _CLUSTER_WIDE and selection.namespace is None and not has_names(arguments)
     unpaged = has_names(arguments) or selection.namespace == "" or any(w.split("=")[0] in _UNPAGED for w in others)
     if unpaged or _raw_drops_server_path(others):
         try:
@@ -65,7 +68,11 @@ def get(kind: str, arguments: Sequence[str]) -> Objects:
                 raise
             yield from _by_listing(kind, arguments)
         return
-    in_one = kind != "nodes" and not everywhere and not {"-A", "--all-namespaces", "--all-namespaces=true"} & {*others}
+    in_one = (
+        kind not in _CLUSTER_WIDE
+        and not everywhere
+        and not {"-A", "--all-namespaces", "--all-namespaces=true"} & {*others}
+    )
     scope = f"/namespaces/{quote(selection.namespace, safe='')}" if in_one else ""
     query = {
         "labelSelector": selection.selector,
@@ -74,13 +81,20 @@ def get(kind: str, arguments: Sequence[str]) -> Objects:
     }
     pager = Pager({name: str(value) for name, value in query.items() if value})
     while pager.query is not None:
-        raw = f"--raw=/api/v1{scope}/{kind}?{urlencode(pager.query)}"
+        raw = f"--raw={api_root(kind)}{scope}/{kind}?{urlencode(pager.query)}"
         # No variable holds the page, so that two pages are never in memory together.
-        yield from map(decode, pager.read(_decode(_kubectl("get", *others, raw))))
+        yield from map(decode, pager.read(_decode(kubectl("get", *others, raw))))
+
+
+def one_pod(arguments: Sequence[str], command: str) -> Json:
+    pods = list(islice(get("pods", arguments), 2)) if has_names(arguments) else []
+    if len(pods) != 1:
+        raise click.UsageError(f"name one pod, as in: kubectl runtimehook {command} -n NAMESPACE POD")
+    return pods[0]
 
 
 def _unpaged(kind: str, arguments: Sequence[str]) -> Objects:
-    text = _kubectl("get", kind, *arguments, "--output=json")
+    text = kubectl("get", kind, *arguments, "--output=json")
     items = _decode(text).items
     return map(decode, [text] if items is None else items)  # one name gives no list
 
@@ -144,12 +158,12 @@ def _raw_drops_server_path(arguments: Sequence[str]) -> bool:
 
     Before kubectl 1.34, `--raw` leaves that path out, and so it would ask the wrong cluster.
     """
-    release = re.search(rb'"gitVersion": "v1\.(\d+)', _kubectl("version", "--client", "--output=json"))
+    release = re.search(rb'"gitVersion": "v1\.(\d+)', kubectl("version", "--client", "--output=json"))
     if release and int(release[1]) >= 34:
         return False
     given, _ = _take(arguments, "--server -s", "--cluster", "--context", "--kubeconfig")
     file = [f"--kubeconfig={given.kubeconfig}"] if given.kubeconfig else []
-    config = msgspec.json.decode(_kubectl("config", "view", *file, "--output=json"))
+    config = msgspec.json.decode(kubectl("config", "view", *file, "--output=json"))
 
     def entry(kind: str, name: str | None) -> Json:
         return next((one[kind] for one in config.get(f"{kind}s") or () if one["name"] == name), {})
@@ -159,7 +173,7 @@ def _raw_drops_server_path(arguments: Sequence[str]) -> bool:
     return bool(urlsplit(server if "://" in server else f"//{server}").path.strip("/"))
 
 
-def _kubectl(*arguments: str) -> bytes:
+def kubectl(*arguments: str) -> bytes:
     """Passes on at once what kubectl says besides its error, because a credential plugin may be prompting."""
     with tempfile.TemporaryFile() as out:
         try:

@@ -5,19 +5,19 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import click
 
 from runtimehook import VERSION
-from runtimehook.cli import output
+from runtimehook.cli import durations, output
 from runtimehook.kubectl import listing
 from runtimehook.kubectl.reporters import Daemons, Reporters
 from runtimehook.kubectl.rows import DAEMON_LABEL, ConfigRow, NodeRow, config_rows, pod_row, stale_row
-from runtimehook.model.errors import first_few, printable, quote
+from runtimehook.model.errors import OperatorError, first_few, printable
 
 _NAMES_SHOWN = 5
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -98,17 +98,11 @@ def pods(form: str | None, no_headers: bool, arguments: tuple[str, ...], daemons
         )
 
 
-def _seconds(_context: click.Context, _option: click.Parameter, text: str | None) -> int | None:
-    if text is None:
-        return None
-    if not re.fullmatch(r"([0-9]{1,9}[smhd])+", text):
-        raise click.BadParameter(f"{quote(text)} is not a duration such as 90m, 24h or 7d")
-    return sum(int(count) * _UNITS[unit] for count, unit in re.findall(r"(\d+)(\w)", text))
-
-
 @_table_command
-@click.option("--rules", "as_rules", is_flag=True, help="Print the cures as a config.")
-@click.option("--since", metavar="DURATION", callback=_seconds, help="Also list what was held up this recently.")
+@click.option("--rules", "as_rules", is_flag=True, help="Print the cures as ResourceRules.")
+@click.option(
+    "--since", metavar="DURATION", callback=durations.seconds, help="Also list what was held up this recently."
+)
 def advise(
     form: str | None, no_headers: bool, arguments: tuple[str, ...], daemons: Daemons, as_rules: bool, since: int | None
 ) -> None:
@@ -131,6 +125,44 @@ def why(form: str | None, arguments: tuple[str, ...], daemons: Daemons) -> None:
     print_why(arguments, daemons, form == "json")
 
 
+_PATH = click.Path(path_type=Path, allow_dash=True)
+
+
+@plugin.command(context_settings={"ignore_unknown_options": True})
+@_daemon_options
+@click.option("-f", "--filename", "files", type=_PATH, multiple=True, required=True, help="A file, a folder or -.")
+@click.option("--config", type=_PATH, metavar="FILE", help="The daemons' config.  [default: their ConfigMap]")
+@click.option("-o", "--output", "form", type=click.Choice(["json"]), help="The form of output.")
+@click.argument("arguments", nargs=-1, metavar="[KUBECTL FLAG]...")
+def diff(
+    files: tuple[Path, ...], config: Path | None, form: str | None, arguments: tuple[str, ...], daemons: Daemons
+) -> None:
+    """Which running containers would gain, lose or change which setting, if these ResourceRules were applied."""
+    from runtimehook.kubectl.diff import diff as print_diff
+
+    try:
+        print_diff(files, config, arguments, daemons, form == "json")
+    except OperatorError as error:
+        raise click.ClickException(printable(f"{error} {error.hint}".strip())) from error
+
+
+@plugin.command(context_settings={"ignore_unknown_options": True})
+@click.option(
+    "--timeout",
+    default="45s",
+    show_default=True,
+    metavar="DURATION",
+    callback=durations.seconds_or_number,
+    help="How long to watch for the wait container's end.",
+)
+@click.argument("arguments", nargs=-1, metavar="POD [KUBECTL FLAG]...")
+def release(timeout: int, arguments: tuple[str, ...]) -> None:
+    """Let a pod that waits for the daemon start and turn Ready without it."""
+    from runtimehook.kubectl.release import release as release_pod
+
+    release_pod(arguments, timeout)
+
+
 def _print(
     rows: Sequence[Any], header: Sequence[str], cells: Callable[[Any], Sequence[object]], form: str | None
 ) -> None:
@@ -144,7 +176,7 @@ def _print(
 
 def _as_click_takes(word: str) -> list[str]:
     """click would read kubectl's -nprod as five flags, and takes no value after one that is a switch."""
-    if attached := re.fullmatch("(-[lnosv])=?(.+)", word):
+    if attached := re.fullmatch("(-[flnosv])=?(.+)", word):
         return [attached[1], attached[2]]
     return {"--no-headers=true": ["--no-headers"], "--no-headers=false": []}.get(word, [word])
 

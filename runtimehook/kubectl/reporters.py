@@ -56,6 +56,9 @@ class Reporters:
         """Why the Nodes could not be read, in the server's words. It is empty if they were."""
         return self._nodes[1]
 
+    def has_pod(self, node: str) -> bool:
+        return node in self._pods[0]
+
     def mode(self, node: str) -> str | None:
         return row.mode if (row := self._nodes[0].get(node)) else None
 

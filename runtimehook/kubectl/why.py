@@ -1,24 +1,39 @@
 """`kubectl runtimehook why`: what one pod asked for, got and lacks, what holds it up, and the next step."""
 
 from collections.abc import Sequence
-from itertools import islice
 
-import click
 from msgspec import Struct
 from msgspec.structs import replace
 
 from runtimehook.advice.condition import UnknownFormat
 from runtimehook.cli import output
-from runtimehook.clients.kubernetes.objects import Json, condition_of, pod_of
+from runtimehook.clients.kubernetes.objects import Json, condition_of, name_of, pod_of
 from runtimehook.kubectl import listing
 from runtimehook.kubectl.findings import UNKNOWN_FORMAT, findings_of, running, too_new
 from runtimehook.kubectl.reporters import Daemons, Reporters
 from runtimehook.kubectl.staleness import outdated
+from runtimehook.manifests.parts import SKIPS_NODE_LABELS, parts_to_add, pinned_by_rule, release_obstacles, wait_state
 from runtimehook.model.advice import Finding
-from runtimehook.model.cluster import APPLIED, JUDGED, NOT_JUDGED_YET, POD_CONDITIONS, RESOURCE, ApiPod, Condition
+from runtimehook.model.cluster import (
+    APPLIED,
+    JUDGED,
+    NOT_JUDGED_YET,
+    POD_CONDITIONS,
+    RESOURCE,
+    RULE_RESOURCE,
+    ApiPod,
+    Condition,
+)
 from runtimehook.model.details import Asked, read_details, split_message
+from runtimehook.model.settings import Setting
+from runtimehook.model.workload.annotations import NOTES
+from runtimehook.model.workload.fail_closed import WAIT_CONTAINER
 
 _EVENTS_SHOWN = 10
+_NOT_ADMITTED = (
+    "the admission policy has not added them. Delete a pod that is older than the rule, and its replacement gets them. "
+    "Otherwise the policy is off, the cluster serves no MutatingAdmissionPolicy, or the pod has an unknown RuntimeClass"
+)
 _UNREPORTED = "its settings have not been reported"
 
 
@@ -36,25 +51,45 @@ class Why(Struct, rename="camel"):
     next_steps: list[str]
     earlier: list[Finding]  # what no longer holds it up
     stale: str  # why the conditions may not describe the containers; empty if nothing says so
+    waits: str = ""  # what keeps it from starting without the daemon
+    parts_to_add: str = ""  # a patch for its template, in YAML
 
 
 def why(arguments: Sequence[str], daemons: Daemons, as_json: bool) -> None:
-    pods = list(islice(listing.get("pods", arguments), 2)) if listing.has_names(arguments) else []
-    if len(pods) != 1:
-        raise click.UsageError("name one pod, as in: kubectl runtimehook why -n NAMESPACE POD")
-    metadata, events, unknown = pods[0]["metadata"], [], []
+    found = listing.one_pod(arguments, "why")
+    metadata, events, unknown = found["metadata"], [], []
     where = f"--namespace={metadata['namespace']}", f"--field-selector=involvedObject.uid={metadata['uid']}"
     try:
         events = list(listing.get("events", [*listing.connection_flags(arguments), *where]))
     except listing.Failed as error:
         unknown.append(f"its Events: {error.message}")
-    reporters = Reporters(arguments, daemons, [pods[0]["spec"].get("nodeName", "")])
-    (output.print_json if as_json else _print_why)(_why_of(pods[0], events, reporters, unknown))
+    reporters = Reporters(arguments, daemons, [found["spec"].get("nodeName", "")])
+    report = _with_parts(_why_of(found, events, reporters, unknown), found, listing.connection_flags(arguments))
+    (output.print_json if as_json else _print_why)(report)
+
+
+def _with_parts(report: Why, found: Json, flags: list[str]) -> Why:
+    """Adds the parts that the pod lacks, if a rule requires its CPUs."""
+    rows = {one.container: one.settings[Setting.CPUSET] for one in report.containers if Setting.CPUSET in one.settings}
+    pinned = pinned_by_rule(rows)
+    if report.stale or not (patch := parts_to_add(found, pinned)):
+        return report
+    name = rows[next(iter(pinned))].source.removeprefix("rule ")
+    try:
+        rule = next((one for one in listing.get(RULE_RESOURCE, flags) if name_of(one) == name), None)
+        why = _NOT_ADMITTED if rule else "the admission policy follows only ResourceRules, and not the config's rules"
+        why = SKIPS_NODE_LABELS if rule and "nodeLabels" in rule["spec"]["match"] else why
+    except listing.Failed:
+        why = f"{_NOT_ADMITTED}. It also skips the config's rules, and a rule with nodeLabels"
+    step = f"it could start before the daemon, or on a node with no free CPUs; add the parts below, because {why}"
+    steps = [one for one in report.next_steps if not one.startswith("none;")]
+    return replace(report, parts_to_add=patch, next_steps=[*steps, step])
 
 
 def _why_of(found: Json, events: list[Json], reporters: Reporters, unknown: list[str]) -> Why:
     pod, node, findings = pod_of(found), found["spec"].get("nodeName"), []
-    asks = dict(pod.annotations) | {f"{RESOURCE} of {name}": str(count) for name, count in pod.exclusive_cpus.items()}
+    asks = {key: text for key, text in pod.annotations.items() if key not in NOTES}
+    asks |= {f"{RESOURCE} of {name}": str(count) for name, count in pod.exclusive_cpus.items()}
     try:
         findings = findings_of(found)
     except UnknownFormat:
@@ -85,6 +120,12 @@ def _with_next_steps(report: Why, found: Json, pod: ApiPod, reporters: Reporters
     if not (node := report.node):
         return replace(report, next_steps=[_pending_step(condition_of(found, "PodScheduled"), pod.scheduled_cpus)])
     report = replace(report, unknown=report.unknown + _unjudged(node, reporters))
+    if (state := wait_state(found)) is not None or release_obstacles(found):
+        doing = "waits for the daemon" if "running" in (state or ()) else "has not ended"
+        waits = f"its init container {WAIT_CONTAINER} {doing}"
+        release = f"to start it without the daemon, run `kubectl runtimehook release -n {pod.namespace} {pod.name}`"
+        steps = [*(release_obstacles(found) or [release]), *[reporters.next_step(node)] * bool(reporters.silence(node))]
+        return replace(report, waits="containerd waits for the daemon" if state is None else waits, next_steps=steps)
     if reporters.silence(node) or (report.stale and reporters.unchecked):
         return replace(report, next_steps=[reporters.next_step(node)])
     if report.stale:
@@ -209,10 +250,12 @@ def _print_why(report: Why) -> None:
             output.say(f"  {note}")
     output.say()
     output.table((), _summary(report))
+    for line in report.parts_to_add.splitlines():
+        output.say(f"  {line}")
 
 
 def _summary(report: Why) -> list[tuple[str, str]]:
-    lines = [("stale", report.stale)] * bool(report.stale)
+    lines = [(word, text) for word, text in (("waits", report.waits), ("stale", report.stale)) if text]
     if not any(one.settings for one in report.containers):
         lines += [("asks", f"{key}: {text}") for key, text in report.asks.items()]
     lines += [("condition", text) for text in report.conditions] + [("event", text) for text in report.events]

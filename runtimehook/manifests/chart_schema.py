@@ -19,7 +19,7 @@ _PERCENT = r"\+?[0-9.]+\s*%"
 _MEMORY = rf"^\s*({_QUANTITY.replace('numk', 'nuk')}|{_PERCENT})\s*$"
 _GLOB = r"^[^,\s]*$"
 # The form of each key's text. Only the daemon and `check-config` check ranges, and one key against another.
-_PATTERNS = {
+PATTERNS = {
     "cpuset": _whole(r"shared|exclusive|pool:.+|[^a-z]+"),
     "cpusetMems": _whole("local|[^a-z]+"),
     "reservedCPUs": _whole("[^a-z]*"),
@@ -31,9 +31,9 @@ _PATTERNS = {
     **dict.fromkeys(("cpuQuota", "startupCpuQuota"), _whole(f"none|{_QUANTITY}")),
     **dict.fromkeys(("memoryMin", "memoryLow", "memoryHigh", "memoryMinBudget"), _MEMORY),
     **dict.fromkeys(("size", "idleBuffer"), _whole(f"[0-9]+|{_PERCENT}")),
-    **dict.fromkeys(("namespaces", "containers", "priorityClasses", "names", "labels"), _GLOB),
+    **dict.fromkeys(("namespaces", "containers", "priorityClasses", "names", "labels", "nodeLabels"), _GLOB),
 }
-_NEEDS_UNIT = ("cpuPeriod", "cpuBurst", "startupDuration")
+NEEDS_UNIT = ("cpuPeriod", "cpuBurst", "startupDuration")
 _MAY_BE_EMPTY = ("reservedCPUs", "require", "settings", "minCPUs", "maxCPUs", "name")
 _MAY_NOT_BE_NULL = ("allowAnnotations", "elastic")
 
@@ -49,11 +49,11 @@ def _scalar(name: str, key: Schema) -> Schema:
         return {"type": ["string"], "pattern": _whole("|".join(key["enum"])), "examples": key["enum"]}
     if name == "version":
         return {"type": ["integer", "string"], "pattern": _whole("1"), "minimum": 1, "maximum": 1}
-    if name in ("require", "settings", *_NEEDS_UNIT):
-        return {"type": ["string"], "pattern": _PATTERNS[name]}
+    if name in ("require", "settings", *NEEDS_UNIT):
+        return {"type": ["string"], "pattern": PATTERNS[name]}
     # Helm reads a name or a glob such as `on` as a boolean.
-    is_text = _PATTERNS.get(name, _GLOB) == _GLOB
-    form = {"pattern": _PATTERNS[name]} if name in _PATTERNS else {}
+    is_text = PATTERNS.get(name, _GLOB) == _GLOB
+    form = {"pattern": PATTERNS[name]} if name in PATTERNS else {}
     return {"type": ["string", "number", "boolean"] if is_text else ["string", "number"], **form}
 
 
@@ -114,6 +114,14 @@ VALUES = {
     "mutatingPolicy": _keys(
         enabled=_SWITCH, apiVersion=_choice(*(f"admissionregistration.k8s.io/{one}" for one in ("v1", "v1beta1")))
     ),
+    "crd": _keys(create=_SWITCH),
+    "admission": _keys(
+        enabled=_SWITCH,
+        waitImage=_value("string", pattern="^[-A-Za-z0-9_./:@]*$"),
+        waitTimeoutSeconds=_value("integer", minimum=0, maximum=86400),
+        requiredPlugins=_SWITCH,
+        runtimeClasses=_value("array", items={"type": "string"}),
+    ),
     "uninstall": _keys(enabled=_SWITCH, timeoutSeconds=_value("integer", minimum=1, maximum=86400)),
     "podMonitor": _keys(
         enabled=_SWITCH,
@@ -121,7 +129,7 @@ VALUES = {
         interval=_value("string", pattern="^(0|([0-9]+(y|w|d|h|m|s|ms))*)$"),
         relabelings=_value("array", items={"type": "object"}),
     ),
-    "prometheusRule": _keys(enabled=_SWITCH, additionalLabels=_TEXTS),
+    "prometheusRule": _keys(enabled=_SWITCH, additionalLabels=_TEXTS, runbookUrl=_TEXT),
     "dashboard": _keys(enabled=_SWITCH, additionalLabels=_TEXTS),
     "serviceAccount": _keys(create=_SWITCH, name=_TEXT, annotations=_TEXTS),
     "rbac": _keys(create=_SWITCH),

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from runtimehook.manifests.objects import ManifestWarning, Object, read_objects
+from runtimehook.manifests.rules import is_rule, rules_among
 from runtimehook.model.cluster import RESOURCE
 from runtimehook.model.quantity import parse_api_quantity, parse_bytes, parse_millicores
 from runtimehook.model.workload.annotations import own_annotations
@@ -14,6 +15,7 @@ from runtimehook.model.workload.devices import page_size_name
 from runtimehook.model.workload.pods import Container, Pod, share_pod_request
 from runtimehook.model.workload.resources import DEFAULT_PERIOD, Resources, quota_for, shares_for
 from runtimehook.policy.document import DocumentError, Entry
+from runtimehook.policy.rules import Rule
 
 
 class ContainerSpec(Struct, frozen=True):
@@ -45,6 +47,7 @@ class PodSpec(Struct, frozen=True):
     # These two come from the pod-level `resources`.
     limits: Resources
     memory_request: int
+    template: Entry
     origin: str  # where its template stands, in a kind that is not one of Kubernetes' own
 
     def memory_requests(self) -> dict[str, int]:
@@ -58,12 +61,17 @@ class Manifest(Struct, frozen=True):
     pods: list[PodSpec]
     passed_over: list[str]  # the objects that have no pod template
     slips: list[ManifestWarning]
+    rules: dict[str, Rule] = {}
+    has_custom: bool = False  # whether one of `passed_over` is a custom resource, whose operator may make pods
 
 
 def read_manifest(data: bytes, namespace: str) -> Manifest:
-    """Reads every pod and pod template in a file, with warnings about mistakes. Raises DocumentError."""
-    found = Manifest([], [], [])
+    """Reads every pod, pod template and ResourceRule in a file, with warnings about mistakes. Raises DocumentError."""
+    found, rules, has_custom = Manifest([], [], []), [], False
     for one in read_objects(data):
+        if is_rule(one):
+            rules.append(one)
+            continue
         why, templates = "", one.templates()
         try:
             pods = [_pod(one, template, f"pod{len(found.pods) + n}", namespace) for n, template in enumerate(templates)]
@@ -75,7 +83,8 @@ def read_manifest(data: bytes, namespace: str) -> Manifest:
         found.slips.extend(one.warnings(templates))
         if not pods:
             found.passed_over.append(f"{one}{why}")
-    return found
+            has_custom |= one.is_custom
+    return replace(found, rules=rules_among(rules), has_custom=has_custom)
 
 
 def _text(entry: Entry) -> str:
@@ -123,7 +132,7 @@ def _pod(owner: Object, template: Entry, pod_id: str, namespace: str) -> PodSpec
     _, cpu_limit, _, memory_limit = stated
     limits = _resources(0, cpu_limit or 0, memory_limit or 0)
     origin = "" if owner.is_workload else f"{template.key} of a {owner.kind}"
-    return PodSpec(pod, containers, limits, whole.memory_request if any(stated) else 0, origin)
+    return PodSpec(pod, containers, limits, whole.memory_request if any(stated) else 0, template, origin)
 
 
 def _whole_pod(stated: list[int | None], containers: Sequence[ContainerSpec]) -> ContainerSpec:

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from runtimehook.model.workload.annotations import DOMAIN
+from runtimehook.model.workload.annotations import DOMAIN, RELEASED
 from runtimehook.model.workload.bounds import LabelKeys
 from runtimehook.model.workload.pods import Pod
 from runtimehook.model.workload.resources import Resource
@@ -17,10 +17,13 @@ POD_CONDITIONS = (APPLIED, REQUIRED)
 HELD_UP = f"{DOMAIN}/HeldUp"
 LONGEST_HELD_UP = 4096  # bytes of its message
 READY = "RuntimehookReady"
+RULE_KIND, RULE_RESOURCE, RULE_VERSION = "ResourceRule", "resourcerules", f"{DOMAIN}/v1"
 # What that condition's message says if a pod that suffers gets HeldUp, and in the daemon's first minute.
 JUDGED, NOT_JUDGED_YET = "pods are judged", "pods are not judged yet"
 # How often the daemon renews that condition. kubelet reports an unchanged node status as often.
 HEARTBEAT_SECONDS = 300
+_GROUPS = {RULE_RESOURCE: RULE_VERSION, "cronjobs": "batch/v1"}
+_GROUPS |= dict.fromkeys(("deployments", "statefulsets", "daemonsets"), "apps/v1")
 
 
 class ApiCause(StrEnum):
@@ -36,6 +39,11 @@ class ApiCause(StrEnum):
     THROTTLED = "throttled"
     SERVER = "server_error"
     BROKEN = "broken_stream"
+
+
+def api_root(resource: str) -> str:
+    """Returns the path under which the API server has a resource, such as `pods`."""
+    return f"/apis/{_GROUPS[resource]}" if resource in _GROUPS else "/api/v1"
 
 
 class Cluster(Struct, frozen=True):
@@ -82,6 +90,12 @@ class ApiPod(Struct, frozen=True):
     shared_resources: frozenset[Resource] = frozenset()  # those in which its containers add up to more than the pod
     spec_amounts: dict[Resource, int] = {}  # see Pod
     label_keys: LabelKeys = None  # see Pod
+
+
+def released(pod: ApiPod) -> dict[str, Condition]:
+    """Returns the conditions that open a released pod's readiness gates."""
+    message = f"the annotation {RELEASED} keeps this gate open, whatever the kernel shows; remove it to undo that"
+    return dict.fromkeys(pod.gates, Condition(True, "Released", message))
 
 
 class ApiNode(Struct, frozen=True):

@@ -95,3 +95,4 @@ class Figures(Struct, frozen=True):
     counts: Counts
     node: NodeFigures | None  # None until there is a usable config
     api_cause: str = ""  # why requests to the API server fail
+    unusable_rules: int = 0

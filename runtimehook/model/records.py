@@ -150,6 +150,8 @@ class RuleRecord(_Stored, frozen=True):
     containers: tuple[str, ...] = ("*",)
     qos_classes: tuple[Qos, ...] = ()
     priority_classes: tuple[str, ...] = ()
+    node_miss: str = ""  # why its nodeLabels leave out this node
+    is_object: bool = False
 
 
 class DaemonRecord(_Stored, frozen=True):
@@ -177,6 +179,8 @@ class DaemonRecord(_Stored, frozen=True):
     foreign_cpusets: frozenset[str] | None = None
     devices: tuple[Device, ...] = ()  # all that the device plugins offered at the latest lookup
     undescribed: dict[str, CpuSet] = {}  # the containers that the runtime cannot describe, and the CPUs kept for them
+    rule_problems: dict[str, str] = {}  # by name: why the latest version of a ResourceRule is not in force
+    rules_note: str = ""  # why no ResourceRule can be read, where that is no failure
 
 
 class ConfigRecord(_Stored, frozen=True):
@@ -184,6 +188,13 @@ class ConfigRecord(_Stored, frozen=True):
 
     version: Literal[1]
     content: bytes
+
+
+class RulesRecord(_Stored, frozen=True):
+    """The last good version of each ResourceRule: its spec by its name."""
+
+    version: Literal[1]
+    specs: dict[str, msgspec.Raw] = {}
 
 
 class NodeRecord(_Stored, frozen=True):

@@ -4,8 +4,8 @@ Scalars stay text: `cpuset: 010` and `app: no` mean what they look like, not wha
 """
 
 import re
-from collections.abc import Callable, Collection, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, TypeVar
 
 import yaml
 from msgspec import Struct
@@ -76,12 +76,23 @@ class Entry(Struct, frozen=True):
                 raise fields[name].error(f"unknown key; {suggest(name, known)}")
         return fields
 
+    def plain(self) -> Any:
+        """Returns the value as lists, dicts and text."""
+        if isinstance(self.value, dict):
+            return {name: one.plain() for name, one in self.value.items()}
+        return [one.plain() for one in self.value] if isinstance(self.value, list) else self.value
+
     def at(self, *names: str) -> "Entry":
         """Returns the entry at a path of keys. If a key is missing, the entry has the value None."""
         entry = self
         for name in names:
             entry = entry.fields().get(name) or Entry(None, entry.line, f"{entry.key}.{name}".lstrip("."))
         return entry
+
+
+def value_of(fields: Mapping[str, Entry], key: str, parser: Callable[[str], T], default: T) -> T:
+    entry = fields.get(key)
+    return default if entry is None or entry.value is None else entry.parse(parser)
 
 
 def stream(data: bytes, strict: bool = True) -> Iterator[Entry]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import compress
 
 from msgspec import Struct
 
@@ -10,11 +11,12 @@ from runtimehook.model.cluster import RESOURCE
 from runtimehook.model.errors import InvalidValue, quote, suggest
 from runtimehook.model.settings import PROTECTIONS, Ask, Cause, Setting
 from runtimehook.model.wishes import Keyword, Wish
-from runtimehook.model.workload.annotations import DOMAIN, KOORDINATOR_KEYS, resembles_require, split_annotation
+from runtimehook.model.workload.annotations import DOMAIN, KOORDINATOR_KEYS, NOTES, resembles_require, split_annotation
 from runtimehook.model.workload.bounds import UNREAD, WHY_UNREAD
 from runtimehook.model.workload.pods import Pod
 from runtimehook.policy import vocabulary
-from runtimehook.policy.config import ANY, Config, Rule
+from runtimehook.policy.config import Config
+from runtimehook.policy.rules import ANY, Rule
 
 _MAX_SHOWN = 64
 _LONGEST_HINT = 200  # Each container's record has a copy.
@@ -61,7 +63,7 @@ class Matched(Struct, frozen=True):
     @classmethod
     def of(cls, rules: Sequence[Rule]) -> "Matched":
         return cls(
-            tuple(rule.name for rule in rules),
+            tuple(dict.fromkeys(rule.name for rule in rules)),  # A ResourceRule may have the name of a config's rule.
             {key: (ask, rule.match.containers == ANY) for rule in reversed(rules) for key, ask in rule.asks.items()},
             next((rule.require for rule in rules if rule.require is not None), None),
             next((f"rule {rule.name}" if rule.ignore else "" for rule in rules if rule.ignore is not None), ""),
@@ -72,10 +74,9 @@ class Matched(Struct, frozen=True):
 class PodView:
     def __init__(self, config: Config, pod: Pod) -> None:
         self.config = config
-        self.rules = [rule for rule in config.rules if rule.match.takes(pod)]
+        self.rules = config.index.matching(pod)
         self.allowances = [one for one in config.allowances if pod.namespace in one.namespaces]
-        self._choosy = [rule for rule in self.rules if rule.match.containers != ANY]
-        self._matched: dict[tuple[str, ...], Matched] = {}
+        self._matched: dict[tuple[bool, ...], Matched] = {}
         # Annotations are indexed by container, with None for the whole pod, and then by key.
         self._annotations: defaultdict[str | None, dict[str, Annotation]] = defaultdict(dict)
         self._unknown: list[str] = []
@@ -83,7 +84,7 @@ class PodView:
             if parts := split_annotation(name):
                 key, container = parts
                 self._annotations[container][key] = Annotation(name, text, key, container is None)
-            elif name not in KOORDINATOR_KEYS:
+            elif name not in (*KOORDINATOR_KEYS, *NOTES):
                 self._unknown.append(name)
         for container in pod.exclusive_cpus:
             if Setting.CPUSET not in self.annotations(container):
@@ -99,11 +100,10 @@ class PodView:
         return view
 
     def matched(self, container: str) -> Matched:
-        left_out = tuple(rule.name for rule in self._choosy if container not in rule.match.containers)
-        if left_out not in self._matched:
-            skipped = set(left_out)
-            self._matched[left_out] = Matched.of([rule for rule in self.rules if rule.name not in skipped])
-        return self._matched[left_out]
+        which = tuple(container in rule.match.containers for rule in self.rules)
+        if which not in self._matched:
+            self._matched[which] = Matched.of(list(compress(self.rules, which)))
+        return self._matched[which]
 
     def annotations(self, container: str) -> dict[str, Annotation]:
         """Returns the annotations that apply to a container, by key. Its own override those for the whole pod."""

@@ -67,6 +67,8 @@ def _annotated(view: PodView, setting: Setting, annotation: Annotation, pod: Pod
     capped = not any(allowance.beyond_request for allowance in allowances)
     ask = Ask(ask.text, ask.source, annotation.wish, capped=capped)
     ask = vocabulary.whole_cpus_only(ask, container, annotation.pod_wide, pod)
+    if view.config.exclusive_needs_resource:
+        ask = vocabulary.within_resource(ask, container, pod)
     return vocabulary.within_request(setting, ask, pod, container, annotation.pod_wide) if capped else ask
 
 

@@ -31,8 +31,8 @@ def _some(description: str, item: Schema | None = None) -> Schema:
     return {"description": description, "anyOf": [item, {"type": "array", "items": item}]}
 
 
-def _labels(whose: str) -> Schema:
-    text = f"Labels of the {whose}, each with one or more globs for its value."
+def _labels(whose: str, more: str = "") -> Schema:
+    text = f"Labels of the {whose}, each with one or more globs for its value.{more}"
     return _key(text, ["object", "null"], additionalProperties=_some("Globs for the value."))
 
 
@@ -53,6 +53,7 @@ MATCH = {
         "The pod's QoS class: `Guaranteed`, `Burstable` or `BestEffort`.", {"enum": list(map(str, Qos))}
     ),
     "priorityClasses": _some("Globs for the pod's priorityClassName. Turns `cluster.watchPods` on."),
+    "nodeLabels": _labels("Node object", " The rule holds only on such nodes, as for a canary."),
 }
 RULE = {
     "name": _key("The rule's name in logs, `status` and metrics. The default is its position, such as `#1`.", _SCALAR),
@@ -137,6 +138,12 @@ NODE = {
         "every pod may ask for what its requests and limits cover.",
         _object("", ALLOWANCE),
     ),
+    "exclusiveNeedsResource": _key(
+        "A pod gets exclusive CPUs by annotation only if it names as many of `runtimehook.io/exclusive-cpus`, so that "
+        "a ResourceQuota on that resource binds. Rules are not limited. Turns `cluster.watchPods` on.",
+        "boolean",
+        False,
+    ),
     "repairCgroupParent": _key(
         "Puts new containers inside their pod's cgroup where kubelet and containerd use different cgroup drivers.",
         "boolean",
@@ -155,7 +162,7 @@ NODE = {
     ),
     "rules": _list(
         "Rules give settings to the containers that they match. For each key, the first matching rule that has "
-        "it wins.",
+        "it wins. ResourceRule objects come after these, in the order of their names.",
         _object("", RULE),
     ),
 }

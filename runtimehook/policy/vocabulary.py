@@ -2,13 +2,15 @@
 
 from msgspec.structs import replace
 
+from runtimehook.model.cluster import RESOURCE
 from runtimehook.model.errors import InvalidValue, quote, suggest
 from runtimehook.model.quantity import show_bytes
 from runtimehook.model.settings import Ask, Cause, Ceiling, Setting, annotation_name
 from runtimehook.model.wishes import Keyword, Wish
 from runtimehook.model.workload.bounds import LONGEST_VALUE
+from runtimehook.model.workload.fail_closed import WAIT_CONTAINER
 from runtimehook.model.workload.pods import Container, Pod, Qos, cpu_request, memory_request
-from runtimehook.model.workload.resources import MOST_SHARES
+from runtimehook.model.workload.resources import MOST_SHARES, Resource
 
 REQUIRE = "require"
 NEEDS_PERMISSION = "which needs beyondRequest in allowAnnotations"
@@ -22,6 +24,8 @@ def whole_cpus_only(ask: Ask, container: Container, pod_wide: bool, pod: Pod) ->
     """Drops `exclusive` for a fractional CPU request: with a note if it is pod-wide, and otherwise as a refusal."""
     if ask.wish is not Keyword.EXCLUSIVE:
         return ask
+    if container.name == WAIT_CONTAINER:  # Admission gives it the resources of a container that is pinned.
+        return replace(ask, wish=None, note="it only waits for the daemon")
     resources = container.resources
     request = cpu_request(pod, resources)
     if resources.cpu_shares == MOST_SHARES and request != resources.cpu_limit:
@@ -37,10 +41,24 @@ def as_required(ask: Ask, container: Container, pod: Pod) -> Ask:
 
     A container below one CPU is taken for a sidecar. A larger one is most likely the very one that should be pinned.
     """
-    dropped = ask.wish is None and not ask.refusal
+    dropped = ask.wish is None and not ask.refusal and container.name != WAIT_CONTAINER
     if dropped and cpu_request(pod, container.resources) > 1000:
         return _refused(ask, ask.note, Cause.DOES_NOT_FIT)
     return ask
+
+
+def within_resource(ask: Ask, container: Container, pod: Pod) -> Ask:
+    """Refuses a tenant's `exclusive` beyond the extended resource, which is all that a ResourceQuota can count."""
+    if ask.wish is not Keyword.EXCLUSIVE or pod.is_static:
+        return ask
+    if not pod.watched:
+        return _refused(ask, f"the API server has not told whether it has {RESOURCE}", Cause.REQUEST_UNKNOWN)
+    named, request = pod.exclusive_cpus.get(container.name, 0), cpu_request(pod, container.resources)
+    if Resource.CPU_REQUEST in pod.shared_resources:  # Its containers share one grant.
+        named, request = sum(pod.exclusive_cpus.values()), pod.spec_amounts.get(Resource.CPU_REQUEST, request)
+    if named >= request // 1000:
+        return ask
+    return _refused(ask, f"exclusiveNeedsResource is on, so it needs {request // 1000} of {RESOURCE}, and has {named}")
 
 
 def _fit_cpus(ask: Ask, pod: Pod, container: Container, pod_wide: bool) -> Ask:

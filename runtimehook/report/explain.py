@@ -1,5 +1,6 @@
 """What a manifest would get: the daemon's own policy and ledger, run on an otherwise empty node."""
 
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,8 @@ from msgspec.structs import replace
 
 from runtimehook.host.cgroup.locate import is_sandboxed
 from runtimehook.host.machine import Host
-from runtimehook.manifests.pods import PodSpec
+from runtimehook.manifests.parts import SKIPS_NODE_LABELS, parts_to_add, pinned_by_rule
+from runtimehook.manifests.pods import ContainerSpec, PodSpec
 from runtimehook.model.cgroups import NOT_ON_HOST, V2, Cgroup, Placement
 from runtimehook.model.cluster import RESOURCE
 from runtimehook.model.cpuset import EMPTY, CpuSet
@@ -57,6 +59,9 @@ class ExplainedPod(Struct, rename="camel"):
     uses_api: bool
     containers: list[ExplainedContainer]
     origin: str = ""
+    # What the pod needs so that it never runs off the CPUs that a rule requires, as a patch, and who would add it.
+    parts_to_add: str = ""
+    parts_note: str = ""
 
 
 class Explanation(Struct, rename="camel"):
@@ -90,7 +95,7 @@ def explain(config: Config, node: Node, node_name: str, specs: list[PodSpec], ap
     watched = api and config.watches_pods
     shape = f"CPUs {node.topology.online}, NUMA nodes {node.topology.mems}, cgroup v{2 if node.cgroup_v2 else 1}"
     pods = [
-        _pod(ledger, config, _as_seen(spec, watched, n), api and needs_requests(config, spec.pod))
+        _pod(ledger, config, as_seen(spec, watched, n), api and needs_requests(config, spec.pod))
         for n, spec in enumerate(specs)
     ]
     for spec, pod in zip(specs, pods, strict=True):
@@ -100,14 +105,18 @@ def explain(config: Config, node: Node, node_name: str, specs: list[PodSpec], ap
     return Explanation(f"{node_name} ({shape})", config.mode, pods, config.group)
 
 
-def _as_seen(spec: PodSpec, watched: bool, number: int) -> PodSpec:
+def as_seen(spec: PodSpec, watched: bool, number: int) -> PodSpec:
     """Pods from several files need ids of their own. CRI carries no priority class and no extended resources."""
     pod = replace(spec.pod, id=str(number), cgroup_parent=f"{spec.pod.cgroup_parent}-{number}")
     return replace(spec, pod=pod if watched else replace(pod, watched=False, priority_class="", exclusive_cpus={}))
 
 
-def _pod(ledger: Ledger, config: Config, spec: PodSpec, uses_api: bool) -> ExplainedPod:
-    pod, containers = spec.pod, []
+def start_pod(ledger: Ledger, spec: PodSpec, uses_api: bool) -> Iterator[tuple[ContainerSpec, Slot | None, str]]:
+    """Creates a pod's containers in turn, as kubelet would. Yields each with its slot and with any refusal.
+
+    A container has no slot if the pod has too many.
+    """
+    pod = spec.pod
     sandbox = ledger.add_sandbox(pod)
     placement = Placement(Cgroup({V2: pod.cgroup_parent}), inside_pod=True, has_burst=True)
     ledger.place(sandbox, NOT_ON_HOST if is_sandboxed(pod.handler) else placement)
@@ -121,18 +130,37 @@ def _pod(ledger: Ledger, config: Config, spec: PodSpec, uses_api: bool) -> Expla
             ledger.admission.admit(sandbox, container, finished)
         except Refused as error:
             refusal = str(error)
-        if (slot := sandbox.slots.get(one.name)) is None:  # The pod has too many containers.
-            containers.append(ExplainedContainer(one.name, False, refusal, "", {}, {}, ()))
-            continue
-        containers.append(_container(ledger, config, slot, refusal))
-        if one.finishes and not refusal:
+        yield one, (slot := sandbox.slots.get(one.name)), refusal
+        if slot and one.finishes and not refusal:
             ledger.advance(slot, State.EXITED)
+
+
+def _pod(ledger: Ledger, config: Config, spec: PodSpec, uses_api: bool) -> ExplainedPod:
+    pod = spec.pod
+    containers = [
+        _container(ledger, config, slot, why) if slot else ExplainedContainer(one.name, False, why, "", {}, {}, ())
+        for one, slot, why in start_pod(ledger, spec, uses_api)
+    ]
     # A later container of a pod with pod-level resources changes what the earlier ones get.
-    for index, one in enumerate(spec.containers):
-        if (slot := sandbox.slots.get(one.name)) and slot.run.state.live and not containers[index].refusal:
+    for index, shown in enumerate(containers):
+        if (slot := ledger.sandboxes[pod.id].slots.get(shown.name)) and slot.run.state.live and not shown.refusal:
             containers[index] = _container(ledger, config, slot, "")
     _add_manifest_warnings(spec, containers)
-    return ExplainedPod(pod.namespace, pod.name, str(pod.qos), uses_api, containers, spec.origin)
+    parts = _parts(config, spec, containers)
+    return ExplainedPod(pod.namespace, pod.name, str(pod.qos), uses_api, containers, spec.origin, *parts)
+
+
+def _parts(config: Config, spec: PodSpec, containers: list[ExplainedContainer]) -> tuple[str, str]:
+    rows = {one.name: one.settings[Setting.CPUSET] for one in containers if Setting.CPUSET in one.settings}
+    if not (patch := parts_to_add(spec.template.plain(), pinned_by_rule(rows))):
+        return "", ""
+    requiring = [rule for rule in config.index.matching(spec.pod) if rule.is_object and rule.require and rule.cpus]
+    if any(not rule.match.node_labels for rule in requiring):
+        return patch, "The chart's admission policy adds these parts. Where the cluster serves none, add them by hand"
+    why = (
+        SKIPS_NODE_LABELS if requiring else "the admission policy follows only a ResourceRule that requires its cpuset"
+    )
+    return patch, f"Add these parts by hand, because {why}"
 
 
 def _add_manifest_warnings(spec: PodSpec, containers: list[ExplainedContainer]) -> None:

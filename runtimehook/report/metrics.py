@@ -101,6 +101,7 @@ def _public(figures: Figures) -> Iterator[Metric]:
     about = (VERSION, figures.frontend, figures.mode, figures.config_digest)
     yield _family(Gauge, "info", "What is running.", ("version", "frontend", "mode", "config_hash"), [(about, 1)])
     yield _one(Gauge, "config_valid", "Whether the config file, as last read, is usable.", figures.config_valid)
+    yield _one(Gauge, "rules_unusable", "ResourceRules whose latest version is not in force.", figures.unusable_rules)
     yield _one(Gauge, "ready", "Whether settings are being enforced.", figures.ready)
     yield _one(Gauge, "tasks", "Calls in flight and background jobs.", figures.tasks)
     failing = {cause.value: int(cause == figures.api_cause) for cause in ApiCause}

@@ -16,7 +16,7 @@ from runtimehook.model.workload.pods import State
 from runtimehook.plan.compare import differences
 from runtimehook.plan.cpus.devices import nodes_of
 from runtimehook.plan.cpus.pools import pool_kind
-from runtimehook.policy.config import Match
+from runtimehook.policy.rules import Match
 from runtimehook.report.occupants import Occupants, occupants
 from runtimehook.report.rows import setting_rows, text_of, with_shared_pool
 from runtimehook.store.records import Saved
@@ -98,13 +98,17 @@ class Status(Struct, rename="camel"):
     devices: list[DeviceStatus] = []
     # The containers that the runtime lists but cannot describe, each with the CPUs that are kept for it.
     undescribed: dict[str, str] = {}
+    resource_rules: int = 0  # that are in force
+    rule_problems: dict[str, str] = {}
+    rules_note: str = ""
 
     @property
     def fine(self) -> bool:
         present = (one for pod in self.pods for one in pod.containers if one.state != State.EXITED)
         rows = (row for one in present for row in one.settings.values())
         held_back = any(one.held_back for pod in self.pods for one in pod.containers)
-        sound = self.daemon_running and not (self.config_error or self.node_group_error or self.api_error or held_back)
+        errors = self.config_error, self.node_group_error, self.api_error, self.rule_problems
+        sound = self.daemon_running and not (any(errors) or held_back)
         return sound and not any(row.state in ("differs", "refused") for row in rows)
 
 
@@ -135,6 +139,9 @@ def status(host: Host, saved: Saved, running: bool, wanted: str | None, with_rul
         api_error=daemon.api_error,
         devices=_devices(host.topology(), daemon, records),
         undescribed={name: str(cpus) for name, cpus in daemon.undescribed.items()},
+        resource_rules=sum(rule.is_object for rule in daemon.rules),
+        rule_problems=daemon.rule_problems,
+        rules_note=daemon.rules_note,
         pools=[
             PoolStatus(name, pool_kind(name, daemon.fenced, daemon.elastic), str(pools[name]), str(most))
             for name, most in sorted(daemon.pools.items())

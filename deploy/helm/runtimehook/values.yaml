@@ -24,12 +24,25 @@ startupTaint:
   enabled: false
   key: runtimehook.io/not-ready
 
-# Adds runtimehook.io/exclusive-cpus to pods that ask for exclusive CPUs by annotation. Needs Kubernetes 1.36, or 1.34
-# with the MutatingAdmissionPolicy feature on.
+# The CRD of ResourceRule, and the policy that refuses a mistake in one. `helm uninstall` keeps both, and your rules.
+crd:
+  create: true
+
+# Where a ResourceRule requires its cpuset, new pods get the resource, the readiness gate and the wait container. It acts
+# in `mode: enforce`, on a cluster that serves MutatingAdmissionPolicy: Kubernetes 1.36, or 1.34 with that feature on.
+admission:
+  enabled: true
+  waitImage: ""  # default: the daemon's. The pod's own namespace must be able to pull it
+  waitTimeoutSeconds: 0  # after this long the pod starts without the daemon; 0 is never
+  requiredPlugins: false  # also adds containerd's annotation, from which no pod can be released
+  runtimeClasses: []  # those of yours whose containers run on the host's kernel, besides runc, crun and nvidia
+
+# Also adds runtimehook.io/exclusive-cpus to pods that ask for exclusive CPUs by annotation, or by a ResourceRule that
+# does not require them.
 mutatingPolicy:
   enabled: false
   # admissionregistration.k8s.io/v1 or admissionregistration.k8s.io/v1beta1. The default is what the cluster serves; under
-  # `helm template`, it is v1 from --kube-version 1.36.
+  # `helm template`, it is v1 from --kube-version 1.36. There, `admission` needs this value or --api-versions.
   apiVersion: ""
 
 # `helm uninstall` gives each node back first.
@@ -45,6 +58,7 @@ podMonitor:
   relabelings: []
 prometheusRule:
   enabled: false
+  runbookUrl: ""  # where you publish docs/outages.md, to which each alert links
   additionalLabels: {}
 # A ConfigMap with a Grafana dashboard, labelled for Grafana's sidecar.
 dashboard:

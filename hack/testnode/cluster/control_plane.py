@@ -9,7 +9,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 from urllib.error import HTTPError
@@ -151,6 +152,16 @@ class Cluster:
         keys = {"root_ca_file": self._folder / "certificate.pem"}
         keys["service_account_private_key_file"] = self._folder / "key.pem"
         self._spawn("kube-controller-manager", controllers=_CONTROLLERS, **keys, **shared)
+
+    @contextmanager
+    def api_server_frozen(self) -> Iterator[None]:
+        """Connections to the API server hang in this block. It works on a kept cluster too."""
+        server = ("--full", f"kube-apiserver .*--secure-port={self._port} ")
+        call("pkill", "-STOP", *server)
+        try:
+            yield
+        finally:
+            call("pkill", "-CONT", *server)
 
     def stop_api_server(self) -> None:
         if self._server:

@@ -1,4 +1,4 @@
-"""Makes our calls to the Kubernetes API: it posts Events, watches this node and its pods, and patches their status."""
+"""Makes our calls to the Kubernetes API: it posts Events, watches what the daemon needs, and patches a status."""
 
 import asyncio
 import os
@@ -28,6 +28,7 @@ from runtimehook.model.cluster import (
     Condition,
     Notice,
     Requests,
+    api_root,
 )
 from runtimehook.model.workload.pods import Pod
 
@@ -53,7 +54,7 @@ def _decoded(action: str, data: bytes | msgspec.Raw, kind: type[T]) -> T:
 
 def _path(resource: str, name: str = "", namespace: str = "") -> str:
     parts = [*(["namespaces", namespace] if namespace else []), resource, *([name] if name else [])]
-    return "/api/v1/" + "/".join(quote(part, safe="") for part in parts)
+    return "/".join((api_root(resource), *(quote(part, safe="") for part in parts)))
 
 
 def _at(version: str) -> Json:
@@ -70,6 +71,13 @@ def _condition_patch(kind: str, old: Condition | None, new: Condition | None) ->
         return {"type": kind, "$patch": "delete"}
     turned = {} if old and old.status == new.status else {"lastTransitionTime": timestamp()}
     return {"type": kind, "status": str(new.status), "reason": new.reason, "message": new.message, **turned}
+
+
+def conditions_patch(pod: ApiPod, conditions: Mapping[str, Condition]) -> Json:
+    """Sets our conditions on a pod and removes our others. The UID keeps the patch off a new pod of that name."""
+    changes = ((kind, pod.conditions.get(kind), conditions.get(kind)) for kind in POD_CONDITIONS)
+    status = {"conditions": [_condition_patch(kind, old, new) for kind, old, new in changes if old != new]}
+    return {"metadata": {"uid": pod.api_uid}, "status": status}
 
 
 class Api:
@@ -92,8 +100,13 @@ class Api:
             await asyncio.sleep(_PROBE_PERIOD * random.uniform(1, 2))
             self.health.review()
             if self.health.unreachable_for() > _PROBE_PERIOD:
-                with suppress(ApiFailure):
-                    await self._session.request("get the version", "GET", "/version", {})
+                await self.is_up()
+
+    async def is_up(self) -> bool:
+        with suppress(ApiFailure):
+            await self._session.request("get the version", "GET", "/version", {})
+            return True
+        return False
 
     async def requests(self, pod: Pod) -> Requests | None:
         """Fetches a pod's memory requests. Returns None if the pod is gone, or if another pod now has its name."""
@@ -136,10 +149,7 @@ class Api:
         await self._session.request("create events", "POST", path, _FIELD_MANAGER, event, "application/json")
 
     async def set_pod_conditions(self, pod: ApiPod, conditions: Mapping[str, Condition]) -> None:
-        """Sets our conditions on a pod and removes our others. The UID keeps the patch off a new pod of that name."""
-        changes = ((kind, pod.conditions.get(kind), conditions.get(kind)) for kind in POD_CONDITIONS)
-        status = {"conditions": [_condition_patch(kind, old, new) for kind, old, new in changes if old != new]}
-        await self._patch("Pod", pod.name, {"metadata": {"uid": pod.api_uid}, "status": status}, pod.namespace)
+        await self._patch("Pod", pod.name, conditions_patch(pod, conditions), pod.namespace)
 
     async def set_held_up(self, pod: ApiPod, condition: Condition | None) -> None:
         """Sets or removes HeldUp. A failure changes nothing for our other requests."""
@@ -164,15 +174,23 @@ class Api:
         status = {"capacity": gone, "allocatable": gone, "conditions": [_condition_patch(READY, None, None)]}
         await self._patch("Node", name, {"status": status})
 
-    async def pods(self, selector: dict[str, str], namespace: str = "") -> AsyncIterator[Json]:
-        """Yields the latest state of the pods that match the selector, reading a page at a time."""
-        async for event, found in self._list("pods", selector, "", namespace):
+    async def annotate(self, pod: ApiPod, key: str, value: str) -> None:
+        body = {"metadata": {"uid": pod.api_uid, "annotations": {key: value}}}
+        path, media = _path("pods", pod.name, pod.namespace), "application/merge-patch+json"
+        await self._session.request("patch pods", "PATCH", path, _FIELD_MANAGER, body, media)
+
+    async def delete(self, path: str) -> None:
+        await self._session.request(f"delete {path.split('/')[-2]}", "DELETE", path, {})
+
+    async def objects(self, resource: str, selector: dict[str, str], namespace: str = "") -> AsyncIterator[Json]:
+        """Yields the latest state of the objects that match the selector, reading a page at a time."""
+        async for event, found in self._list(resource, selector, "", namespace):
             if event != LISTED:
                 yield found
 
     async def daemonset(self, namespace: str, name: str, patch: Json | None = None) -> Json:
         """Returns a DaemonSet, after applying a strategic merge patch to it if one is given."""
-        path = _path("daemonsets", name, namespace).replace("/api/", "/apis/apps/", 1)
+        path = _path("daemonsets", name, namespace)
         method, media = ("PATCH", "application/strategic-merge-patch+json") if patch else ("GET", "")
         action = f"{method.lower()} daemonsets"
         return _decoded(action, await self._session.request(action, method, path, {}, patch, media), Json)

@@ -1,16 +1,17 @@
 """The API calls that uninstall a DaemonSet: they have each node give back, and remove what the daemons published."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from msgspec import Struct
 
 from runtimehook.clients.kubernetes.api import Api
 from runtimehook.clients.kubernetes.failures import ApiFailure
-from runtimehook.clients.kubernetes.objects import Json, condition_of, pod_of
-from runtimehook.model.cluster import HELD_UP, POD_CONDITIONS, REQUIRED, ApiPod, Condition
+from runtimehook.clients.kubernetes.objects import Json, pod_of
+from runtimehook.model.cluster import Condition
+from runtimehook.model.workload.annotations import RELEASED
 
-_UNINSTALLED = {REQUIRED: Condition(True, "Uninstalled", "runtimehook has been uninstalled, and applies nothing")}
+_UNINSTALLED = Condition(True, "Uninstalled", "runtimehook has been uninstalled, and applies nothing")
 _MANAGER = "runtimehook"  # The API server takes it from the User-Agent.
 _ARGUMENTS = ["give-back"]
 # All pods are replaced at once, since an unreachable node would hold up a rolling update. The command serves no probes.
@@ -61,28 +62,30 @@ class DaemonSet(Struct, frozen=True):
         selector = {"labelSelector": ",".join(f"{key}={value}" for key, value in labels.items())}
         return {
             node: _answer(pod)
-            async for pod in self.api.pods(selector, self.namespace)
+            async for pod in self.api.objects("pods", selector, self.namespace)
             if (node := pod["spec"].get("nodeName"))
         }
 
-    async def remove_pod_conditions(self, nodes: Collection[str]) -> list[ApiPod]:
-        """Removes our conditions from these nodes' pods. Returns the running pods that use one as a readiness gate.
-
-        Such a pod keeps a true Required, as in `mode: observe`, so that an uninstall takes no pod out of its Service.
-        """
-        pods = [
-            pod_of(found)
-            async for found in self.api.pods({})
-            if found["spec"].get("nodeName") in nodes
-            and any(condition_of(found, kind) for kind in (*POD_CONDITIONS, HELD_UP))
-        ]
-        patches = [self.api.set_held_up(pod, None) for pod in pods if pod.held_up]
-        for pod in (pod for pod in pods if pod.conditions):
-            patches.append(self.api.set_pod_conditions(pod, _UNINSTALLED if REQUIRED in pod.gates else {}))
+    async def release_pods(self, nodes: Collection[str], waits: Callable[[Json], bool]) -> list[Json]:
+        """Removes our conditions from these nodes' pods, and releases every pod that `waits`. Returns the latter."""
+        patches, waiting = [], []
+        async for found in self.api.objects("pods", {}):
+            pod, node = pod_of(found), found["spec"].get("nodeName")
+            if node and node not in nodes:
+                continue
+            if pod.held_up:
+                patches.append(self.api.set_held_up(pod, None))
+            # An open gate stays, so that an uninstall takes no pod out of its Service.
+            gates = {} if pod.ended else dict.fromkeys(pod.gates, _UNINSTALLED)
+            if gates != pod.conditions:
+                patches.append(self.api.set_pod_conditions(pod, gates))
+            if waits(found) and not pod.ended:
+                patches.append(self.api.annotate(pod, RELEASED, "true"))
+                waiting.append(found)
         for result in await asyncio.gather(*patches, return_exceptions=True):
             if isinstance(result, BaseException) and not (isinstance(result, ApiFailure) and result.about_one_object):
                 raise result
-        return [pod for pod in pods if pod.gates and pod.conditions and not pod.ended]
+        return waiting
 
 
 def _answer(pod: Json) -> Answer:

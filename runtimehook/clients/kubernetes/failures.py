@@ -93,9 +93,15 @@ class Health:
     def __init__(self) -> None:
         self.listeners: list[Callable[[], None]] = []  # called when `failure` has changed
         self.failure: ApiFailure | None = None
+        # Takes a resource and an HTTP status, and says whether that refusal does no harm.
+        self.excuse: Callable[[str, int], bool] = lambda _resource, _code: False
         self._standing: dict[str, tuple[ApiFailure, float]] = {}  # by action; "" for a failure that stops them all
 
     def failed(self, action: str, failure: ApiFailure) -> None:
+        if self.excuse(resource := action.partition(" ")[2], failure.code):
+            for verb in ("list", "watch"):
+                self.succeeded(f"{verb} {resource}")
+            return
         if failure.cause in _GENERAL:
             action = ""
         else:

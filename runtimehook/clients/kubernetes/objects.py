@@ -1,5 +1,6 @@
 """Extracts what the daemon needs from the JSON of a Pod and of a Node."""
 
+import re
 from collections import Counter
 from typing import Any
 
@@ -30,9 +31,27 @@ def _runtime_uid(metadata: Json) -> str:
     return str(metadata.get("annotations", {}).get("kubernetes.io/config.mirror") or metadata["uid"])[:128]
 
 
+def name_of(found: Json) -> str:
+    return str(found["metadata"]["name"])
+
+
 def key_of(found: Json) -> str:
     metadata = found["metadata"]
     return pod_key(metadata["namespace"], metadata["name"], _runtime_uid(metadata))
+
+
+def owner_of(metadata: Json) -> str:
+    """Returns a pod's workload, as KIND/NAME."""
+    owner = next((one for one in metadata.get("ownerReferences", ()) if one.get("controller")), None)
+    if owner is None or owner["kind"] == "Node":  # A Node owns the mirror of a static pod.
+        return f"Pod/{metadata['name']}"
+    revision = metadata.get("labels", {}).get("pod-template-hash")
+    if owner["kind"] == "ReplicaSet" and revision:
+        return f"Deployment/{owner['name'].removesuffix(f'-{revision}')}"
+    # A CronJob names each Job after itself and the minute since 1970 for which it was scheduled.
+    if owner["kind"] == "Job" and (cron := re.fullmatch(r"(.+)-\d{8}", owner["name"])):
+        return f"CronJob/{cron[1]}"
+    return f"{owner['kind']}/{owner['name']}"
 
 
 def _containers(spec: Json) -> list[tuple[Json, bool]]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from runtimehook.clients.kubernetes.api import Api
 from runtimehook.clients.kubernetes.failures import ApiFailure
-from runtimehook.clients.kubernetes.objects import key_of, node_of, pod_of
+from runtimehook.clients.kubernetes.objects import key_of, name_of, node_of, pod_of
 from runtimehook.engine.cluster.watch import Watch
 from runtimehook.engine.workqueue import WorkQueue, after, within
 from runtimehook.model.cluster import HEARTBEAT_SECONDS, ApiNode, Condition
@@ -36,6 +36,7 @@ class DaemonStatus(Struct, frozen=True):
     config_error: str
     unready: str
     coverage: str  # whether its pods are judged
+    rule_problem: str
 
 
 class NodeController:
@@ -58,7 +59,7 @@ class NodeController:
         self._stopping, self._next_heartbeat = False, 0.0
         self._wanted_labels = frozenset[str]()
         self.pods = Watch(api, "Pod", key_of, lambda found: pod_of(found, self._wanted_labels))
-        self._node = Watch(api, "Node", lambda found: found["metadata"]["name"], node_of)
+        self._node = Watch(api, "Node", name_of, node_of)
         self.queue: WorkQueue[None] = WorkQueue(
             "node status", self._publish, longest_retry=60, first_retry=1, lazy=True
         )
@@ -190,7 +191,7 @@ class NodeController:
             return None
         if self._stopping:
             return _STOPPED
-        grants, problem = now.ledger.grants, now.unready or now.config_error or self.pods.error
+        grants, problem = now.ledger.grants, now.unready or now.config_error or self.pods.error or now.rule_problem
         granted, free = len(grants.supply.granted), grants.free_count()
         facts = f"config={now.digest} mode={now.config.mode} granted={granted} free={free}"
         facts = f"{facts} group={now.config.group}" if now.config.group else facts

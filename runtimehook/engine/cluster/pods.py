@@ -61,7 +61,8 @@ class PodController:
 
     def _depends(self, pod: Pod) -> bool:
         config = self._config()
-        return config.cluster.advertise or config.matches_priority or needs_requests(config, pod)
+        by_spec = config.cluster.advertise or config.matches_priority or config.exclusive_needs_resource
+        return by_spec or needs_requests(config, pod)
 
     def _sandbox_changed(self, change: PodChanged) -> None:
         sandbox = self._ledger.sandboxes.get(change.pod_id)

@@ -31,7 +31,7 @@ class Watch(Generic[T]):
         # `error` has changed.
         self.listeners: list[Callable[[str], None]] = []
         self.current = False  # True if the objects have been listed and the watch has not broken since.
-        self.error = ""
+        self.error, self.code = "", 0  # The code is the HTTP status of the failure, if it had one.
         self._version = ""  # The resource version from which to watch. If it is empty, the next attempt lists first.
         self._newest = "0"  # The newest version seen. A list must not be older, or the copy would go back in time.
         self._listed: set[str] = set()
@@ -99,13 +99,13 @@ class Watch(Generic[T]):
                 async for event, found in events:
                     self._take(event, found)
         except ApiFailure as error:
-            if not self.error:
+            if not self.error and not self._api.health.excuse(f"{self._kind.lower()}s", error.code):
                 log.warning(f"the {self._kind} watch has broken; retrying", {"error": error})
             # The next attempt lists, because only a list shows when the copy has caught up. But a server that is
             # throttling us should not be asked for one, so then the watch resumes.
             if error.cause is not ApiCause.THROTTLED:
                 self._version = ""
-            self._set_state(False, str(error))
+            self._set_state(False, str(error), error.code)
             return False
         return self.current and clock() - began > SHORT_WATCH
 
@@ -130,9 +130,9 @@ class Watch(Generic[T]):
         if self._version or event == LISTED:
             self._version = self._newest = found["metadata"]["resourceVersion"]
 
-    def _set_state(self, current: bool, error: str) -> None:
+    def _set_state(self, current: bool, error: str, code: int = 0) -> None:
         if (current, error) != (self.current, self.error):
-            self.current, self.error = current, error
+            self.current, self.error, self.code = current, error, code
             self._tell("")
 
     def _keep(self, key: str, value: T | None) -> None:

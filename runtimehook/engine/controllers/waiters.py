@@ -14,7 +14,7 @@ from runtimehook.host.files import write_text
 from runtimehook.host.machine import Host
 from runtimehook.host.systemd import NoSystemd
 from runtimehook.model.workload.fail_closed import SERVING_FILE, SERVING_MARK, SERVING_VALUE, WAIT_CONTAINER
-from runtimehook.model.workload.pods import State
+from runtimehook.model.workload.pods import Pod, State
 from runtimehook.plan.entries import Run, Slot
 from runtimehook.plan.ledger.changes import PodChanged
 from runtimehook.plan.ledger.ledger import Ledger
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 class WaiterController:
     """Marks the container's cgroup. It does so in `mode: observe` too, so that a rollback holds no pod back."""
 
-    def __init__(self, ledger: Ledger, host: Host, runtime: Runtime, serving: Callable[[], bool]) -> None:
+    def __init__(self, ledger: Ledger, host: Host, runtime: Runtime, serving: Callable[[Pod], bool]) -> None:
         self._ledger, self._host, self._runtime, self._serving = ledger, host, runtime, serving
         self._released: WeakSet[Run] = WeakSet()
         self.queue: WorkQueue[str] = WorkQueue("waiter", self._release, longest_retry=2)
@@ -43,7 +43,7 @@ class WaiterController:
     async def _release(self, pod_id: str) -> bool:
         if not (slot := self._waiter(pod_id)):
             return True
-        if not self._serving():
+        if not self._serving(slot.sandbox.pod):
             return False
         run = slot.run
         try:

@@ -14,6 +14,9 @@ CPU_BURST = "koordinator.sh/cpuBurst"
 KOORDINATOR_KEYS = (RESOURCE_STATUS, BATCH_SPEC, MEMORY_QOS, CPU_BURST)
 DOMAIN = "runtimehook.io"
 STAMP_KEY = f"{DOMAIN}/stamp"
+# The admission policy lists in the first which parts it has added. `release` sets the second to "true".
+ADDED, RELEASED = f"{DOMAIN}/added", f"{DOMAIN}/released"
+NOTES = (ADDED, RELEASED)  # These ask for no setting.
 _SHOWN = 64
 _LIKE_REQUIRE = re.compile("req(?!uest)|rqu|equi", re.IGNORECASE)
 _KEY_OF = {annotation_name(key): str(key) for key in (*(one for one in Setting if one.row.parse), "require")}
@@ -28,6 +31,10 @@ def split_annotation(name: str) -> tuple[str, str | None] | None:
         return _POD_WIDE[name], None
     prefix, _, container = name.partition("/")
     return (_PER_CONTAINER[prefix], container) if prefix in _PER_CONTAINER else None
+
+
+def is_released(annotations: Mapping[str, str]) -> bool:
+    return annotations.get(RELEASED) == "true"
 
 
 def container_annotations(container: str, settings: Mapping[Setting, str]) -> dict[str, str]:
@@ -53,7 +60,9 @@ def own_annotations(annotations: Mapping[str, str]) -> dict[str, str]:
     """
     kept, asking, unknown = {}, {}, []
     for name in annotations:
-        if not name.startswith(_PREFIXES) or not (split_annotation(name) or name in (*KOORDINATOR_KEYS, STAMP_KEY)):
+        if name in NOTES:
+            kept[name] = annotations[name][:_SHOWN]
+        elif not name.startswith(_PREFIXES) or not (split_annotation(name) or name in (*KOORDINATOR_KEYS, STAMP_KEY)):
             if "runtimehook" in name.lower().replace("-", ""):
                 unknown.append(name)
         elif name == STAMP_KEY:

@@ -13,6 +13,8 @@ SERVING_MARK = "runtimehook-serving"
 # Where the runtime has given that cgroup to another user, only systemd can make the mark. Without systemd the daemon
 # writes this value to this file instead. The file stays root's, and no cgroup tree is ever that deep.
 SERVING_FILE, SERVING_VALUE = "cgroup.max.depth", "9746"
+# A downward-API volume shows that container the pod's annotation runtimehook.io/released, as this file.
+RELEASE_FOLDER, RELEASE_FILE = "/run/runtimehook-wait", "released"
 
 REQUIRED_PLUGINS = "required-plugins.noderesource.dev"
 # containerd reads the annotation as a YAML list, in which a plugin's name may have its index in front.

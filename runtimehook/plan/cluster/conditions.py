@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable, Set
 
-from runtimehook.model.cluster import APPLIED, REQUIRED, ApiPod, Condition
+from runtimehook.model.cluster import APPLIED, REQUIRED, ApiPod, Condition, released
 from runtimehook.model.errors import printable, quote
 from runtimehook.model.settings import Setting, annotation_name
-from runtimehook.model.workload.annotations import DOMAIN, split_annotation
+from runtimehook.model.workload.annotations import ADDED, DOMAIN, is_released, split_annotation
 from runtimehook.model.workload.bounds import MOST_CONTAINERS
 from runtimehook.model.workload.pods import State
 from runtimehook.plan.entries import Sandbox, Slot
@@ -34,7 +34,8 @@ def conditions(ledger: Ledger, sandbox: Sandbox, found: ApiPod) -> dict[str, Con
         condition = judge(ledger, slots, found) or found.conditions.get(kind)
         if condition and (condition != idle or kind in found.gates):
             wanted[kind] = _of_those_running(kind, condition, sandbox, found) if kind in found.gates else condition
-    return wanted
+    # A gate that closed between two runs would stay closed if the node then rebooted with no daemon.
+    return wanted | released(found) if is_released(found.annotations) else wanted
 
 
 def _applied(ledger: Ledger, slots: list[Slot], found: ApiPod) -> Condition | None:
@@ -186,7 +187,7 @@ def _asks_in_vain(slot: Slot) -> bool:
         return False
     whose = {parts[1] for parts in map(split_annotation, pod.annotations) if parts}
     by_pod = None in whose and all(one.settings.ignored_by for one in others)
-    return by_pod or slot.name in whose or slot.name in pod.exclusive_cpus
+    return by_pod or slot.name in whose or (slot.name in pod.exclusive_cpus and ADDED not in pod.annotations)
 
 
 def _matters(slot: Slot, found: ApiPod) -> bool:

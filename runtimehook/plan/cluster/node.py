@@ -1,6 +1,6 @@
 """What the daemon takes from a pod's API object, and the resource that it advertises. Pure functions of the ledger."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
@@ -11,6 +11,7 @@ from runtimehook.model.workload.annotations import STAMP_KEY
 from runtimehook.model.workload.bounds import KUBELET_LABELS
 from runtimehook.model.workload.pods import Pod
 from runtimehook.plan.ledger.ledger import Ledger
+from runtimehook.plan.settings.cpuset import asks_for_grant
 
 
 def merged(pod: Pod, found: ApiPod) -> Pod:
@@ -31,7 +32,7 @@ def merged(pod: Pod, found: ApiPod) -> Pod:
     return replace(pod, labels=found.labels | kubelets, label_keys=found.label_keys, annotations=annotations)
 
 
-def to_advertise(ledger: Ledger, pods: Iterable[ApiPod]) -> int | None:
+def to_advertise(ledger: Ledger, pods: Collection[ApiPod]) -> int | None:
     """Returns the node's capacity in the extended resource, or None to withdraw the resource.
 
     A grant counts as free if a pod that names the resource would preempt it. Otherwise that pod would stay Pending.
@@ -43,8 +44,13 @@ def to_advertise(ledger: Ledger, pods: Iterable[ApiPod]) -> int | None:
     if node.no_grants or node.kubelet.static_cpu_policy or Setting.CPUSET in node.unsupported:
         return None
     yielding, paid_for = ledger.grants.yielding(), 0
-    for sandbox in ledger.sandboxes.values():
-        if named := sum(sandbox.pod.exclusive_cpus.values()):
-            paid_for += min(named, len(CpuSet.union(map(ledger.claimed, sandbox.slots.values())) - yielding))
+    scheduled = {pod.uid: pod for pod in pods if pod.scheduled_cpus and not pod.ended}
     requested = sum(pod.scheduled_cpus for pod in pods if not pod.ended)
+    for sandbox in ledger.sandboxes.values():
+        slots, found = sandbox.slots, scheduled.get(sandbox.pod.uid)
+        if found and slots.keys() >= {*found.lasting} and not any(asks_for_grant(s.settings) for s in slots.values()):
+            # Another rule has won over the one for which admission added the resource, so the pod takes no CPUs.
+            paid_for += scheduled.pop(found.uid).scheduled_cpus
+        elif named := sum(sandbox.pod.exclusive_cpus.values()):
+            paid_for += min(named, len(CpuSet.union(map(ledger.claimed, slots.values())) - yielding))
     return max(ledger.grants.free_count(yielding) + paid_for, requested) or None

@@ -18,6 +18,15 @@ _FIXES: dict[str, str] = {
 
 
 def api_server(facts: Facts) -> Results:
+    if facts.daemon and facts.running and facts.daemon.rule_problems:
+        yield Finding(
+            "resource-rule",
+            "error",
+            "a ResourceRule is not usable on this node",
+            [f"{name}: {why}" for name, why in facts.daemon.rule_problems.items()][:10],
+            "Containers do not get what the rule now says.",
+            ["Mend it with `kubectl edit resourcerule NAME`. `kubectl runtimehook diff` checks a rule beforehand."],
+        )
     if facts.daemon and facts.running and facts.daemon.api_error:
         yield Finding(
             "api-server",

@@ -35,9 +35,10 @@ from runtimehook.model.settings import Setting
 from runtimehook.model.workload.fail_closed import WAIT_CONTAINER
 from runtimehook.model.workload.pods import Pod, State
 from runtimehook.model.workload.runtime import Driver, RuntimeInfo
-from runtimehook.policy.config import Config, Rule
+from runtimehook.policy.config import Config
+from runtimehook.policy.rules import Rule
 from runtimehook.store.config_file import ConfigFile
-from runtimehook.store.durable import NodeFile
+from runtimehook.store.durable import NodeFile, RulesFile
 from runtimehook.store.lock import is_locked
 from runtimehook.store.records import RecordStore
 
@@ -141,12 +142,12 @@ async def gather(host: Host, runtime: Runtime, socket: Path, config_file: Config
     except OperatorError as error:
         config_error = str(error)
     running, daemon = is_locked(state_dir), RecordStore(state_dir).load().daemon
-    node = host.node()
+    node, saved = host.node(), NodeFile(host.root).load()
     if config and daemon:
         config = config.for_group(daemon.node_group) or config
     elif config and config.groups:
-        saved = NodeFile(host.root).load()
         config = config.for_node(NodeIdentity(host.node_name(saved.name), len(node.topology.present), saved.labels))
+    config = config and RulesFile(host.root).added_to(config, saved.labels)
     recorded = [daemon.frontend] if daemon and daemon.frontend in MODES else []
     frontends = [*(recorded if running else ()), *Units(host.root).installed(), *recorded, ""]
     containerd = read_containerd_config(host.root, seen.release, seen.patch, str(socket))

@@ -18,8 +18,8 @@ RULE = {"cpuset": "exclusive", "require": ["cpuset"]}
 
 
 @asynccontextmanager
-async def waiting(mount):
-    command = (sys.executable, "-m", "runtimehook", "wait", "--cgroup-dir", mount)
+async def waiting(mount, *flags):
+    command = (sys.executable, "-m", "runtimehook", "wait", "--cgroup-dir", mount, *flags)
     child = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
     try:
         async with asyncio.timeout(30):
@@ -147,3 +147,16 @@ async def test_a_container_that_restarts_without_the_daemon_stays_on_its_grant(m
     await world.runtime.exit(main, 137)
     again = await world.direct.run(pod, cpu=2000, limit=2000, memory=256)
     assert world.first_seen[again]["cpuset.cpus"] == "2-3"
+
+
+async def test_it_ends_when_its_pod_is_released_and_not_for_another_value(tmp_path):
+    (file := tmp_path / "released").write_text("false")
+    async with waiting(tmp_path, "--release-file", file) as child:
+        file.write_text("true")
+        assert (await child.wait(), b"is released" in await child.stdout.read()) == (0, True)
+
+
+@pytest.mark.parametrize("timeout", ["1", "1s"])
+async def test_it_lets_the_pod_start_after_its_timeout(tmp_path, timeout):
+    async with waiting(tmp_path, "--timeout", timeout) as child:
+        assert (await child.wait(), b"has not come in 1 s" in await child.stdout.read()) == (0, True)

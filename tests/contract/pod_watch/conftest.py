@@ -2,7 +2,7 @@
 
 import pytest
 
-from runtimehook.engine.cluster import pods, watch
+from runtimehook.engine.cluster import pods, rules, watch
 from tests.support.scenarios.pod_watch import ALL, advertises
 
 
@@ -14,6 +14,7 @@ def frontend(request):
 @pytest.fixture
 async def world(make_world, monkeypatch):
     monkeypatch.setattr(pods, "LONGEST_WAIT", 20)  # so that a busy machine fails no test
+    monkeypatch.setattr(rules, "_GATHER", 0.001)
     monkeypatch.setattr(watch, "_FIRST_RETRY", 0.01)
     monkeypatch.setattr(watch, "_LONGEST_RETRY", 0.05)
     world = await make_world(api=True)

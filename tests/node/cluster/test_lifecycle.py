@@ -7,10 +7,10 @@ from testnode import daemon_image
 
 from tests.support.node.containers import TWO
 from tests.support.node.isolation import ISOLATED, NOBODY, judge
-from tests.support.node.readme import first_instruction, readme_pod
+from tests.support.node.readme import first_instruction
 from tests.support.node.restarts import CONFIG, without_cpus_of_pods
 from tests.support.node.rig import DAEMON, on, rule
-from tests.support.node.workloads import busybox, create, rolled_out, workload
+from tests.support.node.workloads import busybox, create, pinned_pod, rolled_out, workload
 from tests.support.standins.tree import MI
 
 # That release's daemon does not start on the newest Python 3.13.
@@ -59,7 +59,7 @@ def test_each_kind_of_workload_runs_and_a_pinned_pod_has_its_cpus_again_after_a_
         (printf 'GET / HTTP/1.0\\r\\n\\r\\n'; sleep 5) | nc $KUBERNETES_SERVICE_HOST $KUBERNETES_SERVICE_PORT"""
     create(
         rig,
-        workload("StatefulSet", "pinned", readme_pod()["spec"]),
+        workload("StatefulSet", "pinned", pinned_pod()),
         workload("Deployment", "web", busybox()),
         workload("DaemonSet", "agent", busybox()),
         workload("Job", "once", busybox(ask) | {"restartPolicy": "Never"}),
@@ -91,7 +91,7 @@ def test_a_statefulset_keeps_its_cpus_through_an_upgrade_from_a_release_and_a_de
     cluster = rig.cluster
     cluster.install_chart(daemon_image.release(RELEASE), ITS_PYTHON, config={"mode": "enforce"})
     daemons = [rolled_out(rig)]
-    create(rig, workload("StatefulSet", "pinned", readme_pod()["spec"]))
+    create(rig, workload("StatefulSet", "pinned", pinned_pod()))
     rig.ready("pinned-0")
     assert first_instruction(cluster.kubectl("logs", "pinned-0")) == ("2-3", "max")
     before, container = kernel(rig), rig.container_id("pinned-0")
@@ -138,7 +138,7 @@ def test_helm_uninstall_alone_gives_everything_back(rig):
     database, cache = rig.folder("db-0"), rig.folder("cache-0")
     rig.expect(database, "cpuset.cpus.partition", "root")
     rig.expect(cache, "memory.min", str(64 * MI))
-    create(rig, workload("StatefulSet", "pinned", readme_pod()["spec"]))
+    create(rig, workload("StatefulSet", "pinned", pinned_pod()))
     create(rig, workload("StatefulSet", "gpu", burstable | {"runtimeClassName": "wrapper"}))
     for name in ("pinned-0", "gpu-0"):
         rig.ready(name)
@@ -147,7 +147,7 @@ def test_helm_uninstall_alone_gives_everything_back(rig):
     assert judge(rig, rig.value(database, "cpuset.cpus.effective"), "db-0") == NOBODY
     written = {path.rpartition("/")[2] for path in changes(before, kernel(rig))}
     assert written >= {"cpuset.cpus", "cpuset.cpus.exclusive", "cpu.max", "memory.min", "smp_affinity", "cpumask"}
-    conditions = {"RuntimehookReady", "runtimehook.io/Applied", "runtimehook.io/Required"}
+    conditions = {"RuntimehookReady", "runtimehook.io/Applied"}
     assert published(rig) == {"runtimehook.io/exclusive-cpus", *conditions}
     containers = [rig.container_id(name) for name in ("db-0", "cache-0", "pinned-0")]
 
@@ -162,7 +162,13 @@ def test_helm_uninstall_alone_gives_everything_back(rig):
     pinned = rig.folder("pinned-0")
     assert (rig.value(pinned, "cpuset.cpus.effective"), rig.value(pinned, "cpu.max")) == ("0-7", "200000 100000")
     assert [rig.running(name) for name in ("db-0", "cache-0", "pinned-0")] == containers
-    rig.node.wait(lambda: not published(rig), "kubelet to drop the resource from `allocatable`", timeout=60, interval=3)
+    rig.node.wait(
+        lambda: published(rig) == {"runtimehook.io/Applied"},
+        "kubelet to drop the resource from `allocatable`",
+        timeout=60,
+        interval=3,
+    )
+    assert "Uninstalled" in cluster.kubectl("get", "pod", "pinned-0", "-o", "jsonpath={.status.conditions}")  # its gate
     named = cluster.kubectl("get", "events", "--field-selector", "reason=RestartPods", "-o", "jsonpath={..message}")
     assert named.startswith("runtimehook was uninstalled. Restart default/gpu-0. ")
 

@@ -21,7 +21,7 @@ def test_the_readmes_commands_cure_a_throttled_workload_and_give_its_pod_two_cpu
     rig, tmp_path
 ):
     checkout = copy_project(tmp_path / "checkout")
-    (checkout / "pinned.yaml").write_text(blocks("yaml", PINNED)[0].replace("REGISTRY", rig.cluster.registry.address))
+    (checkout / "pin.yaml").write_text(*blocks("yaml", PINNED))
     env = os.environ | rig.cluster.environment() | daemon_image.buildah_environment()
     env |= {"BASE_IMAGE": daemon_image.base(), "PIPX_HOME": f"{tmp_path}/pipx", "PIPX_BIN_DIR": f"{tmp_path}/bin"}
     env |= {"PATH": f"{tmp_path}/bin:{env['PATH']}", "PYTHONPATH": ""}
@@ -53,7 +53,7 @@ def test_the_readmes_commands_cure_a_throttled_workload_and_give_its_pod_two_cpu
     wait_for_evidence()
     assert re.search(r"Deployment/bursty .* bursts +cpuBurst: 100%", run(ask))
     assert "Deployment/bursty" in run(f"kubectl runtimehook advise -n default {AS_TENANT}")
-    run(cure)
+    assert re.search(r"bursty-\S+ +main +cpuBurst +gains", run(cure))
     # To keep the gate short, the pinned pod stands for the second wait. test_advise.py waits for new evidence.
     output = run(pin)
     rig.cluster.kubectl("wait", "pod", "--selector", "app=bursty", "--for", "condition=runtimehook.io/Applied")
@@ -64,15 +64,15 @@ def test_the_readmes_commands_cure_a_throttled_workload_and_give_its_pod_two_cpu
 
     cpus, quota = first_instruction(output)
     assert (len(cpus_in(cpus)), quota) == (2, "max")
-    assert re.search(rf"pinned .*Applied .*{cpus}", output), output
-    assert rig.cluster.kubectl("logs", "pinned", "--container", "runtimehook-wait").endswith("serves this node.\n")
+    assert re.search(rf"db-0 .*Applied .*{cpus}", output), output
+    assert rig.cluster.kubectl("logs", "db-0", "--container", "runtimehook-wait").endswith("serves this node.\n")
     required = "jsonpath={.status.conditions[?(@.type=='runtimehook.io/Required')].status}"
-    assert rig.cluster.kubectl("get", "pod", "pinned", "-o", required) == "True"
+    assert rig.cluster.kubectl("get", "pod", "db-0", "-o", required) == "True"
     assert (tmp_path / "bin/kubectl-runtimehook").exists()
     pods = rig.cluster.kubectl("get", "pods", "--namespace", "kube-system", "-o", "jsonpath={..metadata.name}")
     others = rig.value(rig.folder(pods, "runtimehook"), "cpuset.cpus.effective")
     assert cpus_in(others) == set(range(8)) - cpus_in(cpus)
     rig.expect(rig.folder(pods, "runtimehook"), "memory.min", str(96 * 2**20))
-    public = rig.scrape(rig.cluster.kubectl("get", "pod", "pinned", "-o", "jsonpath={.status.hostIP}"))
+    public = rig.scrape(rig.cluster.kubectl("get", "pod", "db-0", "-o", "jsonpath={.status.hostIP}"))
     assert "runtimehook_exclusive_cpus_granted 2.0" in public
-    assert not re.findall("pinned|bursty", public)
+    assert not re.findall("db-0|bursty", public)

@@ -26,7 +26,13 @@ RESOURCE = "runtimehook.io/exclusive-cpus"
 
 def objects(*command):
     text = subprocess.run([program(command[0]), *command[1:]], capture_output=True, check=True, text=True).stdout
-    return {one["kind"]: one for one in yaml.safe_load_all(text) if one}
+    return by_kind(text)
+
+
+def by_kind(text):
+    """The objects that came with ResourceRules are under their kind and their name."""
+    made = ((one["metadata"]["name"], one) for one in yaml.safe_load_all(text) if one)
+    return {one["kind"] + f"/{name}" * ("rules" in name): one for name, one in made}
 
 
 def rendered(*flags):
@@ -51,7 +57,7 @@ def made_from(values, *flags, chart=CHART):
     done = template(values, *flags, chart=chart)
     assert done.returncode == 0, done.stderr
     list(document.stream(done.stdout.encode()))  # refuses a repeated key, as kustomize and Flux do
-    return {one["kind"]: one for one in yaml.safe_load_all(done.stdout) if one}
+    return by_kind(done.stdout)
 
 
 def daemon_pod(made):
@@ -61,7 +67,9 @@ def daemon_pod(made):
 @pytest.fixture(scope="module")
 def cluster():
     with Cluster() as cluster:
-        cluster.install_chart(mutatingPolicy={"enabled": True}, startupTaint={"enabled": True})
+        cluster.install_chart(
+            config={"mode": "enforce"}, mutatingPolicy={"enabled": True}, startupTaint={"enabled": True}
+        )
         yield cluster
 
 
@@ -72,7 +80,11 @@ def test_the_chart_and_the_kustomize_files_say_the_same():
         spec["containers"][0].pop("imagePullPolicy", None)
         del spec["volumes"][0]["configMap"]["name"], policy["matchConditions"]
         settings = yaml.safe_load(made["ConfigMap"]["data"]["config.yaml"])
-        return sorted(made), spec, policy, made["ClusterRole"]["rules"], settings
+        readers = (
+            made["ClusterRole/runtimehook-rules"]["rules"],
+            made["ClusterRoleBinding/runtimehook-rules"]["subjects"],
+        )
+        return sorted(made), spec, policy, made["ClusterRole"]["rules"], readers, settings
 
     assert gist(rendered()) == gist(objects("kubectl", "kustomize", PROJECT / "deploy"))
     assert yaml.safe_load(rendered()["ConfigMap"]["data"]["config.yaml"])["mode"] == "observe"

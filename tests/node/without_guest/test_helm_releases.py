@@ -1,18 +1,29 @@
 """Installs, upgrades and rollbacks with Helm 3 and Helm 4, on a control plane with its controllers and no node."""
 
+import contextlib
 import json
+import shutil
 import subprocess
 import sys
+import textwrap
 
 import pytest
-from testnode import daemon_image
+import yaml
+from testnode import NodeError, daemon_image
 from testnode.cluster.control_plane import CHART, Cluster
 from testnode.programs import HELMS
 
+from runtimehook.advice.rules import objects_text
 from runtimehook.cli.daemon import access
+from runtimehook.manifests.parts import parts_of
 from runtimehook.report.metrics import render
+from tests.support.node.admission import admitted, apply_rules, wait_for_admission
+from tests.support.node.rig import pod
 from tests.support.prometheus import define_pod_monitors, job_of_pod_monitor, prometheus, secret_value
 from tests.support.scenarios.metrics import served
+from tests.support.scenarios.plugin import rows_for
+from tests.support.scenarios.rules import PINS, resource_rule
+from tests.support.standins.fleet import api_pod, bursts
 from tests.support.waiting import empty, eventually
 
 pytestmark = pytest.mark.node
@@ -123,3 +134,44 @@ async def test_prometheus_as_the_pod_monitor_says_gets_every_series(
     async with served(world, caplog, tmp_path / key) as port:
         with prometheus(tmp_path, job_of_pod_monitor(cluster, port)) as server:
             await eventually(lambda: server.lacks(everything), until=empty, timeout=90)
+
+
+def test_an_upgrade_from_a_release_installs_and_updates_the_crd_and_an_uninstall_keeps_the_rules(
+    cluster, helm, tmp_path
+):
+    def described():
+        return cluster.kubectl("get", "crd", "resourcerules.runtimehook.io", "-o", "json")
+
+    cluster.kubectl("delete", "crd", "resourcerules.runtimehook.io", "--ignore-not-found")
+    released = daemon_image.release(RELEASED) / CHART.relative_to(daemon_image.PROJECT)
+    config = {"mode": "enforce", "rules": [{"match": {"namespaces": ["default"]}, **PINS}]}
+    cluster.helm("install", "runtimehook", str(released), "--values", "-", input=json.dumps({"config": config}))
+    helm("upgrade", "runtimehook", CHART, "--reuse-values")
+    wait_for_admission(cluster)
+    [made] = admitted(cluster, pod("db", limits={"cpu": "2"}, ask={"cpuset": "exclusive", "require": "cpuset"}))
+    assert parts_of(made) == []
+
+    apply_rules(cluster, resource_rule("mine", cpuBurst="10%"))
+    crd = shutil.copytree(CHART, tmp_path / "chart") / "crd.yaml"
+    crd.write_text(crd.read_text().replace("Gives CPU and memory", "A later text"))
+    helm("upgrade", "runtimehook", crd.parent, "--reuse-values")
+    assert "A later text" in described()
+    helm("uninstall", "runtimehook", "--no-hooks")
+    helm("install", "runtimehook", CHART)
+    assert "A later text" not in described()
+    assert "deleted" in cluster.kubectl("delete", "resourcerule", "mine")
+
+
+@pytest.mark.parametrize("cures", [0, 1, 2, None], ids=["no cure", "one", "two", "the plugin failed"])
+def test_the_old_recipe_for_rules_deletes_nothing(cluster, helm, cures, tmp_path):
+    def rules():
+        text = cluster.kubectl("get", "configmap/runtimehook", "-n", "kube-system", "-o", "jsonpath={.data.*}")
+        return yaml.safe_load(text)["rules"]
+
+    helm("install", "runtimehook", CHART, config={"rules": (mine := [{"name": "db", "memoryMin": "75%"}])})
+    pods = [api_pod(f"web-{n}", "a", owner=f"web-{n}") for n in range(cures or 0)]
+    printed = "" if cures is None else objects_text(rows_for(pods, *(bursts(one["metadata"]["name"]) for one in pods)))
+    (values := tmp_path / "values.yaml").write_text("config:\n" + textwrap.indent(printed, "  "))
+    with pytest.raises(NodeError) if printed else contextlib.nullcontext():
+        helm("upgrade", "runtimehook", CHART, "--reuse-values", "--values", values, "--set", "config.mode=enforce")
+    assert rules() == mine

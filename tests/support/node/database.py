@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import NamedTuple
 
-import yaml
 from testnode.cluster import registry
 from testnode.guest import containerd
 from testnode.programs import program
 
 from runtimehook.frontends.nri.codec import Channel, Decoder, Kind, Message, encode
+from runtimehook.manifests.parts import wait_container
+from runtimehook.model.workload.fail_closed import REQUIRED_PLUGINS
 from runtimehook.wire import nri_pb2 as nri
-from tests.support import PROJECT
 from tests.support.node.judge import cpus_in
 from tests.support.node.rig import CLUSTERS, rule
 from tests.support.node.workloads import busybox, rolled_out, workload
@@ -50,11 +50,6 @@ def _database(name, annotations=None, **spec):
     return manifest
 
 
-def _manuals_pod():
-    page = (PROJECT / "docs/tasks/pin-a-database.md").read_text()
-    return yaml.safe_load(re.search(r"(?s)```yaml\n(apiVersion.*?)```", page)[1])
-
-
 class Site:
     """The chart, enforcing on the test cluster, with a daemon that a test can hold back."""
 
@@ -63,7 +58,8 @@ class Site:
         self.validates = CLUSTERS[rig.setup] == containerd.BUILT
         self._let_the_daemon_start()
         config = {"mode": "enforce", "rules": [rule("urgent", priority=100)]}
-        rig.cluster.install_chart(config=config, env=[_GO_AHEAD])
+        self.values = {"config": config, "env": [_GO_AHEAD]}
+        rig.cluster.install_chart(**self.values)
         rolled_out(rig)
         rig.wait_until_ready()
         runtime = ("get", "node", "node", "-o", "jsonpath={..containerRuntimeVersion}")
@@ -76,13 +72,12 @@ class Site:
         self.kubectl("apply", "-f", "-", input=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
 
     def start_databases(self):
-        """`protected` has only the manual's protection for this containerd, so that each is proved alone."""
-        manual = _manuals_pod()
+        """`protected` has only one protection, written by hand, so that each is proved alone."""
         if self.validates:
-            protected = _database("protected", manual["metadata"]["annotations"])
+            protected = _database("protected", {REQUIRED_PLUGINS: '["runtimehook"]'})
         else:
             image = registry.name_of(self.rig.cluster.registry.publish())
-            waiter = manual["spec"]["initContainers"][0] | {"image": image}
+            waiter = wait_container(image, {"limits": {"cpu": "500m", "memory": "64Mi"}}) | {"volumeMounts": []}
             protected = _database("protected", initContainers=[waiter], automountServiceAccountToken=False)
         self.apply(protected, _database("control"), workload("StatefulSet", "ordinary", logging_pod()))
         for name in ("protected", "control", "ordinary"):

@@ -2,11 +2,9 @@
 
 import re
 
-import yaml
-
 from tests.support import PROJECT
 
-PINNED = "A first pinned pod"
+PINNED = "Pin a database"
 
 
 def blocks(language, *titles):
@@ -14,14 +12,6 @@ def blocks(language, *titles):
     sections = (PROJECT / "README.md").read_text().split("\n## ")
     text = "".join(one for one in sections if one.partition("\n")[0] in titles)
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
-
-
-def readme_pod():
-    """The README's pod, cut down to what every release can serve: no `runtimehook wait`, and the older gate."""
-    pod = yaml.safe_load(*blocks("yaml", PINNED))
-    del pod["spec"]["initContainers"]
-    pod["spec"]["readinessGates"] = [{"conditionType": "runtimehook.io/Applied"}]
-    return pod
 
 
 def first_instruction(output):

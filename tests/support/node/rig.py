@@ -374,7 +374,8 @@ class ClusterRig(Rig):
 
     def clean(self):
         assert "internal error" not in self.log()
-        self.cluster.kubectl("delete", "deployments,statefulsets,daemonsets,jobs", "--all", "--cascade=orphan")
+        self.cluster.kubectl("delete", "resourcerules", "--all", check=False)  # The CRD may not be there yet.
+        self.cluster.kubectl("delete", "deployments,statefulsets,daemonsets,cronjobs,jobs", "--all", "--cascade=orphan")
         self.cluster.kubectl("delete", "replicasets", "--all", "--cascade=orphan")
         self.cluster.kubectl("delete", "pods", "--all", "--grace-period=1")
         self.cluster.helm("uninstall", "runtimehook", "--ignore-not-found", "--wait", "--cascade=foreground")

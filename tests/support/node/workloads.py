@@ -24,6 +24,13 @@ def busybox(script="exec sleep 9999", **resources):
     }
 
 
+def pinned_pod():
+    """The spec of a pod that every release can serve. It prints its CPUs and its quota."""
+    script = "grep Cpus_allowed_list /proc/self/status; cat /sys/fs/cgroup/cpu.max; exec sleep 3600"
+    spec = busybox(script, limits={"cpu": "2", "memory": "128Mi", "runtimehook.io/exclusive-cpus": "2"})
+    return spec | {"readinessGates": [{"conditionType": "runtimehook.io/Applied"}]}
+
+
 def create(rig, *objects):
     rig.cluster.kubectl("create", "-f", "-", input=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
 

@@ -4,19 +4,20 @@ from unittest import mock
 
 from click.testing import CliRunner
 
+from runtimehook.advice.workloads import Workloads
 from runtimehook.kubectl import listing
 from runtimehook.kubectl.main import plugin
 
 
-def run_plugin(*arguments, pods=(), nodes=None, events=()):
-    """Without `nodes`, the user may only list the pods outside kube-system."""
+def run_plugin(*arguments, pods=(), nodes=None, events=(), **others):
+    """Without `nodes`, the user may only list the pods outside kube-system. `others` are by their resource."""
 
     def get(kind, words):
         of_daemons = "--namespace=kube-system" in words
         if nodes is None and (kind != "pods" or of_daemons):
             raise listing.Failed(f"Error from server (Forbidden): {kind} is forbidden")
         if kind != "pods":
-            return iter(nodes if kind == "nodes" else events)
+            return iter({"nodes": nodes, "events": events, **others}.get(kind, ()))
         if of_daemons:
             return (one for one in pods if one["metadata"]["namespace"] == "kube-system")
         if listing.has_names(words):
@@ -25,3 +26,11 @@ def run_plugin(*arguments, pods=(), nodes=None, events=()):
 
     with mock.patch.object(listing, "get", get):
         return CliRunner().invoke(plugin, arguments, catch_exceptions=False)
+
+
+def rows_for(pods, *advice):
+    workloads = Workloads()
+    added = {pod["metadata"]["name"]: workloads.add_object(pod, True) for pod in pods}
+    for one in advice:
+        workloads.note(added[one.pod], one)
+    return workloads.rows()

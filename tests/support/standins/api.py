@@ -28,6 +28,7 @@ class FakeApi:
     def __init__(self, kubeconfig):
         self.kubeconfig = kubeconfig
         self.pods, self.events, self.gets = {}, [], []
+        self.rules = {}  # None for a cluster without the CRD
         self.fault = None  # awaited before each answer; may return a status code
         self.requests = []  # each one's method, route, query and headers
         self.forbidden = lambda request: False
@@ -86,7 +87,7 @@ class FakeApi:
                 _chunk(writer, _line("BOOKMARK", {"metadata": {"resourceVersion": str(len(self._history))}}))
 
     def changed(self, thing, event="MODIFIED"):
-        kind = "nodes" if thing is self.node else "pods"
+        kind = "nodes" if thing is self.node else "resourcerules" if thing.get("kind") == "ResourceRule" else "pods"
         thing["metadata"]["resourceVersion"] = str(len(self._history) + 1)
         self._history.append((kind, self.rewrite(_line(event, thing))))
         for request, writer in self._watches:
@@ -100,6 +101,15 @@ class FakeApi:
         main["resources"]["limits"] = {"runtimehook.io/exclusive-cpus": str(cpus)} if cpus else {}
         self.pods[name]["spec"] = {"containers": [main], **spec}
         self.changed(self.pods[name], "ADDED")
+
+    def apply(self, *rules):
+        for rule in rules:
+            name = rule["metadata"]["name"]
+            event, self.rules[name] = "MODIFIED" if name in self.rules else "ADDED", rule
+            self.changed(rule, event)
+
+    def delete_rule(self, name):
+        self.changed(self.rules.pop(name), "DELETED")
 
     def delete(self, name):
         self.changed(self.pods.pop(name), "DELETED")
@@ -140,7 +150,7 @@ class FakeApi:
     def _list(self, kind, query):
         if int(query.get("resourceVersion", 0)) > len(self._history):
             return _status(504, "Timeout: Too large resource version")
-        items = [self.node] if kind == "nodes" else list(self.pods.values())
+        items = [self.node] if kind == "nodes" else list((self.pods if kind == "pods" else self.rules).values())
         metadata, first = {"resourceVersion": str(len(self._history))}, int(query.get("continue", 0))
         last = first + self.pages if self.pages and "limit" in query else len(items)
         return {
@@ -172,8 +182,8 @@ class FakeApi:
             request = {"method": method, "route": route, "query": query, "headers": headers}
             self.requests.append(request | {"certificate": writer.get_extra_info("peercert")})
             code = await self.fault() if self.fault else 403 if self.forbidden(request) else None
-            kind = "nodes" if "/nodes" in route else "pods"
-            if code:
+            kind = "nodes" if "/nodes" in route else "resourcerules" if route.endswith("resourcerules") else "pods"
+            if code or (kind == "resourcerules" and self.rules is None):
                 reply = None
             elif method == "POST":
                 self.events.append(reply := json.loads(body))

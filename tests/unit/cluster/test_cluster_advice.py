@@ -8,29 +8,21 @@ import yaml
 from click.testing import CliRunner
 
 from runtimehook.advice import workloads as workloads_module
-from runtimehook.advice.workloads import Workloads, rules_text
+from runtimehook.advice.rules import config_text
 from runtimehook.kubectl import listing
 from runtimehook.kubectl.main import plugin
 from runtimehook.model.workload.pods import Pod
 from runtimehook.policy import config
 from tests.support.commands import with_real_kubectl
-from tests.support.scenarios.plugin import run_plugin
+from tests.support.scenarios.plugin import rows_for, run_plugin
 from tests.support.standins.fleet import ago, api_node, api_pod, bursts, daemon_pod, held_up, serving
 
 HOSTILE = 'x"\n- {ignore: true} #\x1b[2J\x85\u2028, *'
 
 
-def rows_for(pods, *advice):
-    workloads = Workloads()
-    added = {pod["metadata"]["name"]: workloads.add_object(pod, True) for pod in pods}
-    for one in advice:
-        workloads.note(added[one.pod], one)
-    return workloads.rows()
-
-
 def matched(rows, pods):
     """The pods that the printed rules match."""
-    parsed = config.parse(rules_text(rows).encode())
+    parsed = config.parse(config_text(rows).encode())
     assert config.warnings(parsed) == []
     seen = [Pod("", "", **{key: pod["metadata"][key] for key in ("namespace", "name", "labels")}) for pod in pods]
     return [pod.name for pod in seen if any(not rule.match.miss(pod, "main") for rule in parsed.rules)]
@@ -42,13 +34,13 @@ def test_replicas_share_a_row_and_a_rule_that_matches_no_other_workload():
     [row] = rows = rows_for(pods, bursts("web-0"), bursts("web-1", 0.3))
     assert (row.workload, row.affected, row.replicas, row.pod) == ("Deployment/web", 2, 3, "web-1")
     assert matched(rows, pods) == ["web-0", "web-1", "web-2"]
-    assert "pod-template-hash" not in rules_text(rows)
+    assert "pod-template-hash" not in config_text(rows)
 
 
 def test_a_rule_outlasts_a_release_and_stays_text_for_helm():
     release = {"helm.sh/chart": "web-1.4.2", "app.kubernetes.io/version": "1.4.2"}
     pods = [api_pod(name, "a", owner=name, labels={"app": "y", "track": name} | release) for name in ("089", "1e5")]
-    text = rules_text(rows_for(pods, bursts("089"), bursts("1e5")))
+    text = config_text(rows_for(pods, bursts("089"), bursts("1e5")))
     assert "1.4.2" not in text
     assert re.findall(r"(?:app|track): \[(.*)\]", text) == ["'y'", "'089'", "'y'", "'1e5'"]
 
@@ -64,14 +56,14 @@ def test_no_rule_is_printed_that_one_node_would_refuse_or_that_no_label_confines
     refused = bursts("web-1", settings={}, cure="raise the limit")
     rows = rows_for(pods, bursts("web-0", 0.5), refused, bursts("bare"))
     assert matched(rows, pods) == []
-    assert "# shop/Deployment/web/main: raise the limit\n# shop/Pod/bare/main: no label" in rules_text(rows)
+    assert "# shop/Deployment/web/main: raise the limit\n# shop/Pod/bare/main: no label" in config_text(rows)
 
 
 @pytest.mark.parametrize("text", [HOSTILE, "*", "[a-z]??", "true", "010", "null", ""])
 def test_a_hostile_name_or_label_matches_only_itself(text):
     pods = [api_pod("odd", "a", owner=f"w{text}", labels={"app": text}), api_pod("web", "a")]
     rows = rows_for(pods, bursts("odd"), bursts("odd", cause="cpu-limit", settings={}, cure=text))
-    assert rules_text(rows).replace("\n", "").isprintable()
+    assert config_text(rows).replace("\n", "").isprintable()
     assert matched(rows, pods) == ["odd"]
 
 
@@ -290,7 +282,7 @@ def test_the_rule_for_a_named_pod_does_not_match_the_pods_that_were_left_out(fle
     fleet.pods = [api_pod(tier, "a", owner=tier, labels={"app": "web", "tier": tier}) for tier in ("front", "back")]
     for pod in fleet.pods:
         held_up(pod)
-    [rule] = yaml.safe_load(fleet.run("advise", "-n", "shop", "front", "--rules").stdout)["rules"]
+    rule = yaml.safe_load(fleet.run("advise", "-n", "shop", "front", "--rules").stdout)["spec"]
     assert rule["match"]["labels"] == {"app": ["web"], "tier": ["front"]}
 
 

@@ -19,9 +19,10 @@ from runtimehook.model.records import (
     decode,
     encode,
 )
+from runtimehook.policy.config import Config
 from runtimehook.policy.vocabulary import TERMS
 from runtimehook.store.config_file import ConfigFile
-from runtimehook.store.durable import LastGood, NodeFile
+from runtimehook.store.durable import LastGood, NodeFile, RulesFile
 from runtimehook.store.records import RecordStore
 from tests.support import PROJECT
 
@@ -87,6 +88,14 @@ def test_a_node_record_opens_whole_and_is_written_as_it_was(tmp_path):
     sample = NodeFile(V1.with_name("node-v1"))
     NodeFile(tmp_path).save(record := sample.load())
     assert (record.labels, NodeFile(tmp_path).path.read_bytes()) == ({"role": "db"}, sample.path.read_bytes())
+
+
+def test_the_last_good_rules_open_whole_and_are_written_as_they_were(tmp_path):
+    sample = RulesFile(V1.with_name("rules-v1"))
+    RulesFile(tmp_path).save(sample.load())
+    assert RulesFile(tmp_path).path.read_bytes() == sample.path.read_bytes()
+    [rule] = sample.added_to(Config(), {}).rules
+    assert (rule.name, rule.cpus, rule.require, str(rule.match.labels["app"])) == ("db", "exclusive", {"cpuset"}, "db")
 
 
 def test_a_later_version_is_not_misread():

@@ -10,6 +10,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import yaml
 
 from runtimehook import VERSION
 from runtimehook.cli.main import cli
@@ -51,11 +52,12 @@ def test_a_config_is_valid_and_a_pod_gets_what_it_asks(text, tmp_path):
 def test_a_tasks_config_is_valid_and_its_explain_command_runs(task, tmp_path, monkeypatch):
     """tests/contract/settings/test_task_pages.py runs the same examples through the daemon."""
     monkeypatch.chdir(tmp_path)
-    for name, text in zip(("config.yaml", "pod.yaml"), blocks_of(task, "yaml"), strict=True):
+    rules = "rule.yaml" if "ResourceRule" in blocks_of(task, "yaml")[0] else "config.yaml"
+    for name, text in zip((rules, "pod.yaml"), blocks_of(task, "yaml"), strict=True):
         Path(name).write_text(text)
-    checked = run("check-config", "config.yaml")
+    checked = run("check-config", rules)
     assert (checked.exit_code, "warning" in checked.output) == (0, False), checked.output
-    [command] = re.findall(r"runtimehook (explain [^#`\n]*)", task.read_text())
+    [command] = re.findall(r"runtimehook (explain pod[^#`\n]*)", task.read_text())
     explained = run(*command.split())
     assert explained.exit_code == (1 if task.stem == "find-a-missing-setting" else 0), explained.output
 
@@ -132,6 +134,12 @@ def test_a_command_runs_or_if_it_needs_a_node_has_its_flags(words, monkeypatch):
     result = run(*words[1:]) if offline else run(words[1], "--help")
     assert result.exit_code == 0, result.output
     assert offline or all(word in result.output for word in words if word.startswith("--"))
+
+
+def test_each_alert_links_to_its_steps():
+    rules = yaml.safe_load((PROJECT / "deploy/alerts.yaml").read_text())["groups"][0]["rules"]
+    steps = [f"docs/outages.md#{name.lower()}" for name in re.findall(r"(?m)^### (\w+)\n\n\S", page("outages"))]
+    assert [rule["annotations"]["runbook_url"] for rule in rules] == steps
 
 
 def test_the_defaults_shown_are_the_defaults():

@@ -16,6 +16,14 @@
 {{ include "runtimehook.fullname" . }}-metrics
 {{- end }}
 
+{{- define "runtimehook.rulesName" -}}
+{{ include "runtimehook.fullname" . }}-rules
+{{- end }}
+
+{{- define "runtimehook.uninstallName" -}}
+{{ include "runtimehook.fullname" . | trunc 52 | trimSuffix "-" }}-uninstall
+{{- end }}
+
 {{- define "runtimehook.selector" -}}
 app.kubernetes.io/name: {{ include "runtimehook.name" . | quote }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}

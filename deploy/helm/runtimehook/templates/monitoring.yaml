@@ -62,7 +62,7 @@ metadata:
     {{- include "runtimehook.labelsWith" (list . .Values.prometheusRule.additionalLabels) | nindent 4 }}
   namespace: {{ quote .Release.Namespace }}
 spec:
-  {{- .Files.Get "alerts.yaml" | nindent 2 }}
+  {{- .Files.Get "alerts.yaml" | replace "docs/outages.md" (.Values.prometheusRule.runbookUrl | default "docs/outages.md") | nindent 2 }}
 {{- end }}
 {{- /* `helm upgrade --reuse-values` from an earlier release has no `dashboard` key. */}}
 {{- if (.Values.dashboard).enabled }}

@@ -47,4 +47,34 @@ subjects:
   - kind: ServiceAccount
     name: {{ include "runtimehook.account" . | quote }}
     namespace: {{ quote .Release.Namespace }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ include "runtimehook.rulesName" . | quote }}
+  labels:
+    {{- include "runtimehook.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [runtimehook.io]
+    resources: [resourcerules]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ include "runtimehook.rulesName" . | quote }}
+  labels:
+    {{- include "runtimehook.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ include "runtimehook.rulesName" . | quote }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "runtimehook.account" . | quote }}
+    namespace: {{ quote .Release.Namespace }}
+  # A daemon that is a systemd unit uses kubelet's credentials.
+  - apiGroup: rbac.authorization.k8s.io
+    kind: Group
+    name: system:nodes
 {{- end }}

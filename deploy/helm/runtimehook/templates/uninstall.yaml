@@ -5,7 +5,8 @@ the hook out there: a tool that applies rendered manifests would run this Job at
 {{- $values := .Values.uninstall | default dict }}
 {{- if and (dig "enabled" true $values) (lookup "v1" "Namespace" "" "default") }}
 {{- $daemonSet := include "runtimehook.fullname" . }}
-{{- $name := printf "%s-uninstall" ($daemonSet | trunc 52 | trimSuffix "-") }}
+{{- $name := include "runtimehook.uninstallName" . }}
+{{- $bindings := list $daemonSet (include "runtimehook.rulesName" .) }}
 {{- $hook := dict "helm.sh/hook" "pre-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
 {{- $metadata := dict "name" $name "labels" (include "runtimehook.labels" . | fromYaml) "annotations" $hook }}
 {{- $namespaced := merge (dict "namespace" .Release.Namespace) $metadata }}
@@ -24,7 +25,13 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {{ toJson $metadata }}
 rules:
-  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, patch]}
+  - {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets], verbs: [list]}
+  - {apiGroups: [batch], resources: [cronjobs], verbs: [list]}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingadmissionpolicybindings]
+    resourceNames: {{ toJson $bindings }}
+    verbs: [delete]
   - {apiGroups: [""], resources: [pods/status, nodes/status], verbs: [patch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
 {{- range $kind, $binding := dict "Role" $namespaced "ClusterRole" $metadata }}
@@ -79,7 +86,15 @@ spec:
             - {{ printf "--daemonset=%s/%s" .Release.Namespace $daemonSet | quote }}
             - --timeout={{ dig "timeoutSeconds" 120 $values | int }}
           env:
-            {{- include "runtimehook.env" (list .Values.env list) | nindent 12 }}
+            {{- /* This is no flag, because the image may be of a release that does not know it. */}}
+            {{- $paths := list }}
+            {{- with $version := include "runtimehook.admissionVersion" . }}
+            {{- range $bindings }}
+            {{- $paths = append $paths (printf "/apis/%s/mutatingadmissionpolicybindings/%s" $version .) }}
+            {{- end }}
+            {{- end }}
+            {{- $own := dict "name" "RUNTIMEHOOK_ADMISSION_BINDING" "value" (join " " $paths) }}
+            {{- include "runtimehook.env" (list (prepend (.Values.env | default list) $own) list) | nindent 12 }}
           resources: {{ toJson .Values.resources }}
           securityContext:
             runAsUser: 65534

@@ -12,8 +12,9 @@ from runtimehook.engine.guard import guard
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
-# How many runs begin, or entries of a big job are handled, before the loop turns to other work.
-SLICE = 32
+# How many runs begin, or entries of a big job are handled, before the loop turns to other work. A call takes several
+# turns, so each must be short.
+SLICE = 8
 
 
 class _Job(Struct):

@@ -38,31 +38,41 @@ def diff(files: Sequence[Path], config: Path | None, arguments: Sequence[str], d
     flags = listing.connection_flags(arguments)
     if list(arguments) != flags:
         raise click.UsageError("a rule can reach any pod, so diff takes no name, namespace or selector")
-    given = {
-        name: rule for file in files for one in read_manifests(file, "").values() for name, rule in one.rules.items()
-    }
-    if not given:
-        raise OperatorError(f"{first_few(files, _NAMED)} has no ResourceRule")
+    given, applied = _given(files), _applied(flags)
     configs = {"": load_config(ConfigFile(config))[0]} if config else _configs(flags, daemons)
-    specs = {name_of(one): msgspec.json.encode(one["spec"]) for one in listing.get(RULE_RESOURCE, flags)}
-    applied = {name: rule for name, spec in specs.items() if (rule := Version.of(name, spec).rule)}
-    own = [rule for whole in configs.values() for one in (whole, *(g for _, g in whole.groups)) for rule in one.rules]
-    pods, touched = _pods(
-        flags, [*own, *applied.values()], [*given.values(), *(applied[n] for n in given if n in applied)]
-    )
-    found, unchecked, reporters = list[Change](), defaultdict(list), Reporters(flags, daemons, ())
-    for node in (one for one in listing.get("nodes", flags) if name_of(one) in touched):
-        row = reporters.row(node)
-        whole = configs.get("" if config else row.config_hash or "")
-        if whole is None and len(configs) == 1 and reporters.has_pod(row.name):
-            [whole] = configs.values()  # kubelet gives the daemon a new ConfigMap within about a minute.
-        if whole is None or (row.stale and not config):
-            unchecked[row.message or "its config is in no ConfigMap; give it with --config"].append(row.name)
-        else:
+    own = (rule for whole in configs.values() for rule in whole.every_rule())
+    changed = [*given.values(), *filter(None, map(applied.get, given))]
+    pods, touched = _pods(flags, [*own, *applied.values()], changed)
+    found, unchecked, reporters = list[Change](), defaultdict[str, list[str]](list), Reporters(flags, daemons, ())
+    for node in listing.get("nodes", flags):
+        if (row := reporters.row(node)).name not in touched:
+            continue
+        if whole := configs.get("") or _config_of(row, configs, reporters.has_pod(row.name)):
             found += _on_node(node, row, whole, applied, given, pods[row.name], unchecked)
-    notes = [f"{names}: {why}" for why, nodes in unchecked.items() if (names := first_few(nodes, _NAMED))]
+        else:
+            unchecked[row.message or "its config is in no ConfigMap; give it with --config"].append(row.name)
+    notes = [f"{first_few(nodes, _NAMED)}: {why}" for why, nodes in unchecked.items()]
     _print(sorted(found, key=lambda one: (one.namespace, one.pod)), list(_warnings(given)), notes, as_json)
     sys.exit(bool(notes))
+
+
+def _given(files: Sequence[Path]) -> dict[str, Rule]:
+    manifests = (one for file in files for one in read_manifests(file, "").values())
+    if not (rules := {name: rule for one in manifests for name, rule in one.rules.items()}):
+        raise OperatorError(f"{first_few(files, _NAMED)} has no ResourceRule")
+    return rules
+
+
+def _applied(flags: list[str]) -> dict[str, Rule]:
+    versions = (Version.of(name_of(one), msgspec.json.encode(one["spec"])) for one in listing.get(RULE_RESOURCE, flags))
+    return {one.rule.name: one.rule for one in versions if one.rule}
+
+
+def _config_of(row: NodeRow, configs: dict[str, Config], has_pod: bool) -> Config | None:
+    """A daemon's pod that reports another hash gets the one ConfigMap from kubelet within about a minute."""
+    if row.stale or not row.config_hash:
+        return None
+    return configs.get(row.config_hash) or (next(iter(configs.values())) if has_pod and len(configs) == 1 else None)
 
 
 def _configs(flags: list[str], daemons: Daemons) -> dict[str, Config]:

@@ -1,7 +1,7 @@
 """Checks the config file, and compiles it into limits and rules."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 from functools import cached_property
 from itertools import chain, islice
@@ -82,6 +82,10 @@ class Config(Struct, frozen=True, dict=True):
     def index(self) -> RuleIndex:
         return RuleIndex(self.rules)
 
+    def every_rule(self) -> Iterator[Rule]:
+        """Yields the rules of the top level, and those of each node group that has its own."""
+        return chain(self.rules, *(group.rules for _, group in self.groups if group.rules is not self.rules))
+
     def depends_on_labels(self, node: NodeIdentity) -> bool:
         return next((bool(match.labels) for match, _ in self.groups if match.may_take(node)), False)
 
@@ -92,8 +96,7 @@ class Config(Struct, frozen=True, dict=True):
     @cached_property
     def label_keys(self) -> frozenset[str]:
         """The pod labels that any rule matches on, in any node group."""
-        own = frozenset(key for rule in self.rules for key in rule.match.labels)
-        return own.union(*(config.label_keys for _, config in self.groups))
+        return frozenset(key for rule in self.every_rule() for key in rule.match.labels)
 
     @property
     def watches_pods(self) -> bool:
@@ -197,8 +200,7 @@ def _cluster(fields: Mapping[str, Entry]) -> Cluster:
 
 
 def warnings(config: Config) -> list[DocumentError]:
-    own_rules = (group.rules for _, group in config.groups if group.rules is not config.rules)
-    rules = chain(config.rules, *own_rules)
+    rules = config.every_rule()
     return [DocumentError(rule.line, f"rule {rule.name}", problem) for rule in rules for problem in pitfalls(rule)]
 
 

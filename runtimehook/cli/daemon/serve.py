@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import gc
 import logging
 import signal
 import sys
@@ -10,11 +11,12 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 import grpc
+import logging_to_stderr
 import uvloop
 from msgspec import Struct
 
 from runtimehook.cli.daemon.http import Address, monitoring
-from runtimehook.cli.daemon.logs import logging_to_stderr
+from runtimehook.cli.daemon.logs import gc
 from runtimehook.cli.daemon.notify import supervised
 from runtimehook.cli.options import Common
 from runtimehook.clients.cri import Runtime
@@ -47,6 +49,7 @@ def run(common: Common, options: DaemonOptions, frontend: Frontend, serving: Ser
     with folder_lock(common.state_dir), logging_to_stderr(options.log_format):
         sys.setswitchinterval(_SWITCH_INTERVAL)
         _free_large_buffers_at_once()
+        gc.freeze()  # Each full collection would otherwise stall the loop to walk through all the modules.
         uvloop.run(_serve(common, options, frontend, serving))
 
 

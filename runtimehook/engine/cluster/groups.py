@@ -72,8 +72,7 @@ class NodeGroupSelector:
 
     def _rules_need_labels(self, whole: Config) -> bool:
         objects = (one.rule for one in self._rules.latest.values() if one.rule) if self._rules else ()
-        own = (config.rules for config in (whole, *(group for _, group in whole.groups)))
-        return any(rule.match.node_labels for rule in chain(objects, *own))
+        return any(rule.match.node_labels for rule in chain(objects, whole.every_rule()))
 
     def _with_rules(self, chosen: Config, labels: dict[str, str] | None) -> Config:
         """Returns the very config in force if nothing has changed, because a new one has every pod planned again."""

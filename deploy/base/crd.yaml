@@ -40,12 +40,13 @@ spec:
       key)[0]) + " is an unknown key; expected one of apiVersion, kind, metadata, spec"
   - expression: size(variables.spec.filter(key, !(key in ["match", "cpuset", "cpusetMems", "cpuQuota", "cpuPeriod", "cpuBurst",
       "memoryMin", "memoryLow", "memoryHigh", "memoryOomGroup", "cpuIsolation", "wholeCores", "startupCpuQuota", "startupDuration",
-      "nearDevices", "require", "priority", "ignore"])).map(key, 'spec.' + key)) == 0
+      "nearDevices", "elasticCpuQuota", "require", "priority", "ignore"])).map(key, 'spec.' + key)) == 0
     messageExpression: string(variables.spec.filter(key, !(key in ["match", "cpuset", "cpusetMems", "cpuQuota", "cpuPeriod",
       "cpuBurst", "memoryMin", "memoryLow", "memoryHigh", "memoryOomGroup", "cpuIsolation", "wholeCores", "startupCpuQuota",
-      "startupDuration", "nearDevices", "require", "priority", "ignore"])).map(key, 'spec.' + key)[0]) + " is an unknown key;
-      expected one of match, cpuset, cpusetMems, cpuQuota, cpuPeriod, cpuBurst, memoryMin, memoryLow, memoryHigh, memoryOomGroup,
-      cpuIsolation, wholeCores, startupCpuQuota, startupDuration, nearDevices, require, priority, ignore"
+      "startupDuration", "nearDevices", "elasticCpuQuota", "require", "priority", "ignore"])).map(key, 'spec.' + key)[0])
+      + " is an unknown key; expected one of match, cpuset, cpusetMems, cpuQuota, cpuPeriod, cpuBurst, memoryMin, memoryLow,
+      memoryHigh, memoryOomGroup, cpuIsolation, wholeCores, startupCpuQuota, startupDuration, nearDevices, elasticCpuQuota,
+      require, priority, ignore"
   - expression: size(variables.spec.filter(key, variables.spec[key] in [dyn(null), dyn({})]).map(key, 'spec.' + key)) == 0
     messageExpression: string(variables.spec.filter(key, variables.spec[key] in [dyn(null), dyn({})]).map(key, 'spec.' + key)[0])
       + " has no value; give it one, or remove the key"
@@ -73,10 +74,10 @@ spec:
       : [variables.match.?qosClasses.orValue([])]).filter(one, !(string(one).lowerAscii() in ["guaranteed", "burstable", "besteffort"]))[0])
       + " is no QoS class; expected one of Guaranteed, Burstable, BestEffort"'
   - expression: 'size((type(variables.spec.?require.orValue([])) == list ? variables.spec.?require.orValue([]) : [variables.spec.?require.orValue([])]).filter(one,
-      !string(one).matches("^\\s*((cpuset|cpusetMems|cpuset-mems|cpuQuota|cpu-quota|cpuPeriod|cpu-period|cpuBurst|cpu-burst|memoryMin|memory-min|memoryLow|memory-low|memoryHigh|memory-high|memoryOomGroup|memory-oom-group|cpuIsolation|cpu-isolation|wholeCores|whole-cores|startupCpuQuota|startup-cpu-quota|startupDuration|startup-duration|nearDevices|near-devices)\\s*(,\\s*|$))+$")))
+      !string(one).matches("^\\s*((cpuset|cpusetMems|cpuset-mems|cpuQuota|cpu-quota|cpuPeriod|cpu-period|cpuBurst|cpu-burst|memoryMin|memory-min|memoryLow|memory-low|memoryHigh|memory-high|memoryOomGroup|memory-oom-group|cpuIsolation|cpu-isolation|wholeCores|whole-cores|startupCpuQuota|startup-cpu-quota|startupDuration|startup-duration|nearDevices|near-devices|elasticCpuQuota|elastic-cpu-quota)\\s*(,\\s*|$))+$")))
       == 0'
     messageExpression: 'string((type(variables.spec.?require.orValue([])) == list ? variables.spec.?require.orValue([]) :
-      [variables.spec.?require.orValue([])]).filter(one, !string(one).matches("^\\s*((cpuset|cpusetMems|cpuset-mems|cpuQuota|cpu-quota|cpuPeriod|cpu-period|cpuBurst|cpu-burst|memoryMin|memory-min|memoryLow|memory-low|memoryHigh|memory-high|memoryOomGroup|memory-oom-group|cpuIsolation|cpu-isolation|wholeCores|whole-cores|startupCpuQuota|startup-cpu-quota|startupDuration|startup-duration|nearDevices|near-devices)\\s*(,\\s*|$))+$"))[0])
+      [variables.spec.?require.orValue([])]).filter(one, !string(one).matches("^\\s*((cpuset|cpusetMems|cpuset-mems|cpuQuota|cpu-quota|cpuPeriod|cpu-period|cpuBurst|cpu-burst|memoryMin|memory-min|memoryLow|memory-low|memoryHigh|memory-high|memoryOomGroup|memory-oom-group|cpuIsolation|cpu-isolation|wholeCores|whole-cores|startupCpuQuota|startup-cpu-quota|startupDuration|startup-duration|nearDevices|near-devices|elasticCpuQuota|elastic-cpu-quota)\\s*(,\\s*|$))+$"))[0])
       + " in spec.require is not a setting"'
   - expression: size(variables.match.?labels.orValue({}).filter(key, key.startsWith('io.kubernetes.pod.'))) == 0
     messageExpression: 'string(variables.match.?labels.orValue({}).filter(key, key.startsWith(''io.kubernetes.pod.''))[0])
@@ -126,6 +127,10 @@ spec:
     - name: Cpuset
       type: string
       jsonPath: .spec.cpuset
+      priority: 0
+    - name: Elastic-Quota
+      type: string
+      jsonPath: .spec.elasticCpuQuota
       priority: 0
     - name: Require
       type: string
@@ -287,11 +292,17 @@ spec:
                   nodes of its devices. Those are preferred in any case.'
                 nullable: true
                 type: boolean
+              elasticCpuQuota:
+                description: 'The container''s CFS quota while the shared CPUs have room: a percentage of its CPU limit such
+                  as `300%`, or CPUs such as `2`. When they have none, it has its limit.'
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
+                pattern: (?i)^\s*(\+?[0-9.]+\s*%|\+?[0-9.]+([eE][-+]?[0-9]+|\s*([KMGTPE]i|[numkMGTPE])?))\s*$
               require:
                 description: The settings without which the container does not start, such as `[cpuset]`.
                 nullable: true
                 x-kubernetes-preserve-unknown-fields: true
-                pattern: ^\s*((cpuset|cpusetMems|cpuset-mems|cpuQuota|cpu-quota|cpuPeriod|cpu-period|cpuBurst|cpu-burst|memoryMin|memory-min|memoryLow|memory-low|memoryHigh|memory-high|memoryOomGroup|memory-oom-group|cpuIsolation|cpu-isolation|wholeCores|whole-cores|startupCpuQuota|startup-cpu-quota|startupDuration|startup-duration|nearDevices|near-devices)\s*(,\s*|$))+$
+                pattern: ^\s*((cpuset|cpusetMems|cpuset-mems|cpuQuota|cpu-quota|cpuPeriod|cpu-period|cpuBurst|cpu-burst|memoryMin|memory-min|memoryLow|memory-low|memoryHigh|memory-high|memoryOomGroup|memory-oom-group|cpuIsolation|cpu-isolation|wholeCores|whole-cores|startupCpuQuota|startup-cpu-quota|startupDuration|startup-duration|nearDevices|near-devices|elasticCpuQuota|elastic-cpu-quota)\s*(,\s*|$))+$
               priority:
                 description: When too few CPUs are free, a container takes exclusive CPUs from those of a lower priority.
                 nullable: true

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from runtimehook.model.advice import Counters, CpuCounters
-from runtimehook.model.settings import Setting
+from runtimehook.model.settings import NOTHING, Setting
 from runtimehook.plan.entries import Slot
 from runtimehook.plan.ledger.ledger import Ledger
 
@@ -61,13 +61,14 @@ class History(Struct, frozen=True):
 
 
 def given_to(ledger: Ledger, slot: Slot) -> Given:
-    wanted, enforce = ledger.wanted(slot), ledger.limits.enforce
+    enforce = ledger.limits.enforce
+    wanted, ceiling = (ledger.plan(slot).values, ledger.plan(slot).ceiling) if enforce else (NOTHING, 0)
     # kubelet's static CPU policy sends a new cpuset whenever the shared pool changes.
     resources = replace(slot.run.container.resources, cpuset_cpus="")
     startup = slot.settings.asks.get(Setting.STARTUP_CPU_QUOTA) if enforce else None
     memory = wanted.memory_low, wanted.memory_min, wanted.memory_high, wanted.memory_limit
     return Given(
-        (resources.cpu_quota, wanted.cpu_quota, wanted.cpu_period, startup and startup.wish),
+        (resources.cpu_quota, wanted.cpu_quota, wanted.cpu_period, startup and startup.wish, ceiling),
         (resources, wanted.cpu_burst, enforce and bool(ledger.grant(slot)), *memory),
         bool(startup) and slot.run.starting_up,
     )

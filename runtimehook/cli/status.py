@@ -123,6 +123,9 @@ def _print_node(report: Status) -> None:
             [(p.name, p.kind, p.cpus or "-", p.max_cpus or "-") for p in report.pools],
         )
         output.say()
+    if report.borrowed_seconds:
+        output.table(("NAMESPACE", "CPU TIME BORROWED"), [(n, f"{s:.0f}s") for n, s in report.borrowed_seconds.items()])
+        output.say()
     _print_map(report.cpus)
     _print_devices(report.devices)
 

@@ -193,7 +193,7 @@ class Engine:
         state, config, node = self.configuration, self._groups.config, None
         if self.context and config:
             parts, rules = self.context, (rule.name for rule in config.rules)
-            node = collect_metrics(parts.ledger, rules, parts.drift.contested, parts.elastic.cpus)
+            node = collect_metrics(parts.ledger, rules, parts.drift.contested, parts.elastic.cpus, parts.loans.borrowed)
             self._counts.preemptions = self.context.ledger.grants.preemptions
         mode = config.mode if config else ""
         ready, tasks, counts = not self.unready, len(asyncio.all_tasks()), deepcopy(self._counts)

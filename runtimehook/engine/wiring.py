@@ -20,6 +20,7 @@ from runtimehook.engine.controllers.drift import DriftDetector
 from runtimehook.engine.controllers.elastic import ElasticPoolController
 from runtimehook.engine.controllers.events import EventRecorder
 from runtimehook.engine.controllers.isolation import IsolationController
+from runtimehook.engine.controllers.loans import LoanController
 from runtimehook.engine.controllers.obstacles import ObstacleFinder
 from runtimehook.engine.controllers.pod_cpusets import PodCpusetController
 from runtimehook.engine.controllers.records import RecordWriter
@@ -34,6 +35,7 @@ from runtimehook.engine.handlers.start import StartHandler
 from runtimehook.engine.sync.adopt import Adopter
 from runtimehook.engine.sync.describe import Describer
 from runtimehook.engine.sync.devices import DeviceFinder
+from runtimehook.engine.sync.load import LoadSampler
 from runtimehook.engine.sync.news import News
 from runtimehook.engine.sync.node import NodeReader
 from runtimehook.engine.sync.placement import PlacementFinder
@@ -42,7 +44,7 @@ from runtimehook.engine.sync.restart import RestartRecovery
 from runtimehook.engine.sync.samples import Sampler
 from runtimehook.engine.sync.timeouts import Timeouts
 from runtimehook.engine.sync.undescribed import Undescribed
-from runtimehook.engine.workqueue import WorkQueue
+from runtimehook.engine.workqueue import WorkQueue, after, within
 from runtimehook.host.machine import Host
 from runtimehook.model.cluster import ApiPod
 from runtimehook.model.figures import Counts
@@ -54,6 +56,8 @@ from runtimehook.plan.ledger.records import pod_record
 from runtimehook.policy.config import Config
 from runtimehook.policy.resolve import needs_requests
 from runtimehook.store.records import Saved
+
+_FOR_LOANS = 10.0  # seconds; kubelet and systemd wait longer for a daemon to stop
 
 
 class Wiring:
@@ -93,13 +97,16 @@ class Wiring:
         containers = ContainerWriter(
             ledger, cgroups, runtime, ancestors, pod_cpusets, isolator, relist, not frontend.inside_runtime
         )
+        self._containers = containers.queue
         placements = PlacementFinder(ledger, host, runtime)
         requests = RequestFetcher(ledger, api, lambda pod: not config().watches_pods and needs_requests(config(), pod))
         self.has_api = api is not None
         self.pods = PodController(ledger, api, watch, config) if api and watch else None
         recorder = EventRecorder(ledger, counts, api)
         self._timers = Timeouts(ledger, frontend).timers
-        self.elastic = ElasticPoolController(ledger, host, door, counts, recorder.pool_at_least)
+        self.load = load = LoadSampler(ledger, host)
+        self.loans = LoanController(ledger, host.cgroups, load, counts)
+        self.elastic = ElasticPoolController(ledger, host, door, load, counts, recorder.pool_at_least)
         self.describer = Describer(ledger, cgroups, runtime, relist)
         self.undescribed = Undescribed(ledger, host, status_changed)
         news = News(ledger)
@@ -140,7 +147,7 @@ class Wiring:
             isolator.queue,
             self.obstacles.queue,
             self.elastic.queue,
-            self.elastic.sampling,
+            load.queue,
             self.waiters.queue,
             requests.queue,
             recorder.reporting,
@@ -149,13 +156,20 @@ class Wiring:
             *(one.queue for one in (self.pods, self.held_up) if one),
         )
 
+    async def _written(self) -> None:
+        await self._containers.settled(self.ledger.slots())
+        self.slices.flush()
+        await self.slices.queue.settled(self.slices.paths())
+
     async def idle(self) -> None:
         """Waits until no work is under way. A retry that is only scheduled does not count."""
         while tasks := [task for queue in self._queues for task in queue.running()]:
             await asyncio.wait(tasks)
 
     async def close(self) -> None:
+        if self.loans.stop():  # Nothing would take a loan back after this daemon.
+            await within(after(_FOR_LOANS), self._written())
         for queue in self._queues:
             await queue.close()
         self._timers.close()
-        self.elastic.close()
+        self.load.close()

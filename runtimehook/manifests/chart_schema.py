@@ -29,6 +29,7 @@ PATTERNS = {
     "require": rf"^\s*(({schema.SETTING_NAME})\s*(,\s*|$))+$",
     "settings": rf"^\s*({schema.SETTING_NAME}|{vocabulary.REQUIRE})\s*$",
     **dict.fromkeys(("cpuQuota", "startupCpuQuota"), _whole(f"none|{_QUANTITY}")),
+    "elasticCpuQuota": _whole(f"{_PERCENT}|{_QUANTITY}"),
     **dict.fromkeys(("memoryMin", "memoryLow", "memoryHigh", "memoryMinBudget"), _MEMORY),
     **dict.fromkeys(("size", "idleBuffer"), _whole(f"[0-9]+|{_PERCENT}")),
     **dict.fromkeys(("namespaces", "containers", "priorityClasses", "names", "labels", "nodeLabels"), _GLOB),

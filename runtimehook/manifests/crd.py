@@ -23,7 +23,8 @@ _NOT_TEXT = (
 )
 _SETS_CPUSET = f"{DOMAIN}/sets-cpuset"
 _LABELS = ("labels", "nodeLabels")
-_COLUMNS = {"Namespaces": "match.namespaces", "Labels": "match.labels", "Cpuset": "cpuset", "Require": "require"}
+_COLUMNS = {"Namespaces": "match.namespaces", "Labels": "match.labels", "Cpuset": "cpuset"}
+_COLUMNS |= {"Elastic-Quota": "elasticCpuQuota", "Require": "require"}
 _WIDE_COLUMNS = {"Containers": "match.containers", "Node-Labels": "match.nodeLabels"}
 _WIDE_COLUMNS |= {"Quota": "cpuQuota", "Burst": "cpuBurst", "Memory-Min": "memoryMin"}
 

@@ -29,6 +29,8 @@ class Counts(Struct):
     late: int = 0
     preemptions: int = 0
     pool_resizes: Counter[tuple[str, str]] = field(default_factory=Counter)  # by pool and direction
+    loan_changes: Counter[str] = field(default_factory=Counter)  # by the law's step
+    borrowed: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # seconds, by namespace
 
 
 class Measured(Struct, frozen=True):
@@ -38,6 +40,8 @@ class Measured(Struct, frozen=True):
     id: str
     cgroup: Cgroup
     isolation: int = 0  # the cpuIsolation that it was given
+    ceiling_cpus: float | None = None
+    borrowed_seconds: float | None = None
 
 
 class Usage(Struct, frozen=True):
@@ -83,6 +87,7 @@ class NodeFigures(Struct, frozen=True):
     held_back: Sequence[tuple[str, str, str]] = ()  # namespace, pod and container
     pools: Sequence[PoolFigures] = ()
     starting_up: int = 0
+    lent: int = 0
 
 
 class Figures(Struct, frozen=True):

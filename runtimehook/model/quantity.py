@@ -65,10 +65,10 @@ def parse_bytes(text: str) -> int:
     return math.ceil(size)
 
 
-def parse_percent(text: str) -> Percent:
+def parse_percent(text: str, least: int = 0, most: int = 100) -> Percent:
     match = _PERCENT.fullmatch(text.strip())
-    if not match or Fraction(match[1]) > 100:
-        raise InvalidValue(f"{quote(text)} is not a percentage from 0% to 100%")
+    if not match or not least <= Fraction(match[1]) <= most:
+        raise InvalidValue(f"{quote(text)} is not a percentage from {least}% to {most}%")
     return Percent(Fraction(match[1]))
 
 

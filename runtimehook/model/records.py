@@ -40,6 +40,17 @@ class Stamp(_Stored, frozen=True):
     devices: Devices | None = None
 
 
+class Borrowing(_Stored, frozen=True):
+    """A container's elastic quota at one time."""
+
+    at: str  # in UTC, as the Kubernetes API writes it
+    millicores: int  # its quota then
+    seconds: float  # the least CPU time that it had used above its limit
+
+    def __str__(self) -> str:
+        return f"at {self.at} its quota was {self.millicores}m, and it had borrowed {self.seconds:.0f}s or more"
+
+
 class ContainerRecord(_Stored, frozen=True):
     container: Container
     state: State
@@ -66,6 +77,8 @@ class ContainerRecord(_Stored, frozen=True):
     follows_pod: bool = False  # its pod's cgroup gives it the shared pool
     started_since_boot: float = 0  # in seconds; only while it is starting up
     obstacles: dict[Setting, str] = {}  # the problems whose cause is outside its own cgroup
+    ceiling: int = 0  # the kernel may hold any quota from the wanted one, or kubelet's, up to this
+    borrowing: Borrowing | None = None
 
 
 class PodRecord(_Stored, frozen=True):

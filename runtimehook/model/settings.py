@@ -142,6 +142,11 @@ class Setting(StrEnum):
         values="`true` reports the setting as refused unless the container's exclusive CPUs are on the NUMA nodes of "
         "its devices. Those are preferred in any case.",
     )
+    ELASTIC_CPU_QUOTA = "elasticCpuQuota", Row(
+        "", 0, _microseconds, wishes.ceiling, beyond=(int, Percent), controller="cpu",
+        values="The container's CFS quota while the shared CPUs have room: a percentage of its CPU limit such as "
+        "`300%`, or CPUs such as `2`. When they have none, it has its limit.",
+    )
     # fmt: on
 
     @cached_property

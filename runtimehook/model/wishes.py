@@ -9,7 +9,14 @@ from msgspec import Struct
 
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.errors import InvalidValue, quote, suggest
-from runtimehook.model.quantity import UNLIMITED, Percent, parse_memory, parse_microseconds, parse_millicores
+from runtimehook.model.quantity import (
+    UNLIMITED,
+    Percent,
+    parse_memory,
+    parse_microseconds,
+    parse_millicores,
+    parse_percent,
+)
 
 T = TypeVar("T")
 DEFAULT_STARTUP_SECONDS = 60
@@ -115,6 +122,16 @@ def quota(text: str) -> Wish:
     if millicores := parse_millicores(text):
         return millicores
     raise InvalidValue("a quota of 0 would never run; write none to lift the quota")
+
+
+def ceiling(text: str) -> Wish:
+    if "%" in text:
+        return parse_percent(text, 100, 10_000)
+    if text.lower() == "none":
+        raise InvalidValue("a loan needs a ceiling, such as 300%; cpuQuota: none lifts the quota for good")
+    if millicores := parse_millicores(text):
+        return millicores
+    raise InvalidValue("a ceiling of 0 would lend nothing; write 100% for that")
 
 
 def period(text: str) -> Wish:

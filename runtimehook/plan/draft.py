@@ -33,11 +33,18 @@ class Plan(Struct, frozen=True):
     # The container has no cpuset, and runs in the shared pool that its pod's cgroup carries. So no grant changes this
     # plan.
     follows_pod: bool = False
+    ceiling: int = 0  # the quota up to which the container may borrow; 0 if it may not
+    # The quota of ours that it has with no loan and no start-up quota, or None if it then has kubelet's.
+    usual_quota: int | None = None
 
     @property
     def has_startup_quota(self) -> bool:
         outcome = self.outcomes.get(Setting.STARTUP_CPU_QUOTA)
         return outcome is not None and outcome.state == "given"
+
+    def own_quota(self, container: Container) -> int:
+        """Returns the quota that the container has without a loan."""
+        return self.values.cpu_quota or container.resources.quota
 
     def refusals(self) -> dict[Setting, str]:
         return {key: outcome.reason for key, outcome in self.outcomes.items() if outcome.state == "refused"}
@@ -77,6 +84,8 @@ class Draft(Struct):
     pool: str = ""
     elastic: bool = False
     follows_pod: bool = False  # see Plan
+    ceiling: int = 0
+    usual_quota: int | None = None
 
     @property
     def memory_limit(self) -> int:
@@ -147,4 +156,12 @@ class Draft(Struct):
                 self.give(setting, wish)
 
     def plan(self) -> Plan:
-        return Plan(Values.of(self.values), self.outcomes, self.pool, self.elastic, self.follows_pod)
+        return Plan(
+            Values.of(self.values),
+            self.outcomes,
+            self.pool,
+            self.elastic,
+            self.follows_pod,
+            self.ceiling,
+            self.usual_quota,
+        )

@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from runtimehook.model.cgroups import Cgroup, Placement
 from runtimehook.model.cpuset import EMPTY, CpuSet
+from runtimehook.model.records import Borrowing
 from runtimehook.model.settings import Settings
 from runtimehook.model.workload.pods import Container, Pod, State
 from runtimehook.model.workload.resources import Resources
@@ -33,6 +34,11 @@ class Run(Struct, eq=False, weakref=True):
     follows_report: bool = False
     # Whether it was found without CPUs that its record claims for a resize. The runtime may yet apply that update.
     update_may_land: bool = False
+    # Whether its cgroup exists at its start, as under NRI, so that a file can give its first instruction a value.
+    writable_at_start: bool = False
+    # The quota that it has on loan, which its plan's ceiling limits; 0 for none. And what was last reported of that.
+    loan: int = 0
+    borrowing: Borrowing | None = None
 
     @property
     def id(self) -> str:

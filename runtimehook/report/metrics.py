@@ -55,7 +55,7 @@ def _one(kind: Kind, name: str, text: str, number: float) -> Metric:
     return _family(kind, name, text, (), [((), number)])
 
 
-def _by(kind: Kind, name: str, text: str, label: str, numbers: Mapping[str, int]) -> Metric:
+def _by(kind: Kind, name: str, text: str, label: str, numbers: Mapping[str, float]) -> Metric:
     return _family(kind, name, text, [label], (([key], number) for key, number in numbers.items()))
 
 
@@ -74,6 +74,8 @@ def _counted(counts: Counts) -> Iterator[Metric]:
     yield _one(Counter, "preemptions", "Grants that were taken for a higher priority.", counts.preemptions)
     resizes = counts.pool_resizes.items()
     yield _family(Counter, "pool_resizes", "Times that an elastic pool grew or shrank.", ("pool", "direction"), resizes)
+    steps = {step: counts.loan_changes[step] for step in ("cut", "take_back", "restore", "grow")}
+    yield _by(Counter, "loan_changes", "Times that the loans of CPU quota changed.", "step", steps)
 
 
 def _node(node: NodeFigures) -> Iterator[Metric]:
@@ -88,6 +90,7 @@ def _node(node: NodeFigures) -> Iterator[Metric]:
     yield _one(Gauge, "containers_changed", "Containers that hold a value other than kubelet's.", node.changed)
     yield _one(Gauge, "cgroups_contested", "Cgroups where another writer keeps undoing a value.", node.contested)
     yield _one(Gauge, "containers_starting_up", "Containers that have their start-up quota.", node.starting_up)
+    yield _one(Gauge, "containers_lent", "Containers whose quota is above their limit on loan.", node.lent)
     for field, (name, text) in _PER_POOL.items():
         yield _family(
             Gauge, name, text, ("pool", "kind"), (((one.name, one.kind), getattr(one, field)) for one in node.pools)
@@ -111,7 +114,13 @@ def _public(figures: Figures) -> Iterator[Metric]:
         yield from _node(figures.node)
 
 
-def _named(node: NodeFigures, cgroups: Cgroups) -> Iterator[Metric]:
+def _named(node: NodeFigures, counts: Counts, cgroups: Cgroups) -> Iterator[Metric]:
+    text = "CPU time used above the limit on loan, at the least."
+    yield _by(Counter, "namespace_cpu_borrowed_seconds", text, "namespace", counts.borrowed)
+    members = [(_who(one), one.borrowed_seconds or 0, one.ceiling_cpus) for one in node.containers if one.ceiling_cpus]
+    yield _family(Counter, "container_cpu_borrowed_seconds", text, _WHO, (one[:2] for one in members))
+    ceilings = ((who, cpus) for who, _, cpus in members)
+    yield _family(Gauge, "container_cpu_ceiling_cpus", "The most CFS quota that it is lent, in CPUs.", _WHO, ceilings)
     yield _by(Gauge, "rule_matches", "Containers that a rule matches.", "rule", node.rule_matches)
     held_back = ((who, 1) for who in node.held_back)
     yield _family(Gauge, "container_held_back", "1 while `require` keeps it from running.", _WHO[:3], held_back)
@@ -158,4 +167,8 @@ def render(figures: Figures, cgroups: Cgroups) -> bytes:
     """Returns every metric. It reads the kernel, so it belongs in a thread."""
     if not (node := figures.node):
         return render_public(figures)
-    return render_public(figures) + generate_latest(_Families(_named(node, cgroups))) + _usage(node.containers, cgroups)
+    return (
+        render_public(figures)
+        + generate_latest(_Families(_named(node, figures.counts, cgroups)))
+        + _usage(node.containers, cgroups)
+    )

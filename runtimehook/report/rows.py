@@ -30,7 +30,7 @@ def with_shared_pool(
 
 
 def setting_rows(record: ContainerRecord) -> dict[Setting, SettingRow]:
-    return {
+    rows = {
         setting: SettingRow(
             outcome.state,
             outcome.asked,
@@ -42,3 +42,6 @@ def setting_rows(record: ContainerRecord) -> dict[Setting, SettingRow]:
         for setting in Setting
         if (outcome := record.outcomes.get(setting))
     }
+    if record.ceiling and (row := rows.get(Setting.ELASTIC_CPU_QUOTA)):
+        row.wanted, row.reason = str(record.ceiling), f"{row.reason}; {record.borrowing or ''}".removesuffix("; ")
+    return rows

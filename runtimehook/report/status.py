@@ -1,5 +1,7 @@
 """What each container should have beside what the kernel holds. It reads the records, so it needs no daemon."""
 
+from collections import defaultdict
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -47,6 +49,7 @@ class ContainerStatus(Struct, rename="camel"):
     held_back: str = ""  # why `require` keeps it from running
     # Only for a container with exclusive CPUs, when its pod is named.
     on_its_cpus: Occupants | None = None
+    borrowed_seconds: float | None = None  # the least CPU time above its limit, as last reported
 
 
 class PodStatus(Struct, rename="camel"):
@@ -101,6 +104,7 @@ class Status(Struct, rename="camel"):
     resource_rules: int = 0  # that are in force
     rule_problems: dict[str, str] = {}
     rules_note: str = ""
+    borrowed_seconds: dict[str, float] = {}  # by namespace, of the containers that run now
 
     @property
     def fine(self) -> bool:
@@ -142,11 +146,21 @@ def status(host: Host, saved: Saved, running: bool, wanted: str | None, with_rul
         resource_rules=sum(rule.is_object for rule in daemon.rules),
         rule_problems=daemon.rule_problems,
         rules_note=daemon.rules_note,
+        borrowed_seconds=_borrowed(pods),
         pools=[
             PoolStatus(name, pool_kind(name, daemon.fenced, daemon.elastic), str(pools[name]), str(most))
             for name, most in sorted(daemon.pools.items())
         ],
     )
+
+
+def _borrowed(pods: list[PodStatus]) -> dict[str, float]:
+    sums: defaultdict[str, float] = defaultdict(float)
+    for pod in pods:
+        for one in pod.containers:
+            if one.borrowed_seconds is not None and one.state != State.EXITED:
+                sums[pod.namespace] += one.borrowed_seconds
+    return dict(sums)
 
 
 def _devices(topology: Topology, daemon: DaemonRecord, records: list[PodRecord]) -> list[DeviceStatus]:
@@ -191,7 +205,14 @@ def _add_occupants(host: Host, pod: PodStatus, record: PodRecord, unmovable: fro
 
 def _rows(record: ContainerRecord, kernel: Values, usage: Usage | None, observing: bool) -> dict[Setting, StatusRow]:
     """Compares each setting with the kernel. `usage` is None where the container has no cgroup to read."""
-    faults = record.obstacles | differences(record.wanted, kernel, record.elastic) if usage else {}
+    wanted, quota = record.wanted, kernel.cpu_quota
+    if record.ceiling:
+        least = wanted.cpu_quota or record.container.resources.quota
+        wanted = replace(wanted, cpu_quota=max(least, min(quota or 0, record.ceiling)))
+        kernel = kernel | Values.of({Setting.ELASTIC_CPU_QUOTA: quota})
+    faults = record.obstacles | differences(wanted, kernel, record.elastic) if usage else {}
+    if record.ceiling and (why := faults.get(Setting.CPU_QUOTA) or record.problems.get(Setting.CPU_QUOTA)):
+        faults[Setting.ELASTIC_CPU_QUOTA] = why
     if usage and Setting.MEMORY_MIN not in faults and (usage.protected or 0) < (record.wanted.memory_min or 0):
         faults[Setting.MEMORY_MIN] = "not in effect: an ancestor holds less"
     rows = {}
@@ -229,6 +250,7 @@ def _container(host: Host, record: ContainerRecord, observing: bool) -> Containe
         warnings=record.warnings,
         waiting_resize=record.waiting_resize,
         held_back=record.held_back,
+        borrowed_seconds=record.borrowing.seconds if record.borrowing else None,
     )
 
 

@@ -11,12 +11,11 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 import grpc
-import logging_to_stderr
 import uvloop
 from msgspec import Struct
 
 from runtimehook.cli.daemon.http import Address, monitoring
-from runtimehook.cli.daemon.logs import gc
+from runtimehook.cli.daemon.logs import logging_to_stderr
 from runtimehook.cli.daemon.notify import supervised
 from runtimehook.cli.options import Common
 from runtimehook.clients.cri import Runtime

@@ -133,7 +133,7 @@ class ContainerWriter:
             if (closed := self._closed_to_daemon(slot)) and (left := cgroups.faults(slot).keys() & closed):
                 await cgroups.door.by_systemd(slot, ledger.target(slot).only(left))
             await self._isolator.begin_partition(slot)
-            if written:
+            if written.settings() - {Setting.CPU_QUOTA if ledger.plan(slot).ceiling else None}:  # not for a loan
                 log.info("container updated", {**slot.log_fields(), **show_all(written)})
 
     def _closed_to_daemon(self, slot: Slot) -> set[Setting]:

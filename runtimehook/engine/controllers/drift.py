@@ -17,6 +17,7 @@ from runtimehook.plan.ledger.ledger import Ledger
 
 log = logging.getLogger(__name__)
 _REPAIRS_IN_A_ROW = 3
+_QUOTA, _LOANS_AT_ONCE = {Setting.CPU_QUOTA}, 16
 _LONGEST_PAUSE = 32  # This is counted in drift checks.
 
 
@@ -42,6 +43,7 @@ class DriftDetector:
             counts,
         )
         self._conflicts: dict[Slot | str, _Conflict] = {}
+        self._checks = 0
 
     @property
     def contested(self) -> int:
@@ -62,6 +64,10 @@ class DriftDetector:
         self._slices.flush()
         paths, slots = self._slices.paths() if self._ledger.grants.is_open else set(), set(self._ledger.slots())
         self._conflicts = {key: one for key, one in self._conflicts.items() if key in paths or key in slots}
+        if skipped := self._loans_to_skip():
+            slots -= skipped
+            pods = {slot.sandbox.cgroup for slot in skipped} - {slot.sandbox.cgroup for slot in slots}
+            paths -= {path for path in pods if self._slices.held.get(path, {}).keys() == _QUOTA}
         # The pods' cgroups come first, because a container may only have inherited a wrong cpuset.
         async for some in in_slices(paths):
             for path in some:
@@ -69,6 +75,15 @@ class DriftDetector:
                     self._check_slice(path)
         async for others in in_slices(slots):
             self.check_containers(others)
+
+    def _loans_to_skip(self) -> set[Slot]:
+        """One rule lends to a whole node, and a reload of systemd resets all loans at once. So a few stand for all."""
+        lent = [slot for slot in self._ledger.slots() if slot.run.loan and slot.run.applied.changed == _QUOTA]
+        self._checks, turns = self._checks + 1, len(lent) // _LOANS_AT_ONCE + 1
+        due = lent[self._checks % turns :: turns]
+        if self._conflicts or turns == 1 or any(map(self._cgroups.faults, due)):
+            return set()
+        return set(lent).difference(due)
 
     def check_containers(self, slots: Iterable[Slot]) -> None:
         for slot in slots:

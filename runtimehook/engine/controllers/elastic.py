@@ -11,8 +11,8 @@ from collections.abc import Callable
 from itertools import islice
 
 from runtimehook.engine.controllers.door import Door
+from runtimehook.engine.sync.load import LoadSampler
 from runtimehook.engine.workqueue import WorkQueue, in_slices
-from runtimehook.host.cgroup.load import LoadMeter
 from runtimehook.host.machine import Host
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.figures import Counts
@@ -23,7 +23,6 @@ from runtimehook.plan.ledger.changes import LedgerOpened, PodChanged
 from runtimehook.plan.ledger.ledger import Ledger
 
 log = logging.getLogger(__name__)
-_SAMPLE_EVERY = 0.24  # Seconds between samples. With the time that a sample takes, this makes four a second.
 # Each sample reads back the cpusets of this many members, in rotation. A few are enough, because a reload of systemd
 # widens all of them at once.
 _CHECKED = 4
@@ -33,17 +32,23 @@ class ElasticPoolController:
     """Measures the load from outside each elastic pool, and shrinks or grows the pool to make room for it."""
 
     def __init__(
-        self, ledger: Ledger, host: Host, door: Door, counts: Counts, on_least: Callable[[str, list[Slot]], None]
+        self,
+        ledger: Ledger,
+        host: Host,
+        door: Door,
+        sampler: LoadSampler,
+        counts: Counts,
+        on_least: Callable[[str, list[Slot]], None],
     ) -> None:
         """`on_least` is called when other load has shrunk a pool to its minimum size."""
         self._ledger, self._host, self._counts, self._on_least = ledger, host, counts, on_least
-        self._door = door
-        self._meter: LoadMeter | None = None  # This is None while no pool has members.
+        self._door, self._sampler = door, sampler
         self._members: deque[Slot] = deque()
         self._terms: dict[str, int] = {}
         self._outdated = False  # True if `_members` and `_terms` must be computed again.
         self._sizings: dict[str, Sizing] = {}
-        self.sampling: WorkQueue[None] = WorkQueue("elastic pools", self._sample, longest_retry=_SAMPLE_EVERY)
+        sampler.listeners.append(self._sample)
+        sampler.batch = self._batch
         self.queue: WorkQueue[str] = WorkQueue("elastic members", self._narrow_pod)
         ledger.subscribe(PodChanged, self._pod_changed)
         ledger.subscribe(LedgerOpened, self._opened)
@@ -54,18 +59,13 @@ class ElasticPoolController:
         most = self._sizings[pool].cpus if pool in self._sizings else len(steps[-1])
         return next((cpus for cpus in reversed(steps) if len(cpus) <= most), steps[0])
 
-    def close(self) -> None:
-        if self._meter:
-            self._meter.keep_open(())
-        self._meter = None
-
     def _opened(self, _: object) -> None:
         for pod_id in self._ledger.sandboxes if self._ledger.limits.elastic else ():
             self.queue.add(pod_id)
 
     def _pod_changed(self, change: PodChanged) -> None:
         """Narrows the pod's members again, since an update through the runtime restores the spec's wider cpuset."""
-        if self._ledger.limits.elastic or self._meter:
+        if self._ledger.limits.elastic or self._members:
             self._outdated = True
             self.queue.add(change.pod_id)
 
@@ -84,22 +84,19 @@ class ElasticPoolController:
                 found = (self._found(one) for one in members if self._ledger.plan(one).pool == pool)
                 self._sizings[pool] = Sizing(min(map(len, filter(None, found)), default=0))
             self._narrow(slot)
-            if self._meter is None:
-                self._meter, self._outdated = LoadMeter(self._host.root, self._host.cgroups), True
-                self.sampling.add(None)
+            self._outdated = True
+            self._sampler.start()
         return True
 
-    async def _sample(self, _: None) -> bool:
-        ledger = self._ledger
+    def _batch(self) -> tuple[dict[str, int], CpuSet]:
         if self._outdated:
             self._survey()
-        if not self._members or self._meter is None:
-            self.close()
-            return True
-        self.sampling.add_within(None, _SAMPLE_EVERY)
-        shared = ledger.node.topology.balanced - ledger.grants.supply.closed
-        others = self._meter.others(shared, self._terms, CpuSet.union(map(self.cpus, self._sizings)))
-        moved = [pool for pool in list(self._sizings) if others is not None and self._resize(pool, len(shared), others)]
+        return self._terms, CpuSet.union(map(self.cpus, self._sizings))
+
+    async def _sample(self, shared: int, others: float | None) -> bool:
+        if not self._members:
+            return self._outdated
+        moved = [pool for pool in list(self._sizings) if others is not None and self._resize(pool, shared, others)]
         self._members.rotate(_CHECKED)
         at_rest = (one for one in islice(self._members, _CHECKED) if one.run.progress.free)
         if not moved and any(map(self._narrow, at_rest)):
@@ -123,8 +120,6 @@ class ElasticPoolController:
         if set(members) != set(self._members):
             self._members = deque(members)
         self._terms, self._outdated = usage_terms(*paths), False
-        if self._meter:
-            self._meter.keep_open(self._terms)
         pools = {self._ledger.plan(slot).pool for slot in members}
         self._sizings = {pool: sizing for pool, sizing in self._sizings.items() if pool in pools}
 

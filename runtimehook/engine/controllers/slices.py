@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from runtimehook.engine.workqueue import WorkQueue, within
+from runtimehook.engine.workqueue import WorkQueue, in_slices, within
 from runtimehook.host.cgroup.hierarchy import at
 from runtimehook.host.cgroup.marks import OWN
 from runtimehook.host.files import describe
@@ -82,6 +82,8 @@ class SliceWriter:
         # This is called with a cgroup whose cpuset another agent has set.
         self.on_foreign_cpuset: Callable[[str], None] = lambda _: None
         self._dirty: set[str] = set()
+        # The pods for which systemd may have a quota of ours.
+        self._raised_in_systemd = {path for path, held in self.held.items() if Setting.CPU_QUOTA in held}
         self._being_told: dict[str, CpuSet] = {}
         self.pending: WorkQueue[None] = WorkQueue("slice files", self._write_pending, lazy=True)
         # The newest goes first, so that a QoS class does not wait behind the pods of an earlier change.
@@ -142,7 +144,10 @@ class SliceWriter:
         self.pending.add(None)
 
     async def _write_pending(self, _: None) -> bool:
-        self.flush()
+        async for paths in in_slices(self._dirty):
+            for path in self._dirty.intersection(paths):
+                self._dirty.remove(path)
+                self.write(path)
         return True
 
     def _write_files(self, path: str) -> dict[Setting, Aim]:
@@ -157,7 +162,10 @@ class SliceWriter:
         marked = self._mark(path, held | {key: _writing(key, aim, reading) for key, aim in unsettled.items()})
         if marked and self._set(path, writes.items()):
             self.errors.pop(path, None)
-            if writes.keys() - _CPUSET:
+            # Cpusets and loans change too often to be logged for each pod.
+            quota = unsettled.get(Setting.CPU_QUOTA)
+            is_loan = quota and path not in self._raised_in_systemd and (quota.unlent or quota.target) == quota.found
+            if writes.keys() - {Setting.CPUSET, Setting.CPU_QUOTA if is_loan else None}:
                 log.info("ancestor set", {"cgroup": path, **show_all(Values.of(writes))})
         return unsettled
 
@@ -189,6 +197,7 @@ class SliceWriter:
     def _forget(self, path: str) -> None:
         for table in (self.held, self.cpusets, self.errors):
             table.pop(path, None)
+        self._raised_in_systemd.discard(path)
         with suppress(OSError):  # Only a record can be left, and the next daemon tries again.
             self._marks.put(path, OWN, {})
 
@@ -223,9 +232,15 @@ class SliceWriter:
 
     async def _tell_systemd(self, path: str, aims: dict[Setting, Aim]) -> None:
         """Whichever property changes, systemd writes all the slice's files, over what others have written directly."""
-        if not ((unit := slice_name(path)) and (told := aims.keys() & {*_PROPERTIES, Setting.CPUSET})):
+        values, held = Values.of({key: aim.unlent or aim.target for key, aim in aims.items()}), self.held[path]
+        told = aims.keys() & {*_PROPERTIES, Setting.CPUSET}
+        is_raised = Setting.CPU_QUOTA in told and values.cpu_quota != aims[Setting.CPU_QUOTA].found
+        if is_raised:
+            self._raised_in_systemd.add(path)
+        elif path not in self._raised_in_systemd:
+            told.discard(Setting.CPU_QUOTA)  # Only loans have changed it, and systemd never hears of those.
+        if not ((unit := slice_name(path)) and told):
             return
-        values, held = Values.of({key: aim.target for key, aim in aims.items()}), self.held[path]
         self._being_told[path] = values.cpuset or EMPTY
         try:
             ours = held[Setting.CPUSET].ours if values.cpuset is not None else ()
@@ -242,6 +257,8 @@ class SliceWriter:
                 await self._host.systemd.set_properties(unit, properties)
         finally:
             del self._being_told[path]
+        if Setting.CPU_QUOTA in told and not is_raised:
+            self._raised_in_systemd.discard(path)
         # A file that now has what systemd had before was reset by our call. Any other change is somebody's new value.
         now = self._cgroups.read(at(path), [*others.settings(), Setting.CPU_PERIOD])
         changed = [(key, value) for key, value in others.items() if now.get(key) != value]
@@ -274,4 +291,4 @@ def _writing(setting: Setting, aim: Aim, reading: Reading) -> Holding:
         period = reading.aims.get(Setting.CPU_PERIOD)
         rounded = _per_second(aim.target, period.found if period and isinstance(period.found, int) else None)
         holding = holding.writing(rounded // 10)
-    return holding.writing(now, aim.target)
+    return holding.writing(now, *aim.holding.ours)

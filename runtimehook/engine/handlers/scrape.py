@@ -7,15 +7,20 @@ from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.figures import Measured, NodeFigures, PoolFigures
 from runtimehook.model.workload.pods import State
 from runtimehook.plan.cpus.pools import pool_kind
+from runtimehook.plan.entries import Slot
 from runtimehook.plan.ledger.ledger import Ledger
 
 
 def collect_metrics(
-    ledger: Ledger, rules: Iterable[str], contested: int, elastic_cpus: Callable[[str], CpuSet]
+    ledger: Ledger,
+    rules: Iterable[str],
+    contested: int,
+    elastic_cpus: Callable[[str], CpuSet],
+    borrowed: Callable[[Slot], float | None],
 ) -> NodeFigures:
     """`contested` is the number of cgroups that another writer keeps changing.
 
-    `elastic_cpus` gives a pool's CPUs now.
+    `elastic_cpus` gives a pool's CPUs now, and `borrowed` the CPU time of a container that has a ceiling.
     """
     matches, unmet = Counter(dict.fromkeys(rules, 0)), Counter[str]()
     changed, containers, alike = 0, [], Counter[tuple[str, ...]]()
@@ -34,7 +39,13 @@ def collect_metrics(
         changed += ledger.still_changed(slot)
         if run.state is State.RUNNING and run.cgroup:
             isolation = ledger.wanted(slot).cpu_isolation or 0
-            containers.append(Measured(pod.namespace, pod.name, slot.name, run.id, run.cgroup, isolation))
+            plan, seconds = ledger.plan(slot), borrowed(slot)
+            ceiling = (
+                None if seconds is None else plan.ceiling / (plan.values.cpu_period or run.container.resources.period)
+            )
+            containers.append(
+                Measured(pod.namespace, pod.name, slot.name, run.id, run.cgroup, isolation, ceiling, seconds)
+            )
     for names, count in alike.items():
         matches.update(dict.fromkeys(names, count))
     sandboxes, supply = ledger.sandboxes.values(), ledger.grants.supply
@@ -58,4 +69,5 @@ def collect_metrics(
         isolated_cpus=len(ledger.isolated.cpus),
         pools=pools,
         starting_up=starting_up,
+        lent=sum(bool(slot.run.loan and slot.run.state.live) for slot in ledger.slots()),
     )

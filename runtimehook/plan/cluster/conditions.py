@@ -221,6 +221,8 @@ def _faults(ledger: Ledger, slot: Slot) -> dict[Setting, str]:
     if why := faults.get(Setting.CPU_QUOTA):
         if ledger.plan(slot).has_startup_quota:
             faults.setdefault(Setting.STARTUP_CPU_QUOTA, why)
+        elif ledger.plan(slot).ceiling:
+            faults.setdefault(Setting.ELASTIC_CPU_QUOTA, why)
         elif ledger.grant(slot) and Setting.CPU_QUOTA not in _asked(slot):
             faults.setdefault(Setting.CPUSET, f"its quota is not lifted: {why}")
     return faults

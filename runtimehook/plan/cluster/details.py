@@ -21,6 +21,8 @@ def asked(ledger: Ledger, slot: Slot) -> Asked:
             if outcome.state == "given" and enforce and (fault := slot.run.applied.faults.get(setting)):
                 state, reason = "differs", fault
             wanted = None if (value := plan.values.get(setting)) is None else file_text(setting, value)
+            if setting is Setting.ELASTIC_CPU_QUOTA and plan.ceiling:
+                wanted, reason = str(plan.ceiling), f"{reason}; {slot.run.borrowing or ''}".removesuffix("; ")
             required = setting in slot.settings.require
             rows[setting] = SettingRow(state, outcome.asked, wanted, outcome.source, reason, required)
     ignored = slot.settings.ignored_by and f"{slot.settings.ignored_by} ignores it"

@@ -91,7 +91,7 @@ class Admission:
         self._registry.begin_run(slot, Run(container, State.CREATING))
         slot.run.progress, slot.run.described, slot.waiting_resize = Progress(Phase.CREATING), described, ""
         slot.first, slot.run.follows_report = slot.first or container.resources, True
-        slot.run.starting_up = True
+        slot.run.starting_up, slot.run.writable_at_start = True, not described
         affected = self._planner.claim_all([slot]) if sandbox.account.shared else self._planner.claim(slot, settings)
         if self._grants.claims(holder := holder_of(slot, settings)):
             self._grants.serve(holder, inherited)

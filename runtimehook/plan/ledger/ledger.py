@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from runtimehook.model.cgroups import V2, Cgroup, Placement
 from runtimehook.model.errors import Refused
 from runtimehook.model.node import Node
-from runtimehook.model.records import PodRecord
+from runtimehook.model.records import Borrowing, PodRecord
 from runtimehook.model.settings import NOTHING, Ask, Limits, Setting, Settings, Values
 from runtimehook.model.workload.devices import Devices
 from runtimehook.model.workload.fail_closed import WAIT_CONTAINER
@@ -290,6 +290,20 @@ class Ledger:
     def hold_back(self, slot: Slot, refusal: Refused) -> None:
         """Notes that an unmet required setting keeps the container from running."""
         self._registry.hold_back(slot, refusal)
+
+    @publishing
+    def lend(self, quotas: Mapping[Slot, int]) -> None:
+        """Gives containers these quotas on loan, within their ceilings. 0 takes a loan back."""
+        for slot, quota in quotas.items():
+            if quota != slot.run.loan:
+                slot.run.loan = quota
+                self._feed.slots.add(slot)
+                self._planner.dirty_sandboxes.add(slot.sandbox)
+
+    @publishing
+    def note_borrowing(self, slot: Slot, borrowing: Borrowing) -> None:
+        slot.run.borrowing = borrowing
+        self._feed.pods.add(slot.sandbox.pod.id)
 
     # What the daemon has written and read back
 

@@ -84,7 +84,12 @@ class Planner:
         return self.grants.claimed(holder_of(slot, slot.settings))
 
     def wanted(self, slot: Slot) -> Values:
-        return self.plan(slot).values if self.limits.enforce else NOTHING
+        if not self.limits.enforce:
+            return NOTHING
+        plan = self.plan(slot)
+        if plan.ceiling and (lent := min(slot.run.loan, plan.ceiling)) > plan.own_quota(slot.run.container):
+            return replace(plan.values, cpu_quota=lent)
+        return plan.values
 
     def draft(self, slot: Slot, settings: Settings, container: Container) -> Draft:
         sandbox, supply = slot.sandbox, self.grants.supply
@@ -193,7 +198,9 @@ class Planner:
             live = {slot: self.wanted(slot) for slot in sandbox.slots.values() if slot.run.state.live}
             granted = CpuSet.union(map(self.grant, live)) if self._supply.granted else EMPTY
             may_lift = not granted or not any(_only_pod_bounds(slot, live[slot], granted) for slot in live)
-            self.ancestors.update(sandbox, [(slot.run, wanted) for slot, wanted in live.items()], may_lift)
+            self.ancestors.update(
+                sandbox, [(slot.run, wanted, self.plan(slot)) for slot, wanted in live.items()], may_lift
+            )
 
     def update_isolated(self) -> None:
         if self._asking_isolation or self.isolated.cpus:

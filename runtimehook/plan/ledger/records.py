@@ -39,4 +39,6 @@ def container_record(ledger: Ledger, slot: Slot) -> ContainerRecord:
         started_since_boot=run.started_at if run.starting_up else 0,
         in_spec=run.applied.in_spec if run.applied.in_spec != run.applied.sent else None,
         follows_pod=plan.follows_pod,
+        ceiling=plan.ceiling,
+        borrowing=run.borrowing if plan.ceiling else None,
     )

@@ -118,6 +118,7 @@ class Recovery:
             memory.run.state = run.state  # CRI has no state for a start that is under way
         self._registry.step(slot, Step.DESCRIBED)
         memory.run.cgroup, memory.run.is_daemon = run.cgroup, run.is_daemon
+        memory.run.loan, memory.run.borrowing = run.loan, run.borrowing
         self.adopt([(slot.sandbox, memory)])
         return memory
 

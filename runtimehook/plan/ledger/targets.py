@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.settings import Values
+from runtimehook.model.workload.pods import State
 from runtimehook.plan.entries import Sandbox, Slot
 from runtimehook.plan.ledger.planner import Planner
 from runtimehook.plan.pod.cpusets import PodNeed, carries_cpus
@@ -24,13 +25,26 @@ def target(planner: Planner, slot: Slot) -> Values:
 
 def to_send(planner: Planner, slot: Slot) -> Values:
     """Returns the target for the runtime's spec, without a cpuset that the container can inherit from its pod."""
-    values, sandbox = target(planner, slot), slot.sandbox
+    values, sandbox = _without_passing_quota(planner, slot, target(planner, slot)), slot.sandbox
     if not values.cpuset or slot.run.applied.in_spec.cpuset or not carries_cpus(planner.node, sandbox):
         return values
     wanted = planner.wanted(slot).cpuset
     shared = wanted == _shared_pool(planner, sandbox) and not planner.plan(slot).pool and planner.grants.is_open
     inherits = not wanted or (shared and pod_need(planner, sandbox)[:2] == (wanted, True))
     return replace(values, cpuset=None) if inherits else values
+
+
+def _without_passing_quota(planner: Planner, slot: Slot, values: Values) -> Values:
+    """kubelet copies the spec's quota into the container's status, which a ResourceQuota counts.
+
+    So a loan never goes there, and a start-up quota only where the first instruction could not otherwise have it.
+    """
+    run, plan = slot.run, planner.plan(slot)
+    by_file = plan.has_startup_quota and (run.writable_at_start or run.state is State.RUNNING)
+    if not (planner.limits.enforce and (by_file or (plan.ceiling and run.loan))):
+        return values
+    kubelets = run.container.resources.quota if run.applied.in_spec.cpu_quota else None
+    return replace(values, cpu_quota=plan.usual_quota or kubelets)
 
 
 def cpus(planner: Planner, slot: Slot) -> CpuSet | None:

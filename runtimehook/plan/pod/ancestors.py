@@ -8,7 +8,7 @@ not name counts as found, and is restored later.
 """
 
 from collections import Counter
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from msgspec import Struct
 
@@ -17,6 +17,7 @@ from runtimehook.model.quantity import UNLIMITED, ceil_div
 from runtimehook.model.records import Holding, Holdings
 from runtimehook.model.settings import NOTHING, PROTECTIONS, Setting, Value, Values
 from runtimehook.model.workload.resources import DEFAULT_PERIOD, MIN_QUOTA, quota_for
+from runtimehook.plan.draft import Plan
 from runtimehook.plan.entries import Run, Sandbox
 
 BANDWIDTH = (Setting.CPU_QUOTA, Setting.CPU_PERIOD, Setting.CPU_BURST)
@@ -31,10 +32,12 @@ class Aim(NamedTuple):
     target: Value
     found: Value
     release: bool  # Whether the file stops being ours once it has the target and systemd knows.
+    unlent: int | None = None  # What systemd should have in place of a quota that includes loans.
 
     @property
     def holding(self) -> Holding:
-        return Holding((self.target,), self.found)
+        lasting = () if self.unlent in (None, self.found) else (self.unlent,)
+        return Holding((*lasting, self.target), self.found)
 
 
 class _Bandwidth(Struct, frozen=True):
@@ -48,6 +51,7 @@ class _Bandwidth(Struct, frozen=True):
     waiting: bool = False
     # kubelet's CFS period, or 0 if the sandbox does not state it.
     period: int = 0
+    unlent: int = 0  # `quota` without the loans; 0 if only loans raise it
 
     @property
     def needed(self) -> bool:
@@ -65,10 +69,14 @@ def _quota(rate: int, period: int) -> int:
     return UNLIMITED if rate >= UNLIMITED else ceil_div(rate * period, _SECOND)
 
 
-def _bandwidth(sandbox: Sandbox, runs: list[tuple[Run, Values]], may_lift: bool) -> _Bandwidth:
-    quota = extra = kubelets = burst = 0
-    raised = False
-    for run, wanted in runs:
+def _whole_percent(rate: int, period: int) -> int:
+    return _quota(ceil_div(rate, _PERCENT_OF_CPU) * _PERCENT_OF_CPU, period)
+
+
+def _bandwidth(sandbox: Sandbox, runs: list[tuple[Run, Values, Plan]], may_lift: bool) -> _Bandwidth:
+    quota = extra = kubelets = burst = lent = 0
+    raised = for_good = False
+    for run, wanted, plan in runs:
         original = run.container.resources
         burst += wanted.cpu_burst or 0
         if original.quota == UNLIMITED:
@@ -79,7 +87,8 @@ def _bandwidth(sandbox: Sandbox, runs: list[tuple[Run, Values]], may_lift: bool)
         ours = max(_rate(v.cpu_quota, v.cpu_period or original.period) if v.cpu_quota else own for v in (wanted, sent))
         if ours == UNLIMITED and not may_lift:
             ours = own
-        raised |= ours > own
+        loan = ours - _rate(plan.own_quota(run.container), wanted.cpu_period or original.period) if plan.ceiling else 0
+        raised, for_good, lent = raised or ours > own, for_good or ours - loan > own, lent + max(loan, 0)
         quota, extra = quota + ours, extra + ours - own
         # kubelet rounds a container's quota up to the kernel's least, but sums the limits themselves for the pod.
         kubelets += original.cpu_limit if original.quota > MIN_QUOTA else 0
@@ -87,7 +96,8 @@ def _bandwidth(sandbox: Sandbox, runs: list[tuple[Run, Values]], may_lift: bool)
         # Each container that inherits the pod's limit has the whole of it, so their sum is not the pod's.
         quota, kubelets = UNLIMITED if quota >= UNLIMITED else paid * _SECOND // 1000 + max(extra, 0), paid
     waiting = any(slot.waiting_resize for slot in sandbox.slots.values())
-    return _Bandwidth(quota, raised, kubelets, burst, waiting, sandbox.pod.resources.cpu_period)
+    unlent = (quota if quota >= UNLIMITED else quota - lent) if for_good else 0
+    return _Bandwidth(quota, raised, kubelets, burst, waiting, sandbox.pod.resources.cpu_period, unlent)
 
 
 def _period(bandwidth: _Bandwidth, kernel: Values, held: Holdings) -> int:
@@ -117,12 +127,12 @@ class Ancestors:
         self._sums: Counter[tuple[str, Setting]] = Counter()
         self._pods: dict[str, tuple[Sandbox, _Bandwidth]] = {}
 
-    def update(self, sandbox: Sandbox, runs: list[tuple[Run, Values]], may_lift: bool = True) -> None:
+    def update(self, sandbox: Sandbox, runs: list[tuple[Run, Values, Plan]], may_lift: bool = True) -> None:
         """Recomputes what a sandbox's live containers need. Unless `may_lift` is set, the pod keeps a quota."""
         shares = {
             (path, setting): size
             for setting in PROTECTIONS
-            if (size := sum(_protection(run, wanted, setting) for run, wanted in runs))
+            if (size := sum(_protection(run, wanted, setting) for run, wanted, _ in runs))
             for path in chain(sandbox)
         }
         before = self._shares.pop(sandbox, {})
@@ -147,8 +157,7 @@ class Ancestors:
     def needs(self, path: str, period: int) -> dict[Setting, int]:
         """Returns the least values that an ancestor needs for the values below it to take effect."""
         bandwidth = self._bandwidth(path)
-        rounded = ceil_div(bandwidth.quota, _PERCENT_OF_CPU) * _PERCENT_OF_CPU
-        quota = _quota(rounded, period) if bandwidth.raised else 0
+        quota = _whole_percent(bandwidth.quota, period) if bandwidth.raised else 0
         return {**{setting: self._sums[path, setting] for setting in PROTECTIONS}, Setting.CPU_QUOTA: quota}
 
     def _bandwidth(self, path: str) -> _Bandwidth:
@@ -193,6 +202,10 @@ class Ancestors:
             # kubelet would undo a lifted quota at its next try. A quota that covers the granted CPUs works as well.
             need = kubelets
         quota = share(Setting.CPU_QUOTA, need, floor=kubelets)
+        if (aim := aims.get(Setting.CPU_QUOTA)) and bandwidth.raised and bandwidth.unlent < bandwidth.quota:
+            found = cast(int, aim.found)
+            unlent = max(found, kubelets, _whole_percent(bandwidth.unlent, period)) if bandwidth.unlent else found
+            aims[Setting.CPU_QUOTA] = aim._replace(unlent=unlent) if may_lower and unlent < quota else aim
         # The kernel refuses a quota below the burst, so the burst stays below any that kubelet may write.
         share(Setting.CPU_BURST, 0 if quota == UNLIMITED else min(bandwidth.burst, kubelets, quota))
         if period != DEFAULT_PERIOD and Setting.CPU_QUOTA in aims:

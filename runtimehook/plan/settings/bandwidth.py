@@ -1,10 +1,13 @@
-"""A container's CFS shares, quota, period and burst."""
+"""A container's CFS shares, quota, period, burst and ceiling."""
 
-from runtimehook.model.quantity import UNLIMITED, Percent
+from runtimehook.model.quantity import UNLIMITED, Percent, amount_of
 from runtimehook.model.settings import Cause, Setting, Settings
 from runtimehook.model.wishes import DEFAULT_STARTUP_SECONDS, PodCpus
 from runtimehook.model.workload.resources import MIN_QUOTA, quota_for
 from runtimehook.plan.draft import STARTUP_OVER, Draft
+from runtimehook.plan.settings.cpuset import SHARED_POOL
+
+_MOST_MILLICORES = 8192 * 1000  # No node has more, and the kernel refuses a quota that is far larger.
 
 
 def _has_smaller_limit(draft: Draft) -> bool:
@@ -18,16 +21,21 @@ def startup_seconds(settings: Settings) -> int:
     return ask.wish if ask and isinstance(ask.wish, int) else DEFAULT_STARTUP_SECONDS
 
 
+def _capped_by_rule(draft: Draft, setting: Setting) -> str:
+    """Says why an annotation may not raise the quota, if a rule has set that."""
+    cap = draft.settings.asks.get(Setting.CPU_QUOTA)
+    is_capped = cap and cap.by_rule and not draft.settings.asks[setting].by_rule
+    return f"it is above the cpuQuota of {cap.source}" if cap and is_capped else ""
+
+
 def _give_startup(draft: Draft, usual: int) -> int:
     """Gives the start-up quota if it is above the `usual` one, and returns the quota that is in force."""
     setting, millicores = Setting.STARTUP_CPU_QUOTA, draft.wish(Setting.STARTUP_CPU_QUOTA)
     quota, why = usual, "there is no start-up quota"
     if isinstance(millicores, int):
         asked = UNLIMITED if millicores == UNLIMITED else quota_for(millicores, draft.container.resources.period)
-        asks = draft.settings.asks
-        bound_by_rule = not asks[setting].by_rule and Setting.CPU_QUOTA in asks and asks[Setting.CPU_QUOTA].by_rule
-        if asked > usual and bound_by_rule:
-            draft.refuse(setting, f"it is above the cpuQuota of {asks[Setting.CPU_QUOTA].source}", Cause.NOT_ALLOWED)
+        if asked > usual and (refusal := _capped_by_rule(draft, setting)):
+            draft.refuse(setting, refusal, Cause.NOT_ALLOWED)
         elif asked > usual and draft.starting_up:
             quota, why = asked, ""
             draft.give(setting, quota, f"for up to {startup_seconds(draft.settings)}s from each start")
@@ -56,19 +64,51 @@ def give_bandwidth(draft: Draft) -> None:
         # The cpuset already limits the container. A quota of the same size would still throttle it now and then.
         quota = UNLIMITED
         draft.imply(Setting.CPU_QUOTA, quota, "exclusive CPUs" if draft.grant else "the scheduler's cpuset")
+    usual, is_ours = quota, Setting.CPU_QUOTA in draft.values
     if Setting.STARTUP_CPU_QUOTA in draft.settings.asks or Setting.STARTUP_DURATION in draft.settings.asks:
-        quota = _give_startup(draft, quota)
+        quota = _give_startup(draft, usual)
+    if period := _give_period(draft, usual):
+        usual, quota = (_rescaled(one, original.period, period) for one in (usual, quota))
+        draft.imply(Setting.CPU_QUOTA, quota, str(Setting.CPU_PERIOD))
+    draft.usual_quota = usual if is_ours or period else None
+    # The kernel refuses a quota below the burst, and the usual quota must be able to come back at any time.
+    _give_burst(draft, usual)
+    _give_ceiling(draft, usual, period or original.period)
 
-    period = draft.wish(Setting.CPU_PERIOD)
-    if isinstance(period, int):
-        rescaled = UNLIMITED if quota == UNLIMITED else quota * period // original.period
-        if rescaled < MIN_QUOTA:
-            draft.refuse(Setting.CPU_PERIOD, f"the quota would be {rescaled}us, and the kernel's least is 1000us")
-        else:
-            draft.give(Setting.CPU_PERIOD, period)
-            draft.imply(Setting.CPU_QUOTA, rescaled, str(Setting.CPU_PERIOD))
-            quota = rescaled
-    _give_burst(draft, quota)
+
+def _rescaled(quota: int, period: int, new_period: int) -> int:
+    return UNLIMITED if quota == UNLIMITED else quota * new_period // period
+
+
+def _give_period(draft: Draft, quota: int) -> int | None:
+    if not isinstance(period := draft.wish(Setting.CPU_PERIOD), int):
+        return None
+    if (rescaled := _rescaled(quota, draft.container.resources.period, period)) < MIN_QUOTA:
+        draft.refuse(Setting.CPU_PERIOD, f"the quota would be {rescaled}us, and the kernel's least is 1000us")
+        return None
+    draft.give(Setting.CPU_PERIOD, period)
+    return period
+
+
+def _give_ceiling(draft: Draft, usual: int, period: int) -> None:
+    setting, limit = Setting.ELASTIC_CPU_QUOTA, draft.container.resources.cpu_limit
+    if not isinstance(wish := draft.wish(setting), int | Percent):
+        return
+    cpus = draft.outcomes.get(Setting.CPUSET)
+    is_confined = cpus and cpus.state == "given" and cpus.source != SHARED_POOL and cpus.asked.lower() != "shared"
+    millicores = min(amount_of(wish, limit), _MOST_MILLICORES)
+    if draft.placed or draft.container.pinned or is_confined:
+        draft.skip(setting, "it has exclusive CPUs" if draft.grant else "it does not run on all the shared CPUs")
+    elif UNLIMITED in (usual, limit):
+        draft.skip(setting, "it has no CPU limit")
+    elif quota_for(millicores, period) <= usual:
+        draft.skip(setting, "its usual quota is no lower")
+    elif why := _capped_by_rule(draft, setting):
+        draft.refuse(setting, why, Cause.NOT_ALLOWED)
+    else:
+        draft.ceiling = quota_for(millicores, period)
+        note = f"up to {millicores}m while the shared CPUs have room, and {usual * 1000 // period}m when they have none"
+        draft.give(setting, draft.ceiling, note)
 
 
 def _give_burst(draft: Draft, quota: int) -> None:

@@ -1,6 +1,6 @@
 """The load that an elastic pool follows."""
 
-from runtimehook.engine.controllers import elastic
+from runtimehook.engine.sync import load as sampler
 from runtimehook.host.cgroup import load
 from runtimehook.model.cgroups import lineage
 from tests.support.standins.tree import write_tree
@@ -11,7 +11,7 @@ class Load:
 
     def __init__(self, world, monkeypatch):
         self.world, self.now, self.idle, self.used = world, 0, 0, {}
-        monkeypatch.setattr(elastic, "_SAMPLE_EVERY", 3600)
+        monkeypatch.setattr(sampler, "SAMPLE_SECONDS", 3600)
         monkeypatch.setattr(load, "_clock", lambda: self.now)
 
     async def samples(self, count, others, *members):
@@ -30,4 +30,4 @@ class Load:
                     name, text = ("cpu.stat", f"usage_usec {used}") if world.tree.v2 else ("cpuacct.usage", used * 1000)
                     (world.tree.folder(path, "cpu") / name).write_text(f"{text}\n")
             write_tree(world.tree.root, files)
-            await world.engine.context.elastic.sampling.run_once(None)
+            await world.engine.context.load.queue.run_once(None)

@@ -69,7 +69,10 @@ class ContainerCgroups:
         kernel, wanted, leaf = self._cgroups.read(cgroup, settings), ledger.wanted(slot), cgroup.leaf.of(V2) or ""
         if target.cpuset and ledger.node.cgroup_v2 and not wanted.cpuset:
             # A cpuset has been given back once it limits nothing itself, even if the pod's cgroup does.
-            kernel = replace(kernel, cpuset=self._cgroups.partitions.named(leaf) or target.cpuset)
+            # Until the ledger is open the target is only a bound, which the cgroups above may already keep.
+            within_bound = not ledger.grants.is_open and kernel.cpuset and kernel.cpuset <= target.cpuset
+            named = EMPTY if within_bound else self._cgroups.partitions.named(leaf)
+            kernel = replace(kernel, cpuset=named or target.cpuset)
         if not (faults := differences(target, kernel, ledger.limits.enforce and ledger.plan(slot).elastic)):
             return {}
         if not self._cgroups.exists(cgroup):

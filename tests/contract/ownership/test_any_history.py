@@ -7,14 +7,15 @@ import random
 
 import pytest
 
-from tests.support.scenarios.shared_node import PODS, WISHES, SharedNode
+from tests.support.scenarios.shared_node import CPUS, PODS, WISHES, SharedNode
 from tests.support.world import needs_outcomes
 
 STEPS = 40
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(100 if metafunc.config.getoption("--thorough") else 1))
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(100 if metafunc.config.getoption("--thorough") else 1))
 
 
 def some_rules(rng):
@@ -58,3 +59,21 @@ async def test_only_needed_files_change_and_each_is_given_back(make_world, monke
     print("give_back")
     await node.give_back()
     node.check_after_a_reload()
+
+
+@needs_outcomes
+async def test_a_restart_leaves_a_given_back_cpuset_alone_below_another_agents(make_world, monkeypatch, frontend):
+    """The container runs on fewer CPUs than its file names, which is no reason to write the file."""
+    node = SharedNode(await make_world(v2=True), monkeypatch)
+    await node.replace_pod("second")
+    await node.other_agent_writes(node.pods["second"].sandbox.cgroup, CPUS, "2,4-5,7", True)
+    await node.configure({"second": {"cpuset": "4-5"}})
+    await node.come_to_rest()
+    await node.restart_container("second")
+    await node.configure({})
+    await node.come_to_rest()
+    await node.stop()
+    await node.lose_the_state_folder()
+    await node.start()
+    await node.come_to_rest()
+    node.check()

@@ -3,20 +3,22 @@
 import asyncio
 import sys
 import tempfile
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 from functools import partial
 from pathlib import Path
 
 import click
 
-from benchmarks import advice, compare, measures, port, rules
+from benchmarks import advice, compare, loans, measures, port, rules
 from benchmarks.stage import Target, listener, staged
 from tests.support.waiting import eventually
 
 GROUPS = ("calls", "nri", "plain", "scale", "input", "grant", "devices", "idle", "cluster", "elastic", "allocation")
-GROUPS += ("rules", "sampling", "advise", "compare", *port.GROUPS)
+GROUPS += ("loans", "rules", "sampling", "advise", "compare", *port.GROUPS)
 # These run in this process, need keys and commands that another checkout may lack, or run that checkout themselves.
-_ONLY_HERE = ("allocation", "cluster", "devices", "elastic", "rules", "sampling", "advise", "compare", *port.GROUPS)
+_ONLY_HERE = ("allocation", "cluster", "devices", "elastic", "loans", "rules", "sampling", "advise", "compare")
+_ONLY_HERE += port.GROUPS
+_ON_THE_NODE = ("effect", "throttling")
 _FEW = 10
 
 
@@ -89,6 +91,9 @@ async def _rows(staged, groups, size, rounds, peer, nri_peer):
         yield measures.traces()
         async with staged("nri", size // 2, label="plain", pools=True) as stage:
             yield await measures.elastic(stage, size // 2, rounds * 0.06)
+    if "loans" in groups:
+        yield loans.traces()
+        yield await loans.cost(size, rounds * 0.06)
     if "rules" in groups:
         async for rows in rules.rows(size, rounds):
             yield rows
@@ -120,11 +125,24 @@ async def _print(against, groups, size, rounds, *peers):
                 )
 
 
+def _on_the_node(runs, chart, with_servers):
+    from benchmarks import effect, effect_report, throttling  # The other groups need no test node.
+    from tests.support.node.rig import Lab, Setup
+
+    with closing(Lab()) as lab:
+        rig = lab.rig(Setup("small", False, "nri"))
+        print(throttling.tables(throttling.measure(rig, runs)), end="\n\n", flush=True)
+        if with_servers:
+            print(effect_report.table(results := effect.measure(rig, runs)))
+            if chart:
+                effect_report.draw(results, chart)
+
+
 _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
 
 
 @click.command()
-@click.argument("groups", nargs=-1, type=click.Choice((*GROUPS, "effect")))
+@click.argument("groups", nargs=-1, type=click.Choice((*GROUPS, *_ON_THE_NODE)))
 @click.option("--containers", type=click.IntRange(2), default=250, show_default=True, help="On the stand-in node.")
 @click.option("--rounds", type=click.IntRange(1), default=1000, show_default=True, help="Timings of each kind.")
 @click.option("--peer", type=click.Path(path_type=Path), metavar="SOCKET", help="Another CRI proxy, which you start.")
@@ -138,15 +156,12 @@ def main(groups, containers, rounds, peer, nri_peer, against, runs, chart):
     A proxy must forward to the stand-in runtime, which listens on SOCKET.runtime. A plugin must connect to
     DIR/nri.sock, and set a cpuset, a quota and memory.min at each create.
 
-    The group `effect` measures PostgreSQL, Redis and a JVM on the real test node, and runs only when it is named.
+    The group `effect` measures a spiky server, PostgreSQL, Redis and a JVM on the real test node, and `throttling` only
+    the first. They run only when they are named.
     """
-    if "effect" in groups:
-        from benchmarks import effect, effect_report  # the others need no test node
-
-        print(effect_report.table(results := effect.measure(runs)))
-        if chart:
-            effect_report.draw(results, chart)
-        if not (groups := [group for group in groups if group != "effect"]):
+    if set(groups) & set(_ON_THE_NODE):
+        _on_the_node(runs, chart, "effect" in groups)
+        if not (groups := [group for group in groups if group not in _ON_THE_NODE]):
             return
     if "compare" in groups and not against:
         raise click.UsageError("the group compare needs --against")

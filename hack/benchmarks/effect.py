@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from testnode import servers
 
-from tests.support.node.rig import Lab, Setup, container, pod, rule
+from tests.support.node.rig import container, pod, rule
 
 DEFAULT, STATIC = "kubelet's default", "kubelet's static policy"
 SECONDS = 8
@@ -149,16 +149,12 @@ class Bench:
         )
 
 
-def measure(runs):
+def measure(rig, runs):
     """Returns each run's figures, by case and set-up."""
-    lab = Lab()
-    try:
-        bench = Bench(lab.rig(Setup("small", False, "nri")))
-        servers.load(bench.node)
-        for number in range(runs):
-            bench.run(number)
-    finally:
-        lab.close()
+    bench = Bench(rig)
+    servers.load(bench.node)
+    for number in range(runs):
+        bench.run(number)
     return {
         name: {setup: bench.results[name][setup] for setup in (DEFAULT, STATIC, *case.ours)}
         for name, case in CASES.items()

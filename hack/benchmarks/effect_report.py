@@ -11,28 +11,31 @@ _COUNTS = {"throttled": "Throttled periods", "switches": "Involuntary context sw
 _LATENCIES = {"median": "Median latency, against the default", "p99": "p99 latency, against the default"}
 
 
-def _spread(values, form="{:,.0f}"):
+def spread(values, form="{:,.0f}"):
     return f"{form.format(median(values))} ({form.format(min(values))} to {form.format(max(values))})"
 
 
-def _ratios(setups, setup, key):
+def ratios(setups, setup, key, against=DEFAULT):
     """Both sides of each ratio come from the same run."""
-    if setup == DEFAULT or key not in setups[setup][0]:
+    if setup == against or key not in setups[setup][0]:
         return ""
-    return _spread([one[key] / base[key] for one, base in zip(setups[setup], setups[DEFAULT], strict=True)], "{:.2f}")
+    return spread([one[key] / base[key] for one, base in zip(setups[setup], setups[against], strict=True)], "{:.2f}")
 
 
 def table(results, cores=None):
     # With more CPUs in the guest than cores in the machine, a latency would measure the machine's scheduler.
     latencies = _LATENCIES if (cores or len(os.sched_getaffinity(0))) >= RECIPES["small"].cpus else {}
     rows = [("Program", "Set-up", *_COUNTS.values(), *latencies.values())]
-    rows.append(("---",) * len(rows[0]))
     for name, setups in results.items():
         for setup, runs in setups.items():
-            counts = (_spread([run[key] for run in runs]) for key in _COUNTS)
+            counts = (spread([run[key] for run in runs]) for key in _COUNTS)
             who = name * (setup == DEFAULT), f"`{setup}`" if setup in SETTINGS else setup
-            rows.append((*who, *counts, *(_ratios(setups, setup, key) for key in latencies)))
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+            rows.append((*who, *counts, *(ratios(setups, setup, key) for key in latencies)))
+    return markdown(rows)
+
+
+def markdown(rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], ("---",) * len(rows[0]), *rows[1:]))
 
 
 def draw(results, path):

@@ -203,22 +203,28 @@ def _add_occupants(host: Host, pod: PodStatus, record: PodRecord, unmovable: fro
             pod.containers[index] = replace(one, settings=rows, on_its_cpus=found)
 
 
-def _rows(record: ContainerRecord, kernel: Values, usage: Usage | None, observing: bool) -> dict[Setting, StatusRow]:
-    """Compares each setting with the kernel. `usage` is None where the container has no cgroup to read."""
-    wanted, quota = record.wanted, kernel.cpu_quota
-    if record.ceiling:
+def _faults(record: ContainerRecord, kernel: Values, usage: Usage) -> dict[Setting, str]:
+    wanted = record.wanted
+    if record.ceiling:  # Any quota between the limit and the ceiling is right.
         least = wanted.cpu_quota or record.container.resources.quota
-        wanted = replace(wanted, cpu_quota=max(least, min(quota or 0, record.ceiling)))
-        kernel = kernel | Values.of({Setting.ELASTIC_CPU_QUOTA: quota})
-    faults = record.obstacles | differences(wanted, kernel, record.elastic) if usage else {}
+        wanted = replace(wanted, cpu_quota=max(least, min(kernel.cpu_quota or 0, record.ceiling)))
+    faults = record.obstacles | differences(wanted, kernel, record.elastic)
     if record.ceiling and (why := faults.get(Setting.CPU_QUOTA) or record.problems.get(Setting.CPU_QUOTA)):
         faults[Setting.ELASTIC_CPU_QUOTA] = why
-    if usage and Setting.MEMORY_MIN not in faults and (usage.protected or 0) < (record.wanted.memory_min or 0):
+    if Setting.MEMORY_MIN not in faults and (usage.protected or 0) < (record.wanted.memory_min or 0):
         faults[Setting.MEMORY_MIN] = "not in effect: an ancestor holds less"
+    return faults
+
+
+def _rows(record: ContainerRecord, kernel: Values, usage: Usage | None, observing: bool) -> dict[Setting, StatusRow]:
+    """Compares each setting with the kernel. `usage` is None where the container has no cgroup to read."""
+    faults = _faults(record, kernel, usage) if usage else record.problems
+    if record.ceiling:
+        kernel |= Values.of({Setting.ELASTIC_CPU_QUOTA: kernel.cpu_quota})
     rows = {}
     for setting, row in setting_rows(record).items():
         state, reason = row.state, row.reason
-        if not observing and (fault := (faults if usage else record.problems).get(setting)):
+        if not observing and (fault := faults.get(setting)):
             state, reason = "differs", record.problems.get(setting, fault)
         elif state == "given":
             state = "observed" if observing else "waiting" if record.held_back else "ok" if usage else "given"

@@ -10,6 +10,7 @@ from testnode.programs import program
 
 from tests.support import PROJECT
 from tests.support.prometheus import prometheus
+from tests.support.scenarios.loans import NodeLoad
 from tests.support.scenarios.metrics import served
 from tests.support.standins.counters import BURSTY, RECLAIMED, Workloads
 
@@ -33,7 +34,10 @@ def panels():
 async def test_every_panel_has_data(world, panels, monkeypatch, caplog, tmp_path):
     load = Workloads(world, monkeypatch)
     await load.run("app", RECLAIMED | BURSTY | {"burst": 0.01}, ask={"cpu-quota": "lots"})
-    empty = {panel["title"]: panel["targets"][0]["expr"] for panel in panels}
+    node = NodeLoad(world, monkeypatch)
+    await world.configure({"match": {"labels": {"app": "borrower"}}, "elasticCpuQuota": "300%"})
+    borrower = await world.kubelet.run(await world.kubelet.pod(cpu=500, labels={"app": "borrower"}), cpu=500)
+    empty = {(panel["title"], one["refId"]): one["expr"] for panel in panels for one in panel["targets"]}
     async with served(world, caplog) as daemon:
         job = {
             "job_name": "runtimehook",
@@ -43,6 +47,7 @@ async def test_every_panel_has_data(world, panels, monkeypatch, caplog, tmp_path
         with prometheus(tmp_path, job) as server:
             for _ in range(120):
                 await load.wait(30)
+                await node.samples(3, 0, {borrower: 1.5})
                 if not (empty := {title: query for title, query in empty.items() if not has_data(server, query)}):
                     break
                 await asyncio.sleep(0.5)

@@ -68,11 +68,7 @@ class ContainerCgroups:
         settings = target.settings() | {Setting.CPU_PERIOD} if target.cpu_quota else target.settings()
         kernel, wanted, leaf = self._cgroups.read(cgroup, settings), ledger.wanted(slot), cgroup.leaf.of(V2) or ""
         if target.cpuset and ledger.node.cgroup_v2 and not wanted.cpuset:
-            # A cpuset has been given back once it limits nothing itself, even if the pod's cgroup does.
-            # Until the ledger is open the target is only a bound, which the cgroups above may already keep.
-            within_bound = not ledger.grants.is_open and kernel.cpuset and kernel.cpuset <= target.cpuset
-            named = EMPTY if within_bound else self._cgroups.partitions.named(leaf)
-            kernel = replace(kernel, cpuset=named or target.cpuset)
+            kernel = replace(kernel, cpuset=self._own_cpuset(leaf, kernel.cpuset, target.cpuset))
         if not (faults := differences(target, kernel, ledger.limits.enforce and ledger.plan(slot).elastic)):
             return {}
         if not self._cgroups.exists(cgroup):
@@ -88,6 +84,12 @@ class ContainerCgroups:
             for key, why in faults.items()
             if theirs.get(key) is None
         }
+
+    def _own_cpuset(self, leaf: str, effective: CpuSet | None, target: CpuSet) -> CpuSet:
+        """A cpuset has been given back once it limits nothing itself, even if the pod's cgroup does."""
+        # Until the ledger is open the target is only a bound, which the cgroups above may already keep.
+        within_bound = not self._ledger.grants.is_open and effective and effective <= target
+        return target if within_bound else self._cgroups.partitions.named(leaf) or target
 
     def locate(self, slot: Slot, pid: int) -> None:
         """Finds the container's cgroup from its process, and tells the ledger. Raises ProcessGone."""
@@ -129,14 +131,18 @@ class ContainerCgroups:
                 return replace(seen, kernel=self._cgroups.read(cgroup, _CAN_BE_ASKED))
         return seen
 
-    def clear_burst(self, slot: Slot, quota: int | None) -> None:
-        """The kernel refuses a quota below the present burst, even when the same request lowers that too."""
+    def clear_burst(self, slot: Slot, quota: int | None) -> bool:
+        """The kernel refuses a quota below the present burst, even when the same request lowers that too.
+
+        Returns whether the burst was cleared.
+        """
         run = slot.run
         if run.cgroup and quota and Setting.CPU_BURST in run.applied.changed:
             levels = (self._cgroups.read(one, [Setting.CPU_BURST]) for one in (run.cgroup.outer, run.cgroup.leaf))
             if any(one.amount(Setting.CPU_BURST) > quota for one in levels):
                 self.door.notice_others(slot, [Setting.CPU_BURST])
-                self.door.write(slot, Values(cpu_burst=0))
+                return bool(self.door.write(slot, Values(cpu_burst=0)))
+        return False
 
     def write(self, slot: Slot, only: Container[Setting] = SETTINGS) -> Values:
         """Writes the settings that differ from the target, and returns those that the kernel has accepted.
@@ -150,8 +156,8 @@ class ContainerCgroups:
         if slot.run.applied.found != found:
             due = self._due(slot, only)
         target = self._ledger.target(slot)
-        if Setting.CPU_QUOTA in due:
-            self.clear_burst(slot, target.cpu_quota)
+        if Setting.CPU_QUOTA in due and self.clear_burst(slot, target.cpu_quota):
+            due.add(Setting.CPU_BURST)
         if Setting.CPU_PERIOD in due and target.cpu_quota and not self._ledger.node.cgroup_v2:
             # The old quota over the new period may exceed the pod's.
             self.door.write(slot, Values(cpu_quota=UNLIMITED))
@@ -164,8 +170,8 @@ class ContainerCgroups:
             due = due - {Setting.CPU_ISOLATION} | {Setting.CPUSET}
         if Setting.CPUSET in due and ledger.plan(slot).follows_pod and self._pod_reaches_closed_cpus(slot):
             due.remove(Setting.CPUSET)  # Until the pod carries the pool, the container's old cpuset keeps it there.
-        if due & {Setting.CPU_QUOTA, Setting.CPU_PERIOD}:
-            due |= {Setting.CPU_QUOTA, Setting.CPU_BURST} & ledger.target(slot).settings()
+        if Setting.CPU_PERIOD in due and ledger.target(slot).cpu_quota:
+            due.add(Setting.CPU_QUOTA)
         return due
 
     def _write(self, slot: Slot, values: Values) -> Values:

@@ -231,22 +231,26 @@ class SliceWriter:
         return True
 
     async def _tell_systemd(self, path: str, aims: dict[Setting, Aim]) -> None:
-        """Whichever property changes, systemd writes all the slice's files, over what others have written directly."""
-        values, held = Values.of({key: aim.unlent or aim.target for key, aim in aims.items()}), self.held[path]
+        values = Values.of({key: aim.unlent or aim.target for key, aim in aims.items()})
         told = aims.keys() & {*_PROPERTIES, Setting.CPUSET}
         is_raised = Setting.CPU_QUOTA in told and values.cpu_quota != aims[Setting.CPU_QUOTA].found
         if is_raised:
             self._raised_in_systemd.add(path)
         elif path not in self._raised_in_systemd:
             told.discard(Setting.CPU_QUOTA)  # Only loans have changed it, and systemd never hears of those.
-        if not ((unit := slice_name(path)) and told):
-            return
+        if (unit := slice_name(path)) and told:
+            await self._set_properties(path, unit, values, {key: aims[key] for key in told})
+        if Setting.CPU_QUOTA in told and not is_raised:
+            self._raised_in_systemd.discard(path)
+
+    async def _set_properties(self, path: str, unit: str, values: Values, aims: dict[Setting, Aim]) -> None:
+        """Whichever property changes, systemd writes all the slice's files, over what others have written directly."""
         self._being_told[path] = values.cpuset or EMPTY
         try:
-            ours = held[Setting.CPUSET].ours if values.cpuset is not None else ()
+            ours = self.held[path][Setting.CPUSET].ours if values.cpuset is not None else ()
             gives_way = bool(ours) and values.cpuset not in ours
             known = await self._host.systemd.limits(unit) if gives_way or self._others(path) else {}
-            properties = {_PROPERTIES[key]: _property(key, values) for key in told - _CPUSET}
+            properties = {_PROPERTIES[key]: _property(key, values) for key in aims.keys() - _CPUSET}
             if values.cpuset is not None and values.cpuset in ours:
                 unset = aims[Setting.CPUSET].release and values.cpuset == self._ledger.node.topology.present
                 properties["AllowedCPUs"] = EMPTY if unset else values.cpuset
@@ -257,8 +261,6 @@ class SliceWriter:
                 await self._host.systemd.set_properties(unit, properties)
         finally:
             del self._being_told[path]
-        if Setting.CPU_QUOTA in told and not is_raised:
-            self._raised_in_systemd.discard(path)
         # A file that now has what systemd had before was reset by our call. Any other change is somebody's new value.
         now = self._cgroups.read(at(path), [*others.settings(), Setting.CPU_PERIOD])
         changed = [(key, value) for key, value in others.items() if now.get(key) != value]

@@ -4,8 +4,6 @@ import json
 import re
 from copy import deepcopy
 
-import yaml
-
 from runtimehook.engine.cluster import node
 from tests.support.manual import blocks, page
 from tests.support.scenarios.plugin import run_plugin
@@ -27,26 +25,19 @@ def row(found, command):
 
 async def test_a_config_is_staged_as_the_manual_says(make_world):
     text = page("stage-a-config")
-    (label, _, show), [shown] = (block.split() for block in blocks(text, "sh")), blocks(text, "text")
-    worlds, containers = {}, {}
+    (label, _, upgrade), [shown] = (block.splitlines() for block in blocks(text, "sh")), blocks(text, "text")
+    *_, canary, value = label[0].split()
+    groups, nodes = json.loads(re.search("config.nodeGroups=(.*)'", upgrade[0])[1]), []
     for name in ("node-1", "node-2", "node-3"):
-        world = worlds[name] = await make_world(api=True)
-        containers[name] = await world.kubelet.run(await world.kubelet.pod("web", "shop", cpu=1000), cpu=1000)
-    worlds[label[3]].api.node["metadata"]["labels"] = dict([label[4].split("=")])
-    steps, printed = re.findall(r"(?m)^\| The change .*? \| `(\d+)` \| `(\d+)` \|", text), []
-    staged = yaml.safe_load(first := blocks(text, "yaml")[0])
-    last = yaml.safe_dump(staged | {"rules": staged["nodeGroups"][0]["rules"], "nodeGroups": []})
-    for config, (canary, others) in zip((first, last), steps, strict=True):
-        for world in worlds.values():
-            world.config_path.write_text(config)
-            await world.tick()
-            digest = world.store.load().daemon.config_digest
-            await eventually(lambda api=world.api: api.condition()[2] or "", contains=digest)
-        assert [worlds[name].read(one, "cpu.max.burst") for name, one in containers.items()] == [canary, others, others]
-        nodes = [world.api.node | {"metadata": {"name": name}} for name, world in worlds.items()]
-        printed.append(plugin(nodes, *show[2:]))
-    assert printed[0].split() == shown.split()
-    assert printed[1].split()[-4:] == ["-", "enforce", "3/3", "node-1,node-2,node-3"]
+        world = await make_world(api=True)
+        container = await world.kubelet.run(await world.kubelet.pod("web", "shop", cpu=1000), cpu=1000)
+        world.api.node["metadata"]["labels"] = dict([value.split("=")] * (name == canary))
+        await world.configure({"cpuBurst": "100%"}, mode="observe", cluster=CONDITIONS, nodeGroups=groups)
+        digest = world.store.load().daemon.config_digest
+        await eventually(lambda api=world.api: api.condition()[2] or "", contains=digest)
+        assert world.read(container, "cpu.max.burst") == ("100000" if name == canary else "0")
+        nodes.append(world.api.node | {"metadata": {"name": name}})
+    assert plugin(nodes, *upgrade[1].split()[2:]).split() == re.sub("[0-9a-f]{12}", digest, shown).split()
 
 
 async def test_a_node_is_stale_when_its_heartbeat_stops_unless_the_daemon_said_that_it_stopped(make_world, monkeypatch):

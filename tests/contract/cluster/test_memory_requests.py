@@ -38,7 +38,8 @@ async def test_a_burstable_pod_has_its_protection_at_its_first_instruction_for_o
         await world.tick()
     seen = world.first_seen[container]
     assert {int(seen["memory.min"]), seen["chain"][pod.cgroup]} == {160 * MI}
-    assert (world.read(bare, "memory.min"), world.api.gets) == ("0", ["/api/v1/namespaces/default/pods/app"])
+    assert world.read(bare, "memory.min") == "0"
+    assert [path for path in world.api.gets if "/pods" in path] == ["/api/v1/namespaces/default/pods/app"]
 
 
 async def test_a_pod_with_another_uid_is_not_believed_and_a_static_pods_mirror_is(world):

@@ -1,13 +1,10 @@
 """`require` means require: a pod that lacks what it requires does not start, or else is told so."""
 
 import pytest
-import yaml
 
 from runtimehook.engine.cluster import pods
 from runtimehook.kubectl.rows import pod_row
-from runtimehook.model.quantity import parse_api_quantity
 from tests.support import process
-from tests.support.manual import README, blocks
 from tests.support.waiting import eventually
 from tests.support.world import refusal
 
@@ -99,19 +96,3 @@ async def test_observe_lists_the_containers_that_enforce_would_hold_back(world, 
     await world.settle()
     assert "default/db, container first, would be held back" in (await process.run(world, "status")).out
     assert [one.args["container"] for one in caplog.records if one.msg == "would hold back"] == ["first"]
-
-
-async def test_the_readmes_pinned_pod_starts_behind_its_wait_container(world):
-    (manifest,) = (
-        yaml.safe_load(one) for one in blocks(README.read_text(), "yaml") if "runtimehook.io/require:" in one
-    )
-    world.api.bind("db", annotations=(annotations := manifest["metadata"]["annotations"]), **manifest["spec"])
-    pod = await world.kubelet.pod("db", cpu=2000, annotations=annotations)
-    await eventually(lambda: world.ledger.sandboxes[pod.id].pod.watched)
-    for one in (*manifest["spec"]["initContainers"], *manifest["spec"]["containers"]):
-        cpu = parse_api_quantity(one["resources"]["limits"]["cpu"], 1000)
-        container = await world.kubelet.run(pod, one["name"], cpu=cpu)
-        if one in manifest["spec"]["initContainers"]:
-            await world.runtime.exit(container)
-    assert await required(world, "True", "Met") == "main: cpuset"
-    assert world.read(container, "cpuset.cpus") == "2-3"

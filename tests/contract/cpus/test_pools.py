@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from runtimehook.engine.controllers import elastic
+from runtimehook.engine.sync import load as sampler
 from runtimehook.host.cgroup import load
 from runtimehook.host.machine import Host
 from runtimehook.model.cpuset import CpuSet
@@ -159,7 +159,7 @@ async def test_status_metrics_and_events_show_the_pool(make_world, monkeypatch):
 @needs_outcomes
 async def test_it_samples_only_while_the_pool_has_members(world, monkeypatch):
     readings = []
-    monkeypatch.setattr(elastic, "_SAMPLE_EVERY", 0.001)
+    monkeypatch.setattr(sampler, "SAMPLE_SECONDS", 0.001)
     monkeypatch.setattr(load.LoadMeter, "others", lambda *_: readings.append(1))
     await world.configure(BATCH, pools=ELASTIC)
     await other(world, "web")

@@ -14,6 +14,7 @@ from runtimehook.store.lock import folder_lock
 from tests.support import process
 from tests.support.manual import TASKS, blocks, page
 from tests.support.scenarios.isolation import MASKS
+from tests.support.scenarios.loans import NodeLoad
 from tests.support.scenarios.pools import Load
 from tests.support.scenarios.waiter import released
 from tests.support.standins.devices import FakePodResources
@@ -71,9 +72,16 @@ async def assert_prints(world, arguments, shown):
     assert [line for line in shown.splitlines() if line.split() not in lines] == [], printed
 
 
-@pytest.mark.parametrize("task", ["pin-a-database", "stop-throttling", "find-a-missing-setting"])
+@pytest.mark.parametrize("task", ["pin-a-database", "find-a-missing-setting"])
 async def test_the_kernel_files_have_the_values_in_the_pages_table(world, task):
     assert_table_holds(world, page(task), await run_example(world, page(task)))
+
+
+async def test_the_storefront_has_the_quotas_in_the_pages_table_on_a_quiet_node(world, monkeypatch):
+    text, load = page("stop-throttling"), NodeLoad(world, monkeypatch)
+    containers = await run_example(world, text)
+    await load.quiet()
+    assert_table_holds(world, text, containers)
 
 
 @pytest.mark.parametrize("frontend", ["nri"])

@@ -1,0 +1,47 @@
+"""The load on a node whose containers have an elastic quota."""
+
+from collections import Counter
+
+from runtimehook.engine.controllers import loans
+from runtimehook.engine.sync import load as sampler
+from runtimehook.host.cgroup import counters, load
+from tests.support.standins.counters import write_counters
+from tests.support.standins.tree import write_tree
+
+
+class NodeLoad:
+    """Writes what the kernel would count on the 8 CPUs. Only the test takes samples, and each is a second."""
+
+    def __init__(self, world, monkeypatch):
+        self.world, self._seconds, self._idle, self._used, real = world, 0, 0, Counter(), counters.now
+        monkeypatch.setattr(sampler, "SAMPLE_SECONDS", 3600)
+        monkeypatch.setattr(loans, "_AFTER_CUT", 3600)
+        monkeypatch.setattr(load, "_clock", lambda: self._seconds)
+        monkeypatch.setattr(counters, "now", lambda: real() + self._seconds)
+
+    def quota(self, container):
+        quota, period = self.world.read(container, "cpu.max").split()
+        return float(quota.replace("max", "inf")) / int(period)
+
+    async def samples(self, count, others=0, wants=None):
+        """`others` is everybody else's load, and `wants` has the CPUs that each container would use with no quota."""
+        world = self.world
+        for _ in range(count):
+            await world.settle()
+            uses = {container: min(cpus, self.quota(container)) for container, cpus in (wants or {}).items()}
+            self._used.update(uses)
+            self._seconds += 1
+            for container, used in self._used.items():
+                totals = {"used": used, "periods": 10 * self._seconds}
+                write_counters(world.tree, world.runtime.containers[container].cgroup, totals)
+            self._idle += max(8 - others - sum(uses.values()), 0) * 100 / 8
+            rows = (f"cpu{cpu} 1 0 0 {self._idle:.0f} 0 0 0 0" for cpu in range(8))
+            write_tree(world.tree.root, {"proc/stat": "\n".join(("cpu 0 0 0 0 0 0 0 0", *rows, "intr 1"))})
+            await world.engine.context.load.queue.run_once(None)
+        await world.settle()
+
+    async def quiet(self):
+        await self.samples(14)
+
+    async def full(self):
+        await self.samples(3, 8)

@@ -126,16 +126,16 @@ async def _print(against, groups, size, rounds, *peers):
 
 
 def _on_the_node(runs, chart, with_servers):
-    from benchmarks import effect, effect_report, throttling  # The other groups need no test node.
+    from benchmarks.effect import report, servers, throttling  # The other groups need no test node.
     from tests.support.node.rig import Lab, Setup
 
     with closing(Lab()) as lab:
         rig = lab.rig(Setup("small", False, "nri"))
         print(throttling.tables(throttling.measure(rig, runs)), end="\n\n", flush=True)
         if with_servers:
-            print(effect_report.table(results := effect.measure(rig, runs)))
+            print(report.table(results := servers.measure(rig, runs)))
             if chart:
-                effect_report.draw(results, chart)
+                report.draw(results, chart)
 
 
 _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)

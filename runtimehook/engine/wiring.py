@@ -17,10 +17,8 @@ from runtimehook.engine.controllers.cgroups import ContainerCgroups
 from runtimehook.engine.controllers.containers import ContainerWriter
 from runtimehook.engine.controllers.door import Door
 from runtimehook.engine.controllers.drift import DriftDetector
-from runtimehook.engine.controllers.elastic import ElasticPoolController
 from runtimehook.engine.controllers.events import EventRecorder
 from runtimehook.engine.controllers.isolation import IsolationController
-from runtimehook.engine.controllers.loans import LoanController
 from runtimehook.engine.controllers.obstacles import ObstacleFinder
 from runtimehook.engine.controllers.pod_cpusets import PodCpusetController
 from runtimehook.engine.controllers.records import RecordWriter
@@ -32,10 +30,12 @@ from runtimehook.engine.handlers.neighbours import Neighbours
 from runtimehook.engine.handlers.repair import Repairer
 from runtimehook.engine.handlers.resize import ResizeHandler
 from runtimehook.engine.handlers.start import StartHandler
+from runtimehook.engine.load.loans import LoanController
+from runtimehook.engine.load.pools import ElasticPoolController
+from runtimehook.engine.load.sampler import LoadSampler
 from runtimehook.engine.sync.adopt import Adopter
 from runtimehook.engine.sync.describe import Describer
 from runtimehook.engine.sync.devices import DeviceFinder
-from runtimehook.engine.sync.load import LoadSampler
 from runtimehook.engine.sync.news import News
 from runtimehook.engine.sync.node import NodeReader
 from runtimehook.engine.sync.placement import PlacementFinder

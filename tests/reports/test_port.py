@@ -56,7 +56,7 @@ async def test_a_stranger_gets_the_probes_and_the_metrics_that_name_no_pod_or_ru
     for caller in (("127.0.0.1",), ("127.0.0.1", "Bearer wrong"), (POD, TOKEN), (POD, "bearer  s3cret")):
         text = (await get(port, "/metrics", *caller))[1]
         assert set(re.findall(r"private-\w+", text)) == {"private-rule", "private-pod", "private-container"}
-        named = {name for name in families(text) if re.match(r"runtimehook_(container|rule)_", name)}
+        named = {name for name in families(text) if re.match(r"runtimehook_(container|namespace|rule)_", name)}
         assert set(families(text)) - named == set(public)
         assert "private-container" in (await get(port, paths[-1], *caller))[1]
 

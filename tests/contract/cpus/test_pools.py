@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from runtimehook.engine.sync import load as sampler
+from runtimehook.engine.load import sampler
 from runtimehook.host.cgroup import load
 from runtimehook.host.machine import Host
 from runtimehook.model.cpuset import CpuSet

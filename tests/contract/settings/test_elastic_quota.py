@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from runtimehook.engine.controllers.loans import LoanController
+from runtimehook.engine.load.loans import LoanController
 from tests.support import process
 from tests.support.scenarios.loans import NodeLoad
 from tests.support.scenarios.metrics import scrape

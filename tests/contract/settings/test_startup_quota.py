@@ -57,7 +57,9 @@ async def test_a_restart_of_the_daemon_neither_ends_it_nor_prolongs_it(world, cl
         await world.restart_daemon(lambda: records or shutil.rmtree(world.store.folder))
         assert quotas(world, pod, container) == expected
         assert expected == USUAL or 290 < world.ledger.startup_left(world.ledger.by_id[container]) <= 300
-    assert (sum(container in path for path, *_ in world.writes), world.updates()) == (1, 0)
+    # Under NRI the start-up quota is itself a write to the file, so that the spec keeps the limit.
+    written = [value for path, _, value in world.writes if container in path]
+    assert (written, world.updates()) == ([200000, 20000] if world.frontend == "nri" else [20000], 0)
 
 
 @needs_outcomes

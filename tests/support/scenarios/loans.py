@@ -2,8 +2,7 @@
 
 from collections import Counter
 
-from runtimehook.engine.controllers import loans
-from runtimehook.engine.sync import load as sampler
+from runtimehook.engine.load import loans, sampler
 from runtimehook.host.cgroup import counters, load
 from tests.support.standins.counters import write_counters
 from tests.support.standins.tree import write_tree

@@ -1,6 +1,6 @@
 """The load that an elastic pool follows."""
 
-from runtimehook.engine.sync import load as sampler
+from runtimehook.engine.load import sampler
 from runtimehook.host.cgroup import load
 from runtimehook.model.cgroups import lineage
 from tests.support.standins.tree import write_tree

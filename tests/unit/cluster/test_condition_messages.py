@@ -34,7 +34,7 @@ def test_the_sample_of_held_up_opens_and_is_what_this_release_writes():
 
 
 def test_a_later_release_can_add_lines_causes_and_settings_but_not_change_the_format_unseen():
-    later = HELD_UP.replace("slow-start", "oom-kill").replace("startupDuration to", "elasticCpuQuota to")
+    later = HELD_UP.replace("slow-start", "oom-kill").replace("startupDuration to", "ioWeight to")
     first, second = read(later.replace("\nCure", "\nIts likely culprit is the unit backup.service.\nCure"))
     assert (first.cause, first.settings, first.cure) == ("oom-kill", {}, read(HELD_UP)[0].cure)
     assert second == read(HELD_UP)[1]

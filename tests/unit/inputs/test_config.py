@@ -160,7 +160,8 @@ def test_explain_says_why_a_pod_would_not_start(run):
 @pytest.mark.parametrize("example", sorted(path.name for path in EXAMPLES.glob("*.yaml") if path.stem != "config"))
 def test_every_example_gets_what_it_asks(run, example):
     result = run("explain", EXAMPLES / example, "--config", EXAMPLES / "config.yaml")
-    expected = "nothing is asked" if example == "bursty.yaml" else "SETTING"  # `advise` says what that one should ask.
+    # The README gives these two their rules.
+    expected = "nothing is asked" if example in ("bursty.yaml", "statefulset.yaml") else "SETTING"
     assert (result.exit_code, expected in result.stdout) == (0, True), result.output
 
 

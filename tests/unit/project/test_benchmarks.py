@@ -2,8 +2,8 @@ import os
 import subprocess
 import sys
 
-from benchmarks import effect_report
-from benchmarks.effect import DEFAULT
+from benchmarks.effect import report
+from benchmarks.effect.servers import DEFAULT
 
 from tests.support import PROJECT
 
@@ -41,5 +41,5 @@ def test_the_effect_table_pairs_each_run_with_its_own_default_and_shows_no_laten
 
     results = {"Redis": {DEFAULT: runs(10, 40, 20), "cpuBurst: 100%": runs(20, 10, 30)}}
     counts = "|  | `cpuBurst: 100%` | 20 (10 to 30) | 1 (1 to 1) | 1 (1 to 1) |"
-    assert effect_report.table(results, cores=2).endswith(counts + " 1.50 (0.25 to 2.00) |" * 2)
-    assert effect_report.table(results, cores=1).endswith(counts)
+    assert report.table(results, cores=2).endswith(counts + " 1.50 (0.25 to 2.00) |" * 2)
+    assert report.table(results, cores=1).endswith(counts)

@@ -70,7 +70,7 @@ def test_no_module_outside_plan_changes_a_ledger_entry():
 
 
 def test_the_engine_has_at_most_eight_files_at_its_top():
-    """A new file belongs in handlers/, controllers/, sync/ or cluster/."""
+    """A new file belongs in handlers/, controllers/, load/, sync/ or cluster/."""
     files = sorted(path.name for path in (SOURCE / "engine").glob("*.py"))
     assert "core.py" in files
     assert len(files) <= 8, files

@@ -5,7 +5,7 @@ from statistics import median
 
 from testnode import RECIPES
 
-from benchmarks.effect import CASES, DEFAULT, SETTINGS
+from benchmarks.effect.servers import CASES, DEFAULT, SETTINGS
 
 _COUNTS = {"throttled": "Throttled periods", "switches": "Involuntary context switches", "waited": "Run-queue wait, ms"}
 _LATENCIES = {"median": "Median latency, against the default", "p99": "p99 latency, against the default"}

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from itertools import islice
 
 from runtimehook.engine.controllers.door import Door
-from runtimehook.engine.sync.load import LoadSampler
+from runtimehook.engine.load.sampler import LoadSampler
 from runtimehook.engine.workqueue import WorkQueue, in_slices
 from runtimehook.host.machine import Host
 from runtimehook.model.cpuset import EMPTY, CpuSet

@@ -143,7 +143,7 @@ class Bench:
         self.node.wait(lambda: all(one.state for one in self.rig.sandboxes(server)), "the server to end")
 
     def _drive(self, **arguments):
-        script = Path(__file__).with_name("effect_guest.py").read_text()
+        script = Path(__file__).with_name("servers_guest.py").read_text()
         return json.loads(
             self.node.run(f"python3 -S - {shlex.quote(json.dumps(arguments))}", input=script, timeout=900)
         )

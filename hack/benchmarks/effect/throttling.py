@@ -10,8 +10,8 @@ from pathlib import Path
 
 from testnode.host import call
 
-from benchmarks.effect import DEFAULT
-from benchmarks.effect_report import markdown, ratios, spread
+from benchmarks.effect.report import markdown, ratios, spread
+from benchmarks.effect.servers import DEFAULT
 from tests.support.node.rig import container, pod, rule
 
 CONTROL, ELASTIC, NO_LIMIT = "the same, as a control", "`elasticCpuQuota: 300%`", "`cpuQuota: none`"

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from runtimehook.clients.kubernetes.api import timestamp
 from runtimehook.clients.rate import Rate
-from runtimehook.engine.sync.load import LoadSampler
+from runtimehook.engine.load.sampler import LoadSampler
 from runtimehook.engine.workqueue import in_slices
 from runtimehook.host.cgroup import counters
 from runtimehook.host.cgroup.hierarchy import Cgroups

@@ -1,0 +1,1 @@
+"""What workloads gain on the real test node."""

@@ -35,7 +35,7 @@ async def sampling(size):
     world = await World("nri", api=True).open()
     try:
         with pytest.MonkeyPatch.context() as patch:
-            clock, cgroups = Workloads(world, patch), world.host().cgroups
+            clock = Workloads(world, patch)
             await world.configure(cluster={"conditions": True})
             for number in range(size):
                 world.api.bind(f"app-{number}")
@@ -53,14 +53,15 @@ async def sampling(size):
                 return (time.thread_time() - began) / (minutes * 60)
 
             tracemalloc.start()
-            await passes(sampler := Sampler(world.ledger, cgroups, world.engine.context.held_up.take), 5)
+            await passes(sampler := Sampler(world.ledger, world.host(), world.engine.context.held_up), 5)
             memory = tracemalloc.get_traced_memory()[1] / 2**20
             tracemalloc.stop()
             share = await passes(sampler, _MINUTES)
             for box in world.runtime.containers.values():
                 write_counters(world.tree, box.cgroup, {key: rate * 300 for key, rate in BURSTY.items()})
+            await passes(sampler, 1)
             began = time.process_time()
-            report = await from_daemon(world.ledger, sampler.histories, cgroups)
+            report = from_daemon(world.ledger, sampler.judged, sampler.not_judged, None, True)
             spent = time.process_time() - began
     finally:
         await world.close()

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from runtimehook.model.advice import Finding
+from runtimehook.model.advice import Culprit, Finding, Problem
 from runtimehook.model.cluster import LONGEST_HELD_UP, Condition
 from runtimehook.model.errors import printable
 from runtimehook.model.settings import SETTINGS, Setting
@@ -25,7 +25,8 @@ _HEAD = re.compile(
     rf"Container (\S+) (?:has been|was) held up for (\d{{1,3}}(?:\.\d)?)% of the time, (?:since|from) {_TIME}"
     rf"(?: until {_TIME}(, when its settings changed)?)?\. The cause (?:is|was) ([a-z-]+)\."
 )
-_FIELD = re.compile(r"(Evidence|Cure): (.*)\.")
+_FIELD = re.compile(r"(Evidence|Cure|Before|After)(?: its settings changed)?: (.*)\.")
+_CULPRIT = re.compile(r"A likely culprit is (?:the (pod|host unit) (?:with UID (\S+)|(\S+))|steal time), which (.*)\.")
 _SETTINGS = re.compile(r"A rule( or an annotation)? can set (\w+ to [\w%.]+(?: and \w+ to [\w%.]+)*)\.")
 
 
@@ -40,7 +41,7 @@ def reason_for(cause: str) -> str:
 
 def condition_for(findings: Iterable[Finding]) -> Condition | None:
     """Writes the findings that fit: first those that go on, from the worst, and then the others, from the latest."""
-    ranked = sorted(findings, key=lambda one: (-one.severity, one.container, one.cause))
+    ranked = sorted(findings, key=lambda one: (one.rank(False), one.container, one.cause))
     ranked.sort(key=lambda one: one.until or "now", reverse=True)
     if not ranked:
         return None
@@ -52,7 +53,8 @@ def condition_for(findings: Iterable[Finding]) -> Condition | None:
         if room < 0:
             break
     reason = ENDED if ranked[0].until else reason_for(ranked[0].cause)
-    return Condition(ranked[0].until is None, reason, "\n".join((*parts, _VERSION)))
+    suffers = ranked[0].until is None and ranked[0].cause != Problem.IDLE_GRANT  # That is waste, and holds nobody up.
+    return Condition(suffers, reason, "\n".join((*parts, _VERSION)))
 
 
 def findings_in(namespace: str, pod: str, condition: Condition | None) -> list[Finding]:
@@ -64,9 +66,14 @@ def findings_in(namespace: str, pod: str, condition: Condition | None) -> list[F
         if found := _HEAD.fullmatch(line):
             name, percent, since, until, changed, cause = found.groups()
             severity = round(float(percent) / 100, 3)
-            findings.append(Finding(namespace, pod, name, cause, severity, "", "", {}, {}, since, until, bool(changed)))
+            head = Finding(namespace, pod, name, cause, severity, "", "")
+            findings.append(replace(head, since=since, until=until, settings_changed=bool(changed)))
         elif findings and (found := _FIELD.fullmatch(line)):
             findings[-1] = replace(findings[-1], **{found[1].lower(): found[2]})
+        elif findings and (found := _CULPRIT.fullmatch(line)):
+            kind = (found[1] or "steal time").removeprefix("host ")
+            culprit = Culprit(kind, found[4], found[3] or "", found[2] or "")
+            findings[-1] = replace(findings[-1], culprits=(*findings[-1].culprits, culprit))
         elif findings and (found := _SETTINGS.fullmatch(line)):
             findings[-1] = _with_settings(findings[-1], found[2], by_annotation=bool(found[1]))
     if not findings:
@@ -85,17 +92,30 @@ def _with_settings(finding: Finding, words: str, by_annotation: bool) -> Finding
 
 
 def _paragraph(one: Finding) -> str:
-    name, share = _text(one.container).replace(" ", "?"), f"{round(one.severity * 100, 1):g}% of the time"
+    name, share = _word(one.container), f"{round(one.severity * 100, 1):g}% of the time"
     if one.until:
         when = f"from {one.since} until {one.until}{', when its settings changed' * one.settings_changed}"
         head = f"Container {name} was held up for {share}, {when}. The cause was {one.cause}."
     else:
         head = f"Container {name} has been held up for {share}, since {one.since}. The cause is {one.cause}."
     lines = [head, f"Evidence: {_text(one.evidence)}.", f"Cure: {_text(one.cure)}."]
+    lines += [f"A likely culprit is {_shown(culprit, one.namespace)}." for culprit in one.culprits]
+    sides = ("Before", one.before), ("After", one.after)
+    lines += [f"{side} its settings changed: {_text(text)}." for side, text in sides if text]
     if one.settings:
         words = " and ".join(f"{key} to {_text(text)}" for key, text in one.settings.items())
         lines.append(f"A rule{' or an annotation' * bool(one.annotations)} can set {words}.")
     return "\n".join(lines)
+
+
+def _shown(culprit: Culprit, namespace: str) -> Culprit:
+    """Whoever reads the victim's pod may have no right to know the names of other namespaces' pods."""
+    is_foreign = culprit.kind == "pod" and not culprit.name.startswith(f"{namespace}/")
+    return Culprit(culprit.kind, _text(culprit.evidence), "" if is_foreign else _word(culprit.name), _word(culprit.uid))
+
+
+def _word(text: str) -> str:
+    return re.sub(r"\s", "?", _text(text))
 
 
 def _text(text: str) -> str:

@@ -1,28 +1,29 @@
 """One node's advice: each container's symptoms, with the smallest cure that this node and its config would give."""
 
-import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from operator import itemgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from runtimehook.advice.history import History, given_to
-from runtimehook.advice.symptoms import Evidence, Symptom, judge
+from runtimehook.advice.evidence import Evidence, Given, Kills, Symptom
+from runtimehook.advice.symptoms import judge
 from runtimehook.clients.cri import NotFound, Runtime
 from runtimehook.host.cgroup import counters
-from runtimehook.host.cgroup.hierarchy import Cgroups, at
+from runtimehook.host.cgroup.hierarchy import at
 from runtimehook.host.cgroup.locate import ProcessGone
 from runtimehook.host.machine import Host
 from runtimehook.host.processes import started_since_boot
-from runtimehook.model.advice import Advice, Counters, Problem
+from runtimehook.model.advice import NOT_JUDGED, Advice, Counters, Problem
 from runtimehook.model.cgroups import Cgroup
 from runtimehook.model.details import Asked
 from runtimehook.model.node import Node
-from runtimehook.model.settings import NOTHING, PROTECTIONS, Ask, Cause, Setting
-from runtimehook.model.workload.annotations import container_annotations
-from runtimehook.model.workload.pods import Container, Pod, Qos, State, cpu_request
+from runtimehook.model.quantity import UNLIMITED
+from runtimehook.model.settings import PROTECTIONS, Ask, Cause, Setting, Values
+from runtimehook.model.workload.annotations import container_annotations, wants_advice
+from runtimehook.model.workload.pods import Container, Pod, Qos, State, cpu_request, is_job
 from runtimehook.plan.cluster.details import asked
 from runtimehook.plan.draft import STARTUP_OVER, Plan
 from runtimehook.plan.entries import Slot
@@ -31,9 +32,8 @@ from runtimehook.policy import vocabulary
 from runtimehook.policy.config import Config
 from runtimehook.policy.resolve import settings_for
 
-_BANDWIDTH = (Setting.CPU_QUOTA, Setting.CPU_PERIOD, Setting.CPU_BURST)
 _NEEDS_PROBE = ", at each start; it needs a readiness or start-up probe, or the quota can end at once"
-_NOT_OURS = "no setting of runtimehook's would help"
+_NO_PLAN = Plan(Values(), {})
 
 
 class NodeAdvice(Struct, rename="camel"):
@@ -43,16 +43,13 @@ class NodeAdvice(Struct, rename="camel"):
     too_new: int  # containers with too little evidence so far
     advice: list[Advice]  # the worst first
     containers: list[Asked] = []  # only when one pod is asked about
+    not_judged: dict[str, str] = {}  # the causes that this node cannot show, each with why
 
 
-class Subject(Struct, frozen=True):
-    """All that is needed to judge a container, so that a thread need not read the ledger."""
-
-    slot: Slot
-    cgroup: Cgroup
-    pod_cgroup: Cgroup | None
-    base: Counters | None  # the counters at the window's beginning
-    known: Evidence  # without the window and the kernel's values
+class Judgement(Struct, frozen=True):
+    seen: Evidence
+    symptoms: list[Symptom] | None  # None if there is too little evidence so far
+    is_starting: bool = False
 
 
 class Daemon(Struct, frozen=True):
@@ -64,61 +61,58 @@ class Daemon(Struct, frozen=True):
         return cls("" if ledger.limits.enforce else "set mode: enforce", has_api)
 
 
-def subject_of(ledger: Ledger, slot: Slot, cgroup: Cgroup, history: History | None) -> Subject:
-    """`history` is None if the samples say nothing yet of the container as it now is."""
-    pod = slot.sandbox.pod
-    known = Evidence(
-        Counters(0),
-        NOTHING,
-        start=history.start if history else None,
-        cpu_request=cpu_request(pod, slot.run.container.resources),
-        has_own_cpus=ledger.limits.enforce and bool(ledger.grant(slot)),
-        takes_leftovers=pod.qos is Qos.BEST_EFFORT or ledger.plan(slot).elastic,
-        node_cpus=len(ledger.node.topology.online),
+def pod_cgroup(slot: Slot) -> Cgroup | None:
+    return at(slot.sandbox.cgroup) if slot.sandbox.inside_pod else None
+
+
+def given_to(ledger: Ledger, slot: Slot) -> Given:
+    pod, resources, enforce = slot.sandbox.pod, slot.run.container.resources, ledger.limits.enforce
+    plan, startup = ledger.plan(slot) if enforce else _NO_PLAN, slot.settings.asks.get(Setting.STARTUP_CPU_QUOTA)
+    ours, quota = plan.values, plan.usual_quota or resources.quota
+    period = ours.cpu_period or resources.period
+    return Given(
+        limit=0 if quota == UNLIMITED else quota / period,
+        ceiling=plan.ceiling / period,
+        startup=startup.wish if enforce and startup and isinstance(startup.wish, int) else 0,
+        request=cpu_request(pod, resources) / 1000,
+        memory_limit=max(ours.memory_limit or resources.memory_limit, 0),
+        grant=len(ledger.grant(slot)) if enforce else 0,
+        is_isolated=bool(ours.cpu_isolation),
+        takes_leftovers=pod.qos is Qos.BEST_EFFORT or plan.elastic,
+        is_job=is_job(pod.labels),
+        others=(period, ours.cpu_burst, ours.memory_low, ours.memory_min, ours.memory_high),
     )
-    pod_cgroup = at(slot.sandbox.cgroup) if slot.sandbox.inside_pod else None
-    return Subject(slot, cgroup, pod_cgroup, history.recent[0] if history else None, known)
 
 
-def with_kernel(cgroups: Cgroups, subject: Subject, window: Counters) -> Evidence:
-    """Completes the evidence. The kernel's values are read only if the counters show something to explain."""
-    counts = filter(None, (window, subject.known.start))
-    if not (window.refaulted or any(one.own.throttled or one.pod.throttled for one in counts)):
-        return replace(subject.known, window=window)
-    kernel = cgroups.read(subject.cgroup, (*_BANDWIDTH, *PROTECTIONS))
-    above = cgroups.read(subject.pod_cgroup, _BANDWIDTH) if subject.pod_cgroup else NOTHING
-    return replace(subject.known, window=window, kernel=kernel, pod_kernel=above)
+def blind_spots(ledger: Ledger, has_pressure: bool) -> dict[str, str]:
+    """Returns the causes that this node cannot show, each with why."""
+    outside = any(one.placement and one.placement.misplaces(one.pod) for one in ledger.sandboxes.values())
+    sees_kills = ledger.node.cgroup_v2 and not outside
+    sees = dict.fromkeys(NOT_JUDGED, has_pressure and ledger.node.cgroup_v2) | {Problem.OOM_KILL: sees_kills}
+    return {str(cause): why for cause, why in NOT_JUDGED.items() if not sees[cause]}
 
 
-def _examine(cgroups: Cgroups, subject: Subject) -> list[Symptom] | None:
-    if not (subject.base and (now := counters.read_counters(cgroups, subject.cgroup, subject.pod_cgroup))):
-        return None
-    return judge(with_kernel(cgroups, subject, now - subject.base))
-
-
-async def from_daemon(
-    ledger: Ledger, histories: Mapping[str, History], cgroups: Cgroups, only: str | None = None, has_api: bool = False
+def from_daemon(
+    ledger: Ledger, judged: Mapping[Slot, Judgement], not_judged: dict[str, str], only: str | None, has_api: bool
 ) -> NodeAdvice:
-    """Runs on the daemon's loop, and reads the kernel in a thread. `only` is a pod, as NAMESPACE/NAME."""
-    slots = [slot for slot in ledger.slots() if only in (None, str(slot.sandbox.pod))]
-    subjects = []
-    for slot in slots:
+    """`only` is a pod, as NAMESPACE/NAME."""
+    slots, found = [slot for slot in ledger.slots() if only in (None, str(slot.sandbox.pod))], {}
+    for slot in (slot for slot in slots if wants_advice(slot.sandbox.pod.annotations)):
+        one = judged.get(slot)
         if slot.run.state is State.RUNNING and slot.run.cgroup:
-            history = histories.get(slot.run.id)
-            usable = history and not history.starting and history.given == given_to(ledger, slot)
-            subjects.append(subject_of(ledger, slot, slot.run.cgroup, history if usable else None))
+            found[slot] = one.symptoms if one and one.seen.given == given_to(ledger, slot) else None
+        elif one and one.symptoms:
+            found[slot] = one.symptoms
+    report = _report(ledger, found, "enforce" if ledger.limits.enforce else "observe", Daemon.running(ledger, has_api))
     containers = [asked(ledger, slot) for slot in slots if only]
-    found = await asyncio.to_thread(lambda: [_examine(cgroups, one) for one in subjects])
-    mode = "enforce" if ledger.limits.enforce else "observe"
-    report = _report(ledger, subjects, found, mode, Daemon.running(ledger, has_api))
-    return replace(report, daemon=True, containers=containers)
+    return replace(report, daemon=True, containers=containers, not_judged=not_judged)
 
 
 async def without_daemon(host: Host, runtime: Runtime, config: Config, node: Node) -> tuple[NodeAdvice, list[Pod]]:
     """Judges the counters since each container's start, with a ledger of its own that applies nothing."""
     ledger = Ledger(node, config.observing().limits, partial(settings_for, config))
     ledger.recovery.open()
-    listing, subjects = await runtime.list(), []
+    listing, found, has_pressure = await runtime.list(), {}, True
     for listed in (one for one in listing.containers if one.state is State.RUNNING):
         with suppress(NotFound, ProcessGone):
             if (sandbox := ledger.sandboxes.get(listed.pod_id)) is None:
@@ -128,27 +122,42 @@ async def without_daemon(host: Host, runtime: Runtime, config: Config, node: Nod
             seen = await runtime.container(listed.id)
             cgroup, started = host.locate(seen.pid, seen.id), started_since_boot(host.root, seen.pid)
             slot = ledger.admission.admit(sandbox, Container.requested(seen.name, seen.requested, seen.id))
-            if cgroup and started:
-                subject = subject_of(ledger, slot, cgroup, None)
-                known = replace(subject.known, since_start=True)
-                subjects.append(replace(subject, base=Counters(started), known=known))
-    found = [_examine(host.cgroups, one) for one in subjects]
-    report = _report(ledger, subjects, found, config.mode, Daemon("run the daemon with mode: enforce", has_api=False))
-    return report, [sandbox.pod for sandbox in ledger.sandboxes.values()]
+            if cgroup and started and wants_advice(sandbox.pod.annotations):
+                has_pressure = counters.has_pressure(host.cgroups, cgroup)
+                found[slot] = _since_start(host, ledger, slot, cgroup, started)
+    report = _report(ledger, found, config.mode, Daemon("run the daemon with mode: enforce", has_api=False))
+    unseen = dict.fromkeys((Problem.SLOW_START, Problem.OOM_KILL, Problem.IDLE_GRANT), "it needs a running daemon")
+    not_judged = {str(cause): why for cause, why in unseen.items()} | blind_spots(ledger, has_pressure)
+    return replace(report, not_judged=not_judged), [sandbox.pod for sandbox in ledger.sandboxes.values()]
 
 
-def _report(
-    ledger: Ledger, subjects: list[Subject], found: list[list[Symptom] | None], mode: str, daemon: Daemon
-) -> NodeAdvice:
-    pairs = [(one, symptom) for one, some in zip(subjects, found, strict=True) for symptom in some or ()]
-    advice, free = [], ledger.grants.free_count()
-    for subject, symptom in sorted(pairs, key=lambda pair: -pair[1].severity):
-        if ledger.holds(subject.slot):
-            cpus = subject.known.cpu_request // 1000
-            advice.append(cure(ledger, subject.slot, symptom, daemon, cpus <= free))
-            free -= cpus * (Setting.CPUSET in advice[-1].settings)  # The same CPUs must not be promised twice.
-    too_new = found.count(None)
-    return NodeAdvice(mode, False, len(found) - too_new, too_new, advice)
+def _since_start(host: Host, ledger: Ledger, slot: Slot, cgroup: Cgroup, started: float) -> list[Symptom] | None:
+    if not (now := counters.read_counters(host.cgroups, cgroup, pod_cgroup(slot))):
+        return None
+    idle = [idle for idle, _ in counters.read_cpu_times(host.root).values()]
+    seen = Evidence(
+        now - Counters(started),
+        counters.read_bounds(host.cgroups, cgroup, pod_cgroup(slot)),
+        given_to(ledger, slot),
+        since_start=True,
+        kills=Kills(now.oom_kills, counters.read_kills(host.cgroups, cgroup)[1]),
+        node_cpus=len(ledger.node.topology.online),
+        idle=sum(idle) / max(len(idle), 1) / now.seconds,
+        has_pressure=counters.has_pressure(host.cgroups, cgroup),
+    )
+    return judge(seen)
+
+
+def _report(ledger: Ledger, found: Mapping[Slot, list[Symptom] | None], mode: str, daemon: Daemon) -> NodeAdvice:
+    pairs = [(slot, symptom) for slot, some in found.items() for symptom in some or ()]
+    ranked, free = [], ledger.grants.free_count()
+    for slot, symptom in sorted(pairs, key=lambda pair: -pair[1].severity):
+        given = given_to(ledger, slot)
+        advice = cure(ledger, slot, symptom, daemon, int(given.request) <= free)
+        free -= int(given.request) * (Setting.CPUSET in advice.settings)  # The same CPUs must not be promised twice.
+        ranked.append((advice.rank(given.is_job or given.takes_leftovers), advice))
+    too_new = list(found.values()).count(None)
+    return NodeAdvice(mode, False, len(found) - too_new, too_new, [one for _, one in sorted(ranked, key=itemgetter(0))])
 
 
 def _obstacle(plan: Plan, settings: Mapping[Setting, str], will_fetch: bool = False) -> str:
@@ -169,15 +178,25 @@ def _obstacle(plan: Plan, settings: Mapping[Setting, str], will_fetch: bool = Fa
 
 
 def cure(ledger: Ledger, slot: Slot, symptom: Symptom, daemon: Daemon, cpus_left: bool) -> Advice:
+    text, settings, annotations = _first_cure(ledger, slot, symptom, daemon, cpus_left)
+    who, text = (slot.sandbox.pod.namespace, slot.sandbox.pod.name, slot.name), f"{text}; {symptom.note}".rstrip("; ")
+    return Advice(
+        *who, symptom.cause, symptom.severity, symptom.evidence, text, settings, annotations, symptom.culprits
+    )
+
+
+def _first_cure(
+    ledger: Ledger, slot: Slot, symptom: Symptom, daemon: Daemon, cpus_left: bool
+) -> tuple[str, dict[Setting, str], dict[str, str]]:
+    """Returns the cure in words, as a rule's settings and as annotations."""
     pod = slot.sandbox.pod
-    advice = partial(Advice, pod.namespace, pod.name, slot.name, symptom.cause, symptom.severity, symptom.evidence)
     why_not, will_fetch = "", daemon.has_api and not slot.settings.asks.keys() & PROTECTIONS
     probe = _NEEDS_PROBE * (symptom.cause is Problem.SLOW_START)
     for settings in symptom.candidates:
         words = ", ".join(f"{key}: {text}" for key, text in settings.items())
         if not _obstacle(ledger.plan(slot), settings):
             if daemon.idle:
-                return advice(f"{daemon.idle}; {words} is asked for already")
+                return f"{daemon.idle}; {words} is asked for already", {}, {}
             why_not = why_not or f"it has {words} already{probe}"
             continue
         asks = {
@@ -196,5 +215,5 @@ def cure(ledger: Ledger, slot: Slot, symptom: Symptom, daemon: Daemon, cpus_left
             continue
         annotations = container_annotations(slot.name, settings)
         allowed = not _obstacle(ledger.would_plan(slot, annotations, {}), settings, will_fetch)
-        return advice(words + probe, settings, annotations if allowed else {})
-    return advice(f"{symptom.otherwise} ({why_not or _NOT_OURS})")
+        return words + probe, settings, annotations if allowed else {}
+    return f"{symptom.otherwise} ({why_not})" if why_not else symptom.otherwise, {}, {}

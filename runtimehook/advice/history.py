@@ -1,97 +1,130 @@
-"""The few samples that the daemon keeps of each container, and the thresholds by which they are judged."""
-
-from typing import NamedTuple
+"""What the daemon remembers of a pod's container over all its runs. These are pure functions."""
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from runtimehook.model.advice import Counters, CpuCounters
-from runtimehook.model.settings import NOTHING, Setting
-from runtimehook.plan.entries import Slot
-from runtimehook.plan.ledger.ledger import Ledger
+from runtimehook.advice.evidence import THRESHOLDS, Evidence, Given, Kills, Start, is_throttled
+from runtimehook.model.advice import Bounds, Counters
 
-
-class Thresholds(Struct, frozen=True):
-    """docs/tasks/find-workloads.md explains each one, and a test keeps its table equal to this."""
-
-    least_seconds: int = 60
-    least_throttled_periods: int = 20
-    throttled_percent: int = 5
-    lasting_throttled_percent: int = 50
-    near_limit_percent: int = 70
-    part_of_pod_percent: int = 10
-    start_throttled_periods: int = 50
-    longest_start_seconds: int = 180
-    cpu_wait_percent: int = 10
-    memory_wait_percent: int = 1
-    refaulted_kib_per_second: int = 512
-
-
-THRESHOLDS = Thresholds()
 # A container is sampled often only until its start-up is over.
-START_INTERVAL, _STEADY_INTERVAL = 30, 60
-_KEPT = 5
+START_INTERVAL, STEADY_INTERVAL = 30, 60
 # A shorter window can miss a rare symptom, so it does not show that one is over.
-FULL_WINDOW = (_KEPT - 1) * _STEADY_INTERVAL
+FULL_WINDOW = 4 * STEADY_INTERVAL
 # By this age a container has been judged, even if it has been throttled since its start.
-JUDGED_BY = THRESHOLDS.longest_start_seconds + 3 * START_INTERVAL
-
-
-class Given(NamedTuple):
-    """When this changes, earlier samples no longer describe the container. The shared pool's size is no part of it."""
-
-    quota: object  # whatever decides how its next start would be throttled
-    rest: object
-    has_startup_quota: bool
+JUDGED_BY = THRESHOLDS.usual_start_seconds + 3 * START_INTERVAL
+_NONE, _MOST_KILLS = Counters(0), 100
 
 
 class History(Struct, frozen=True):
-    given: Given  # when `recent` began
-    recent: tuple[Counters, ...]  # oldest first
-    # The counters at the container's start. Its own were 0, but its pod's cgroup had already counted the sandbox's
-    # start, the init containers and any earlier run.
-    origin: Counters
-    # Whether the daemon saw the container start, and has not yet seen an interval without throttling.
-    starting: bool = False
-    # The counters from the container's start to the end of its start-up, if the daemon saw both.
-    start: Counters | None = None
+    given: Given
+    run_id: str  # empty once that run has ended
+    last: Counters  # as the kernel showed them for that run
+    closed: tuple[Counters, ...] = ()  # what they gained in each of the latest intervals, oldest first
+    open: Counters = _NONE  # what they have gained since
+    bounds: Bounds = Bounds()  # from the latest sample that had something to explain
+    start: Start | None = None  # of the latest run whose start the daemon has seen
+    earlier_start: Start | None = None  # of the run before, while `start` goes on
+    ran: float = 0  # seconds, in all
+    kills: tuple[tuple[float, float], ...] = ()  # for each OOM kill, the time and `ran`
+    peak: int = 0  # bytes, at the latest kill
+    quiet_for: float = 0
 
-    def due(self, now: float) -> bool:
-        return now - self.recent[-1].seconds >= (START_INTERVAL if self.starting else _STEADY_INTERVAL)
+    @property
+    def is_starting(self) -> bool:
+        return bool(self.start and self.start.goes_on)
+
+    @property
+    def window(self) -> Counters:
+        return sum(self.closed, self.open)
+
+    @property
+    def interval(self) -> int:
+        return START_INTERVAL if self.is_starting else STEADY_INTERVAL
+
+    def is_due(self, now: float) -> bool:
+        return self.open.seconds + now - self.last.seconds >= self.interval
 
 
-def given_to(ledger: Ledger, slot: Slot) -> Given:
-    enforce = ledger.limits.enforce
-    wanted, ceiling = (ledger.plan(slot).values, ledger.plan(slot).ceiling) if enforce else (NOTHING, 0)
-    # kubelet's static CPU policy sends a new cpuset whenever the shared pool changes.
-    resources = replace(slot.run.container.resources, cpuset_cpus="")
-    startup = slot.settings.asks.get(Setting.STARTUP_CPU_QUOTA) if enforce else None
-    memory = wanted.memory_low, wanted.memory_min, wanted.memory_high, wanted.memory_limit
-    return Given(
-        (resources.cpu_quota, wanted.cpu_quota, wanted.cpu_period, startup and startup.wish, ceiling),
-        (resources, wanted.cpu_burst, enforce and bool(ledger.grant(slot)), *memory),
-        bool(startup) and slot.run.starting_up,
+def began(history: History | None, given: Given, run_id: str, origin: Counters, is_new: bool) -> History:
+    """Takes a run that has not been sampled. `origin` has its counters at its start, or now unless it `is_new`."""
+    history = replace(history or History(given, run_id, origin), run_id=run_id, last=origin)
+    if not is_new or history.is_starting:
+        return history
+    return replace(history, start=Start(_NONE, goes_on=True), earlier_start=history.start)
+
+
+def with_given(history: History, given: Given) -> History:
+    """Forgets what no longer describes the container."""
+    if given == history.given:
+        return history
+    new, was = History(given, history.run_id, history.last, ran=history.ran), history.given
+    if given.quotas == was.quotas:
+        new = replace(new, bounds=history.bounds, start=history.start, earlier_start=history.earlier_start)
+    return replace(new, kills=history.kills, peak=history.peak) if given.memory_limit == was.memory_limit else new
+
+
+def sampled(history: History, sample: Counters, has_startup_quota: bool = False) -> History:
+    gained = sample - history.last
+    history = replace(history, last=sample, open=history.open + gained, ran=history.ran + gained.seconds)
+    if history.start and history.is_starting:
+        history = replace(history, start=replace(history.start, counters=history.start.counters + gained))
+    if history.open.seconds < history.interval:
+        return history
+    # A start-up quota can end too soon, so a calm interval under it does not end the start.
+    return _closed(history if has_startup_quota else _with_start_reviewed(history))
+
+
+def _with_start_reviewed(history: History) -> History:
+    start, interval = history.start, history.open
+    if not (start and start.goes_on):
+        return history
+    before = start.counters - interval if start.counters.seconds > interval.seconds else _NONE
+    if not (is_throttled(interval.own) or is_throttled(interval.pod)):
+        # The start is over, and its throttling must not pass for bursts.
+        return replace(history, start=Start(before), earlier_start=None, closed=())
+    # Only a container that has been throttled most of the time can still be booting after the usual time.
+    longest = THRESHOLDS.longest_start_seconds if start.is_lasting else THRESHOLDS.usual_start_seconds
+    return history if before.seconds < longest else replace(history, start=None, earlier_start=None)
+
+
+def _closed(history: History) -> History:
+    closed, last = (*history.closed, history.open), history.open
+    while sum(one.seconds for one in closed[1:]) >= FULL_WINDOW:
+        closed = closed[1:]
+    is_quiet = last.own.used * 100 < last.seconds * history.given.grant * 2 * THRESHOLDS.idle_grant_percent
+    return replace(history, closed=closed, open=_NONE, quiet_for=history.quiet_for + last.seconds if is_quiet else 0)
+
+
+def killed(history: History, now: float, peak: int) -> History:
+    """Takes an OOM kill. The kernel counts each process that it kills, so one kill can count as many."""
+    return replace(history, kills=(*history.kills, (now, history.ran))[-_MOST_KILLS:], peak=peak)
+
+
+def ended(history: History, is_ready: bool | None) -> History:
+    """Takes the end of the run. What it did after its last sample is not known, because its cgroup has gone."""
+    start, earlier = history.start, history.earlier_start
+    # A Job's work is no start-up, and nor is that of a container which has been ready. Their runs add up.
+    if start and start.goes_on and not (history.given.is_job or is_ready):
+        history = replace(history, start=Start(start.counters, 1 + (earlier.unfinished if earlier else 0)))
+    return replace(history, run_id="")
+
+
+def evidence(history: History, now: float, node: Evidence) -> Evidence:
+    """`node` has all that the history does not know."""
+    start, earlier, kills = history.start, history.earlier_start, Kills()
+    if earlier and earlier.unfinished and history.is_starting:
+        start = earlier  # The present run has yet to get further.
+    if recent := [one for one in history.kills if now - one[0] < THRESHOLDS.remembered_seconds]:
+        elapsed, ran = now - recent[0][0], recent[0][1]
+        kills = Kills(len(recent), history.peak, round(max(1 - (history.ran - ran) / elapsed, 0), 3) if elapsed else 1)
+    return replace(
+        node,
+        window=history.window,
+        bounds=history.bounds,
+        given=history.given,
+        start=start,
+        has_ended=not history.run_id,
+        kills=kills,
+        least_use=min((one.own.used / one.seconds for one in history.closed), default=0),
+        quiet_for=history.quiet_for,
     )
-
-
-def is_throttled(cpu: CpuCounters, least: int, bar: float = 1) -> bool:
-    return cpu.throttled >= least * bar and cpu.throttled * 100 >= cpu.periods * THRESHOLDS.throttled_percent * bar
-
-
-def sampled(history: History | None, sample: Counters, given: Given, origin: Counters) -> History:
-    """Returns the history with one more sample. Only a new history takes its `origin` from the argument."""
-    if history is None:
-        return History(given, (sample,), origin, starting=sample.seconds - origin.seconds <= 2 * START_INTERVAL)
-    origin, last = history.origin, history.recent[-1]
-    if given != history.given:
-        # Throttling that ends now has been cured, and was no slow start. But a start-up quota can end too soon.
-        starting = history.starting and history.given.has_startup_quota
-        start = history.start if given.quota == history.given.quota else None
-        return History(given, (sample,), origin, starting, start)
-    if history.starting:
-        interval = sample - last
-        if not (is_throttled(interval.own, 1) or is_throttled(interval.pod, 1)):
-            return History(given, (last, sample), origin, start=last - origin)
-        # The start-up may have ended at any time since the last sample.
-        history = replace(history, starting=last.seconds - origin.seconds < THRESHOLDS.longest_start_seconds)
-    return replace(history, recent=(*history.recent, sample)[-_KEPT:])

@@ -69,7 +69,7 @@ def _comments(rows: Iterable[WorkloadAdvice]) -> str:
     lines = []
     for row in rows:
         if row.settings and not row.match:
-            lines.append(f"{_title(row)}: no label tells its pods from others, so add one for {row.cure}")
+            lines.append(f"{_title(row)}: no lasting label tells its pods from others, so add one for {row.cure}")
         elif not row.settings or row.cause == Problem.SLOW_START:
             lines.append(f"{_title(row)}: {row.cure}")
     return "".join(f"# {printable(line)}\n" for line in lines)

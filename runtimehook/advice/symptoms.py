@@ -1,159 +1,153 @@
 """Judges from a container's counters what holds it up. These are pure functions."""
 
-import math
+from runtimehook.advice.evidence import THRESHOLDS, Evidence, Symptom
+from runtimehook.advice.throttling import seconds_throttled, slow_start, throttling
+from runtimehook.model.advice import Problem, resource_of
+from runtimehook.model.quantity import show_bytes
+from runtimehook.model.settings import Setting
 
-from msgspec import Struct
-
-from runtimehook.advice.history import START_INTERVAL, THRESHOLDS, is_throttled
-from runtimehook.model.advice import Counters, CpuCounters, Problem
-from runtimehook.model.quantity import UNLIMITED, ceil_div, show_bytes
-from runtimehook.model.settings import NOTHING, Setting, Values
-from runtimehook.model.workload.resources import DEFAULT_PERIOD
-
-
-class Evidence(Struct, frozen=True):
-    window: Counters  # the recent past, or with no daemon all the time since the container's start
-    kernel: Values  # the values in force in the container's cgroup
-    pod_kernel: Values = NOTHING
-    start: Counters | None = None  # see History
-    since_start: bool = False
-    cpu_request: int = 0  # millicores
-    has_own_cpus: bool = False
-    # A BestEffort pod and a member of an elastic pool are meant to get only what others leave.
-    takes_leftovers: bool = False
-    node_cpus: int = 1
-    # The share of each threshold that a symptom must reach. A verdict that stands needs less than a new one.
-    bar: float = 1
-
-
-class Symptom(Struct, frozen=True):
-    cause: Problem
-    severity: float
-    evidence: str
-    # What to change in the manifest if none of the candidates can be given.
-    otherwise: str
-    # Settings that would help, the smallest cure first.
-    candidates: list[dict[Setting, str]] = []
+_LEAST_OF_A_JOB = 5  # seconds
+_AT_LIMIT = 0.9  # A peak below this share of the limit shows that the node ran out of memory, and not the container.
 
 
 def judge(seen: Evidence) -> list[Symptom] | None:
-    """Returns at most one symptom for CPU and one for memory, or None if there is too little evidence."""
-    least = THRESHOLDS.longest_start_seconds if seen.since_start else THRESHOLDS.least_seconds
-    if seen.window.seconds < least:
-        return None
-    lasting = max(filter(None, (_throttling(seen), _neighbours(seen))), key=lambda one: one.severity, default=None)
-    return [one for one in (lasting or _slow_start(seen), _memory(seen)) if one]
+    """Returns at most one symptom for each resource, or None if there is none and too little evidence so far."""
+    least = THRESHOLDS.usual_start_seconds if seen.since_start else THRESHOLDS.least_seconds
+    is_enough = seen.window.seconds >= least
+    cpu, is_open = _cpu(seen, is_enough)
+    memory = _oom_kill(seen) or (_memory(seen) if is_enough else None)
+    # Reading evicted pages again is a wait for the disk too.
+    disk = _disk(seen) if is_enough and not memory else None
+    return [one for one in (cpu, memory, disk) if one] or (None if is_open else [])
 
 
-def _when(seen: Evidence) -> str:
-    """The words stay on the pod for as long as the verdict stands, so they do not say that the window is recent."""
-    seconds = f"{seen.window.seconds:.0f}s"
-    return f"in the {seconds} since its start" if seen.since_start else f"over {seconds}"
-
-
-def _share(seconds: float, whole: float) -> float:
-    return round(min(seconds / max(whole, 1), 1), 3)
-
-
-def _bandwidth(kernel: Values) -> tuple[float, float]:
-    """The quota in CPUs, or 0 if there is none, and the period in seconds."""
-    period = kernel.cpu_period or DEFAULT_PERIOD
-    return 0 if kernel.cpu_quota == UNLIMITED else (kernel.cpu_quota or 0) / period, period / 1e6
-
-
-def _demand(cpu: CpuCounters, kernel: Values) -> float:
-    """The CPUs that its threads were ready to use in the periods in which they were throttled."""
-    limit, period = _bandwidth(kernel)
-    return limit + cpu.throttled_seconds / (cpu.throttled * period)
-
-
-def _throttled(seen: Evidence, counts: Counters, least: int) -> tuple[CpuCounters, Values, str, str] | None:
-    """The counters and the values of the cgroup that throttles the container, and two ways to name that cgroup."""
-    if is_throttled(counts.own, least, seen.bar) and _bandwidth(seen.kernel)[0]:
-        return counts.own, seen.kernel, "it", "the container's"
-    takes_part = counts.own.used * 100 >= counts.pod.used * THRESHOLDS.part_of_pod_percent * seen.bar
-    if takes_part and is_throttled(counts.pod, least, seen.bar) and _bandwidth(seen.pod_kernel)[0]:
-        return counts.pod, seen.pod_kernel, "its pod's cgroup", "the pod's"
-    return None
-
-
-def _throttling(seen: Evidence) -> Symptom | None:
-    window = seen.window
-    if not (found := _throttled(seen, window, THRESHOLDS.least_throttled_periods)):
-        return None
-    cpu, kernel, subject, whose = found
-    limit, period = _bandwidth(kernel)
-    # A burst saves at most one period's quota. So it is the use while active that counts, not the use over idle hours.
-    use = cpu.used / (max(cpu.periods, 1) * period * limit)
-    evidence = (
-        f"{subject} was throttled in {cpu.throttled} of {cpu.periods} periods {_when(seen)}, "
-        f"and used {use:.0%} of its {limit * 1000:.0f}m in those periods"
-    )
-    if seen.since_start and cpu.throttled * period <= THRESHOLDS.longest_start_seconds:
-        evidence += "; only a daemon can tell whether that was all at its start"
-    severity = _share(cpu.throttled * period, window.seconds)
-    otherwise = f"raise {whose} CPU limit; when throttled, it was ready to use {_demand(cpu, kernel) * 1000:.0f}m"
-    lasting = cpu.throttled * 100 > cpu.periods * THRESHOLDS.lasting_throttled_percent
-    has_burst = seen.kernel.amount(Setting.CPU_BURST) >= (seen.kernel.cpu_quota or UNLIMITED)
-    if lasting or has_burst or use * 100 >= THRESHOLDS.near_limit_percent:
-        return Symptom(Problem.CPU_LIMIT, severity, evidence, otherwise)
-    return Symptom(Problem.BURSTS, severity, evidence, otherwise, [{Setting.CPU_BURST: "100%"}])
-
-
-def _slow_start(seen: Evidence) -> Symptom | None:
+def _cpu(seen: Evidence, is_enough: bool) -> tuple[Symptom | None, bool]:
+    """Also returns whether it is too early to tell."""
     start = seen.start
-    if not (start and (found := _throttled(seen, start, THRESHOLDS.start_throttled_periods))):
-        return None
-    cpu, kernel, subject, whose = found
-    # A quota that equals the demand would still throttle now and then.
-    cpus = min(math.ceil(_demand(cpu, kernel) * 1.25), seen.node_cpus)
-    seconds = ceil_div(math.ceil(start.seconds), START_INTERVAL) * START_INTERVAL
-    later = seen.window.own if cpu is start.own else seen.window.pod
-    return Symptom(
-        Problem.SLOW_START,
-        _share(cpu.throttled * _bandwidth(kernel)[1], start.seconds + seen.window.seconds),
-        f"{subject} was throttled in {cpu.throttled} of {cpu.periods} periods in its first {start.seconds:.0f}s, "
-        f"and later in {later.throttled} {_when(seen)}",
-        f"raise {whose} CPU limit",
-        [{Setting.STARTUP_CPU_QUOTA: str(cpus), Setting.STARTUP_DURATION: f"{seconds}s"}],
-    )
+    if seen.given.is_job:  # A Job may end at any moment, and its work is no start-up.
+        is_enough = is_enough or (seen.has_ended and seen.window.seconds >= _LEAST_OF_A_JOB)
+    elif start:
+        is_stuck = start.unfinished or (start.goes_on and start.is_lasting and seen.is_ready is False and is_enough)
+        if is_stuck and (stuck := slow_start(seen)):
+            return stuck, False
+        is_enough = is_enough and not (start.goes_on and start.counters.seconds <= THRESHOLDS.usual_start_seconds)
+    if not is_enough:
+        return None, True
+    found = filter(None, (throttling(seen), _neighbours(seen)))
+    lasting = max(found, key=lambda one: one.severity * (2 if one.cause in seen.standing else 1), default=None)
+    return lasting or (slow_start(seen) if start and not start.goes_on else None) or _idle_grant(seen), False
+
+
+def _stalls(seen: Evidence, seconds: float, cause: Problem, percent: int = THRESHOLDS.stall_percent) -> bool:
+    stands = any(resource_of(one) == resource_of(cause) for one in seen.standing.intersection(Problem))
+    is_eased = cause in seen.standing if cause is Problem.NEIGHBOURS else stands
+    return seconds * 100 >= seen.window.seconds * percent * (0.5 if is_eased else 1)
+
+
+def cpu_wait(seen: Evidence) -> float:
+    """Returns the least time for which the container waited for a CPU without being throttled."""
+    return max(seen.window.cpu_wait - seconds_throttled(seen), 0)
 
 
 def _neighbours(seen: Evidence) -> Symptom | None:
-    window = seen.window
-    if window.cpu_wait is None or seen.has_own_cpus or seen.takes_leftovers:
+    given, used = seen.given, seen.window.own.used / seen.window.seconds
+    if not _stalls(seen, cpu_wait(seen), Problem.NEIGHBOURS):
         return None
-    # cpu.pressure includes the time spent throttled.
-    wait = window.cpu_wait - window.own.throttled_seconds - window.pod.throttled_seconds
-    if wait * 100 < window.seconds * THRESHOLDS.cpu_wait_percent * seen.bar:
-        return None
-    share, used = _share(wait, window.seconds), window.own.used / window.seconds * 1000
-    evidence = (
-        f"it waited for a CPU {share:.0%} of the time {_when(seen)} without being throttled, "
-        f"and used {used:.0f}m with a request of {seen.cpu_request}m"
-    )
+    evidence = measured(seen, Problem.NEIGHBOURS)
+    evidence += f", and used {used * 1000:.0f}m with a request of {given.request * 1000:.0f}m"
+    otherwise, candidates = "raise the container's CPU request", []
+    if given.is_isolated:
+        otherwise = "see what else runs on its isolated CPUs, with `runtimehook status` on the node"
+    elif given.grant:
+        otherwise, candidates = "keep the host's processes off its CPUs", [{Setting.CPU_ISOLATION: "host"}]
+    elif given.takes_leftovers:
+        otherwise = "if that matters, give it a CPU request, outside any elastic pool"
     # Exclusive CPUs are as many as the request, so they would take CPU time from a container that uses more.
-    candidates = [{Setting.CPUSET: "exclusive"}] if used <= seen.cpu_request else []
-    return Symptom(Problem.NEIGHBOURS, share, evidence, "raise the container's CPU request", candidates)
+    elif seen.reaches(given.request, used, Setting.CPUSET, 0.9):
+        candidates = [{Setting.CPUSET: "exclusive"}]
+    return Symptom(Problem.NEIGHBOURS, seen.share(cpu_wait(seen)), evidence, otherwise, candidates)
+
+
+def _idle_grant(seen: Evidence) -> Symptom | None:
+    cpus, used = seen.given.grant, seen.window.own.used / seen.window.seconds
+    is_idle = seen.reaches(cpus * THRESHOLDS.idle_grant_percent, used * 100, Problem.IDLE_GRANT)
+    is_long = seen.reaches(seen.quiet_for, THRESHOLDS.remembered_seconds, Problem.IDLE_GRANT, 0)
+    if not (cpus and is_idle and is_long):
+        return None
+    evidence = (
+        f"it has hardly used its {cpus} exclusive CPUs for an hour or more, which wastes {cpus - used:.1f} of them"
+    )
+    return Symptom(Problem.IDLE_GRANT, 0, evidence, "lower its CPU request, unless it needs those CPUs at its peak")
+
+
+def _oom_kill(seen: Evidence) -> Symptom | None:
+    kills, limit = seen.kills, seen.given.memory_limit
+    if not kills.count:
+        return None
+    times = "once" if kills.count == 1 else f"{kills.count} times"
+    evidence = f"it was killed for memory {times} {'since its start' if seen.since_start else 'within an hour'}, with "
+    evidence += f"a peak of {show_bytes(kills.peak)} and " * bool(kills.peak)
+    evidence += f"a limit of {show_bytes(limit)}" if limit else "no limit of its own"
+    if limit and not 0 < kills.peak < limit * _AT_LIMIT:
+        cure = "raise the container's memory limit; how much more it needs cannot be seen from below that limit"
+    else:
+        cure = "raise the container's memory request, or the pod's memory limit, since the node or the pod ran out"
+    return Symptom(Problem.OOM_KILL, kills.down, evidence, cure)
 
 
 def _memory(seen: Evidence) -> Symptom | None:
-    window = seen.window
+    window, stands = seen.window, bool(seen.standing & {Problem.RECLAIM, Problem.MEMORY_LIMIT})
+    rereads = window.refaulted >= window.seconds * THRESHOLDS.refaulted_kib_per_second * 1024 * (0.5 if stands else 1)
     # memory.pressure counts a refault only if the page had been in heavy use. Any other shows only in io.pressure.
-    wait = None if window.memory_wait is None else max(window.memory_wait, window.io_wait)
-    if window.refaulted < window.seconds * THRESHOLDS.refaulted_kib_per_second * 1024 * seen.bar:
+    wait = max(window.memory_wait, window.io_wait) if rereads else window.memory_wait
+    percent = THRESHOLDS.memory_wait_percent if rereads else THRESHOLDS.stall_percent
+    if not (_stalls(seen, wait, Problem.RECLAIM, percent) if seen.has_pressure else rereads):
         return None
-    if wait is not None and wait * 100 < window.seconds * THRESHOLDS.memory_wait_percent * seen.bar:
-        return None
-    share = _share(wait or 0, window.seconds)
-    evidence = f"it read {show_bytes(window.refaulted)} of evicted page cache again {_when(seen)}"
-    evidence += "" if wait is None else f", waited for memory or the disk {share:.0%} of the time"
-    evidence += f", and reached a memory limit {window.limit_hits} times"
-    if window.limit_hits:
-        return Symptom(Problem.MEMORY_LIMIT, share, evidence, "raise the memory limit, or memoryHigh if that is set")
-    if seen.takes_leftovers:
-        return None
+    hits = window.max_hits + window.high_hits
+    evidence = f"{measured(seen, Problem.RECLAIM)}, and reached a memory limit {hits} times"
+    # One hit in a window is no reason to replace a verdict.
+    if hits > (window.seconds / 60 if Problem.RECLAIM in seen.standing else 0):
+        high = f"raise or remove its memoryHigh of {show_bytes(seen.bounds.memory_high)}"
+        by_high = window.high_hits > window.max_hits and seen.bounds.memory_high
+        return Symptom(Problem.MEMORY_LIMIT, seen.share(wait), evidence, high if by_high else "raise the memory limit")
+    if not rereads:  # It waits while the kernel frees or compacts memory for it, which no protection prevents.
+        return Symptom(Problem.RECLAIM, seen.share(wait), evidence, "free some memory on the node, or move the pod")
     # The kernel overrides memory.low in the shortages that hurt most, so it serves only where memory.min is refused.
-    stronger = [Setting.MEMORY_MIN, Setting.MEMORY_LOW][: 0 if seen.kernel.memory_min else 2]
+    stronger = [] if seen.bounds.has_memory_min else [{Setting.MEMORY_MIN: "100%"}, {Setting.MEMORY_LOW: "100%"}]
     otherwise = "raise the container's memory request, and any protection with it"
-    return Symptom(Problem.RECLAIM, share, evidence, otherwise, [{setting: "100%"} for setting in stronger])
+    return Symptom(Problem.RECLAIM, seen.share(wait), evidence, otherwise, stronger)
+
+
+def _disk(seen: Evidence) -> Symptom | None:
+    window = seen.window
+    if not _stalls(seen, window.io_wait, Problem.DISK):
+        return None
+    share, evidence = seen.share(window.io_wait), measured(seen, Problem.DISK)
+    # Each operation takes far less than this on any disk that works.
+    if seen.reaches(window.io_operations * 10, window.io_wait, Problem.DISK):
+        return Symptom(Problem.DISK, share, evidence, "give it a faster disk, or one that it does not share")
+    cure = "look at its network volumes and at io_uring, whose idle waits count too; the kernel shows no more"
+    return Symptom(Problem.UNEXPLAINED, share, f"{evidence}, which no local disk explains", cure)
+
+
+def measured(seen: Evidence, cause: str) -> str:
+    """Gives the figure by which a cause shows, however small. It is empty if there is none yet."""
+    window = seen.window
+    if cause == Problem.SLOW_START:
+        if not seen.start or seen.start.goes_on:
+            return ""
+        start = seen.start.counters
+        return f"it was throttled in {max(start.own.throttled, start.pod.throttled)} periods at its next start"
+    if cause in (Problem.BURSTS, Problem.CPU_LIMIT):
+        cpu = max(window.own, window.pod, key=lambda one: one.throttled)
+        return f"it was throttled in {cpu.throttled} of {cpu.periods} periods {seen.when}"
+    if cause == Problem.NEIGHBOURS:
+        return f"it waited for a CPU {seen.share(cpu_wait(seen)):.0%} of the time {seen.when} without being throttled"
+    if cause in (Problem.RECLAIM, Problem.MEMORY_LIMIT):
+        wait = seen.share(max(window.memory_wait, window.io_wait if window.refaulted else 0))
+        waited = f", waited for memory {wait:.0%} of the time" * seen.has_pressure
+        return f"it read {show_bytes(window.refaulted)} of evicted memory again {seen.when}{waited}"
+    if resource_of(cause) == "disk":
+        waited = f"it waited for I/O {seen.share(window.io_wait):.0%} of the time {seen.when}"
+        return f"{waited}, in {window.io_operations} operations"
+    return f"it was not killed for memory {seen.when}" if cause == Problem.OOM_KILL else ""

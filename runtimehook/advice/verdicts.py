@@ -1,18 +1,17 @@
 """Decides when a container's verdict has changed enough to be written to its pod. These are pure functions."""
 
-import re
 from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from runtimehook.advice.history import Given
+from runtimehook.advice.evidence import Given
 from runtimehook.model.advice import Finding, Problem
 
 MOST_WRITES_AN_HOUR = 6  # to one pod
 # How long another cause, cure or severity must last before it replaces the one that the pod shows.
 LASTING_SECONDS = 600
-_OF_MEMORY = (Problem.RECLAIM, Problem.MEMORY_LIMIT)
+_AT_ONCE = {Problem.SLOW_START, Problem.OOM_KILL, Problem.IDLE_GRANT}
 
 
 class Verdict(Struct, frozen=True):
@@ -24,23 +23,20 @@ class Verdict(Struct, frozen=True):
     differs_since: float | None = None  # since when the evidence has said something else, or has been missing
 
 
-def resource_of(cause: str) -> str:
-    """The causes of one resource exclude each other, so a container has at most one verdict for each."""
-    return "memory" if cause in _OF_MEMORY else "cpu"
-
-
 def confirmed(old: Verdict | None, found: Finding, given: Given, now: float) -> Verdict:
     """Takes a judgement that has found a symptom."""
     if old is None or old.shown.until:
+        if old and old.shown.settings_changed and not old.shown.after:
+            found = replace(found, before=old.shown.evidence)
         return Verdict(found, found, given)
     worst = old.worst
     if found.cause == old.shown.cause:
-        found = replace(found, since=old.shown.since)
+        found = replace(found, since=old.shown.since, before=old.shown.before)
         worst = max(worst, found, key=lambda one: one.severity)
     if _says_the_same(old.shown, found):
         return Verdict(old.shown, worst, given)
-    # A slow start is past, and so it gives way at once to anything that holds the container up now.
-    superseded = old.shown.cause == Problem.SLOW_START != found.cause
+    # These are events, and not figures that hover near a threshold.
+    superseded = old.shown.cause != found.cause and bool({old.shown.cause, found.cause} & _AT_ONCE)
     doubted = in_doubt(replace(old, worst=worst, given=given), now)
     if superseded or has_lasted(doubted, now):
         return Verdict(found, worst if worst.cause == found.cause else found, given)
@@ -62,10 +58,11 @@ def ended(verdict: Verdict, until: str, settings_changed: bool = False) -> Verdi
 
 def is_outdated(verdict: Verdict, given: Given) -> bool:
     """Whether the container's settings have changed, so that the evidence no longer describes it."""
-    # A start-up quota comes and goes with each restart.
-    if verdict.given is None or given.has_startup_quota:
+    if verdict.given is None:
         return False
-    return verdict.given.quota != given.quota if verdict.shown.cause == Problem.SLOW_START else verdict.given != given
+    if verdict.shown.cause == Problem.OOM_KILL:
+        return verdict.given.memory_limit != given.memory_limit
+    return verdict.given.quotas != given.quotas if verdict.shown.cause == Problem.SLOW_START else verdict.given != given
 
 
 def may_write(earlier: Sequence[float], now: float, begins: bool) -> bool:
@@ -74,10 +71,13 @@ def may_write(earlier: Sequence[float], now: float, begins: bool) -> bool:
 
 
 def _says_the_same(shown: Finding, found: Finding) -> bool:
-    """Figures drift, also in a cure. Only a severity of another order is news."""
+    """Figures drift, also in a cure. Only a severity of another order, or another culprit, is news."""
 
     def words(one: Finding) -> object:
-        return one.cause, re.sub(r"\d+", "", one.cure), bool(one.annotations)
+        return one.cause, list(one.settings), bool(one.annotations)
 
     low, high = sorted((shown.severity, found.severity))
-    return words(shown) == words(found) and (high < 3 * low or high - low < 0.2)
+    # The pod shows the name of a pod in its own namespace, and the UID of any other.
+    named, now = ({part for one in some.culprits for part in (one.name, one.uid)} - {""} for some in (shown, found))
+    has_new_culprit = bool(now) and not named & now
+    return words(shown) == words(found) and (high < 3 * low or high - low < 0.2) and not has_new_culprit

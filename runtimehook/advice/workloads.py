@@ -8,21 +8,12 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from runtimehook.advice.labels import Label, family, fewest, lasts, may_last
 from runtimehook.clients.kubernetes.objects import Json, owner_of
-from runtimehook.model.advice import Finding
+from runtimehook.model.advice import Culprit, Finding
 from runtimehook.model.settings import Setting
+from runtimehook.model.workload.pods import is_job
 
-_IDENTITY = ("app.kubernetes.io/name", "app.kubernetes.io/instance", "app.kubernetes.io/component", "app", "k8s-app")
-# These labels differ between replicas or between roll-outs, or kubelet adds them for the runtime.
-_PASSING = re.compile(
-    r"pod-template-(hash|generation)|controller-revision-hash|(batch\.kubernetes\.io/.*|controller-uid|job-name)"
-    r"|(statefulset|apps|topology)\.kubernetes\.io/.*|io\.kubernetes\..*|rollouts-pod-template-hash"
-)
-# These often change with a release, so a rule has them only if nothing else tells two workloads apart.
-_RELEASE = re.compile(r"(.*[/.-])?(version|chart|revision|commit|sha)")
-
-
-Label = tuple[str, str]
 T = TypeVar("T")
 
 
@@ -30,8 +21,13 @@ class Workload(Struct, eq=False, gc=False):
     namespace: str
     name: str  # KIND/NAME
     labels: tuple[Label, ...]  # the lasting ones that all its pods share
+    is_batch: bool
+    others: set[Label] | None = None  # those of any of its pods by which another workload's rule could match that pod
     containers: tuple[str, ...] = ()
     pods: int = 0  # that count as its replicas
+
+    def may_have(self, label: Label) -> bool:
+        return label in self.labels or label in (self.others or ())
 
 
 class WorkloadAdvice(Struct, rename="camel"):
@@ -52,6 +48,7 @@ class WorkloadAdvice(Struct, rename="camel"):
     match: Json | None  # None: no rule can match this workload's container alone
     since: str
     until: str | None  # None while it goes on
+    culprits: tuple[Culprit, ...] = ()
 
 
 class _Group(Struct, gc=False):
@@ -64,8 +61,8 @@ class _Group(Struct, gc=False):
     count: int = 0
 
 
-def _rank(one: Finding) -> tuple[bool, float, str, str]:
-    return one.until is not None, -one.severity, one.namespace, one.pod
+def _rank(one: Finding, is_batch: bool = False) -> tuple[bool, tuple[int, float], str, str]:
+    return one.until is not None, one.rank(is_batch), one.namespace, one.pod
 
 
 class _Rivals:
@@ -76,13 +73,13 @@ class _Rivals:
             mark: [] for one in suffering for mark in (*one.labels, *one.containers)
         }
         for one in workloads:
-            for mark in (*one.labels, *one.containers):
+            for mark in (*one.labels, *(one.others or ()), *one.containers):
                 if mark in self._having:
                     self._having[mark].append(one)
 
     def matching(self, labels: Collection[Label], container: str) -> Iterator[Workload]:
-        fewest = min((self._having.get(mark, ()) for mark in (*labels, container)), key=len)
-        return (one for one in fewest if container in one.containers and all(label in one.labels for label in labels))
+        rarest = min((self._having.get(mark, ()) for mark in (*labels, container)), key=len)
+        return (one for one in rarest if container in one.containers and all(map(one.may_have, labels)))
 
 
 class Workloads:
@@ -96,15 +93,27 @@ class Workloads:
         self._values: dict[Any, Any] = {}
 
     def add(
-        self, namespace: str, name: str, labels: Mapping[str, str], containers: Iterable[str], counts: bool = True
+        self,
+        namespace: str,
+        name: str,
+        labels: Mapping[str, str],
+        containers: Iterable[str],
+        counts: bool = True,
+        own: Collection[str] = (),
+        is_batch: bool = False,
     ) -> Workload:
-        """Adds one pod of the workload with this name."""
-        lasting = [label for label in labels.items() if not _PASSING.fullmatch(label[0])]
+        """Adds one pod of the workload with this name. `own` has the pod's name, its UID and its node."""
         if workload := self._by_namespace[namespace].get(name):
-            workload.labels = tuple(label for label in workload.labels if label in lasting)
+            before = workload.labels
+            workload.labels = tuple(one for one in before if labels.get(one[0]) == one[1])
         else:
-            kept = tuple(self._shared((self._shared(key), value)) for key, value in lasting)
-            workload = self._by_namespace[namespace][name] = Workload(self._shared(namespace), name, kept)
+            before = tuple(self._shared((self._shared(key), value)) for key, value in labels.items() if may_last(key))
+            lasting = tuple(label for label in before if lasts(label, name, own))
+            workload = Workload(self._shared(namespace), name, lasting, is_batch or is_job(labels))
+            self._by_namespace[namespace][name] = workload
+        if others := [one for one in (*before, *labels.items()) if may_last(one[0]) and not workload.may_have(one)]:
+            workload.others = workload.others or set()
+            workload.others.update(others)
         workload.containers = self._shared(tuple(sorted({*workload.containers, *containers})))
         workload.pods += counts
         return workload
@@ -112,7 +121,13 @@ class Workloads:
     def add_object(self, pod: Json, counts: bool) -> Workload:
         metadata, spec = pod["metadata"], pod["spec"]
         names = (one["name"] for one in (*spec.get("initContainers", ()), *spec["containers"]))
-        return self.add(metadata["namespace"], owner_of(metadata), metadata.get("labels", {}), names, counts)
+        own = metadata["name"], metadata.get("uid", ""), spec.get("nodeName", "")
+        is_batch = (
+            spec.get("restartPolicy", "Always") != "Always" or pod.get("status", {}).get("qosClass") == "BestEffort"
+        )
+        return self.add(
+            metadata["namespace"], owner_of(metadata), metadata.get("labels", {}), names, counts, own, is_batch
+        )
 
     def note(self, workload: Workload, finding: Finding) -> None:
         """Adds a finding about one of the workload's pods."""
@@ -123,13 +138,17 @@ class Workloads:
         group.by_annotation &= bool(finding.annotations)
         group.count += 1
 
+    def has(self, workload: Workload, finding: Finding) -> bool:
+        """Whether one of the workload's pods still suffers like that."""
+        return (workload, finding.container, finding.cause, True) in self._groups
+
     def rows(self) -> list[WorkloadAdvice]:
         """What goes on comes before what is over, and the worst comes first."""
         suffering = defaultdict(list)
         for workload, *_ in self._groups:
             suffering[workload.namespace].append(workload)
         rivals = {name: _Rivals(self._by_namespace[name].values(), some) for name, some in suffering.items()}
-        groups = sorted(self._groups.items(), key=lambda item: _rank(item[1].worst))
+        groups = sorted(self._groups.items(), key=lambda item: _rank(item[1].worst, item[0][0].is_batch))
         return [self._row(workload, group, rivals[workload.namespace]) for (workload, *_), group in groups]
 
     def _shared(self, value: T) -> T:
@@ -155,22 +174,25 @@ class Workloads:
             self._match(workload, worst.container, rivals),
             worst.since,
             worst.until,
+            worst.culprits,
         )
 
     def _match(self, workload: Workload, container: str, rivals: _Rivals) -> Json | None:
         def is_another(one: Workload) -> bool:
-            return one is not workload and (self._knows_owners or set(one.labels) != set(workload.labels))
+            """A node knows no owners. And an operator can give each revision or run an owner of its own."""
+            is_alike = not self._knows_owners or family(one.name) == family(workload.name)
+            return one is not workload and not (is_alike and set(one.labels) == set(workload.labels))
 
-        identity = [label for key in _IDENTITY for label in workload.labels if label[0] == key]
-        stable = [label for label in workload.labels if not _RELEASE.fullmatch(label[0])]
-        for labels in filter(None, (identity, stable, list(workload.labels))):
-            if not any(map(is_another, rivals.matching(labels, container))):
-                return {
-                    "namespaces": [_literal(workload.namespace)],
-                    "labels": {key: [_literal(value)] for key, value in labels},
-                    "containers": [_literal(container)],
-                }
-        return None
+        def is_enough(labels: Collection[Label]) -> bool:
+            return not any(map(is_another, rivals.matching(labels, container)))
+
+        if not (labels := fewest(workload.labels, workload.name, is_enough)):
+            return None
+        return {
+            "namespaces": [_literal(workload.namespace)],
+            "labels": {key: [_literal(value)] for key, value in labels},
+            "containers": [_literal(container)],
+        }
 
 
 def _literal(name: str) -> str:

@@ -16,7 +16,7 @@ from runtimehook.cli.offline import config_for
 from runtimehook.cli.options import Common, common, json_flag, option
 from runtimehook.host.machine import Host
 from runtimehook.model.advice import Finding
-from runtimehook.model.workload.pods import Pod
+from runtimehook.model.workload.pods import Pod, Qos
 from runtimehook.store.lock import is_locked
 from runtimehook.store.records import RecordStore
 
@@ -37,7 +37,9 @@ def advise(options: Common, metrics_address: str | None, as_rules: bool, as_json
     workloads, added = Workloads(knows_owners=False), {}
     for pod in pods:
         names = [one.container for one in report.advice if one.namespace == pod.namespace]
-        added[pod.namespace, pod.name] = workloads.add(pod.namespace, f"Pod/{pod.name}", pod.labels, names)
+        added[pod.namespace, pod.name] = workloads.add(
+            pod.namespace, f"Pod/{pod.name}", pod.labels, names, own=(pod.uid,), is_batch=pod.qos is Qos.BEST_EFFORT
+        )
     for one in report.advice:
         if workload := added.get((one.namespace, one.pod)):
             workloads.note(workload, Finding(**msgspec.structs.asdict(one)))
@@ -78,7 +80,11 @@ def _ask(address: Address) -> NodeAdvice:
 def _print(report: NodeAdvice, rows: list[WorkloadAdvice]) -> None:
     for row in rows:
         output.say(f"{row.namespace}/{row.pod}, container {row.container}: {row.cause}", bold=True)
-        lines = [("evidence", row.evidence), ("cure", row.cure)]
+        lines = [
+            ("evidence", row.evidence),
+            *(("likely culprit", str(one)) for one in row.culprits),
+            ("cure", row.cure),
+        ]
         lines += [("annotation", f'{key}: "{text}"') for key, text in row.annotations.items()]
         if row.settings and not row.annotations:
             lines.append(
@@ -89,6 +95,7 @@ def _print(report: NodeAdvice, rows: list[WorkloadAdvice]) -> None:
     suffering = len({(row.namespace, row.pod, row.container) for row in rows})
     waiting = f" There is too little evidence yet for {report.too_new} more." if report.too_new else ""
     output.say(f"{suffering} of {report.judged} container(s) are held up.{waiting}")
+    output.warn_not_judged(report.not_judged)
     if not report.daemon:
         output.say("No daemon answered, so this is from the counters since each container's start.")
     if report.mode == "observe" and any(row.settings for row in rows):

@@ -76,3 +76,8 @@ def print_rules(rules: Mapping[str, str]) -> None:
         say(f"  rule {name} does not match on {miss}" if miss else f"  rule {name} matches")
     if len(shown) < len(rules):
         say(f"  {len(rules) - len(shown)} more rules are for other namespaces")
+
+
+def warn_not_judged(not_judged: Mapping[str, str]) -> None:
+    for why in dict.fromkeys(not_judged.values()):
+        warn(f"Not judged: {', '.join(cause for cause in not_judged if not_judged[cause] == why)}; {why}.")

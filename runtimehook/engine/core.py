@@ -363,7 +363,7 @@ class Engine:
         if not (self._groups.config and self.context):
             return None
         ledger, error = self.context.ledger, self.configuration.error
-        coverage = self.context.held_up.coverage if self.context.held_up else ""
+        coverage = self.context.held_up.coverage(self.context.sampler.not_judged) if self.context.held_up else ""
         return DaemonStatus(
             self._groups.config, ledger, self._groups.digest, error, self.unready, coverage, self._rule_set.summary
         )

@@ -117,8 +117,8 @@ class Wiring:
         isolator.watch = self.drift.check_containers
         self.held_up: HeldUpController | None = None
         if api and watch and self.pods:
-            self.held_up = HeldUpController(ledger, host.cgroups, api, watch, config, self.pods.queue, review_node)
-        self.sampler = Sampler(ledger, host.cgroups, self.held_up.take if self.held_up else None)
+            self.held_up = HeldUpController(ledger, api, watch, config, self.pods.queue, review_node)
+        self.sampler = Sampler(ledger, host, self.held_up)
         self.repairer = Repairer(ledger, host, runtime)
         self.waiters = WaiterController(ledger, host, runtime, lambda pod: self.relister.synced and serves(pod))
 
@@ -153,6 +153,7 @@ class Wiring:
             recorder.reporting,
             recorder.queue,
             self.sampler.queue,
+            self.sampler.runs,
             *(one.queue for one in (self.pods, self.held_up) if one),
         )
 

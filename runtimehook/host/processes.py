@@ -3,16 +3,20 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
 
 from runtimehook.host.files import read_text, read_value
+from runtimehook.model.advice import Threads
 from runtimehook.model.cpuset import CpuSet
 
 # `starttime` is field 22 in proc_pid_stat(5). The fields after the command's name begin with field 3.
 _STARTTIME = 22 - 3
 _PF_KTHREAD = 0x00200000
+_STATUS = re.compile(rb"\nState:\s*(\S).*\nCpus_allowed_list:\s*(\S+)", re.DOTALL)
+_MOST_THREADS = 256
 
 
 def name_of(root: Path, pid: str, names: Collection[str]) -> str:
@@ -82,3 +86,23 @@ def threads_on(root: Path, cpus: CpuSet) -> Iterator[Thread]:
         # A zombie keeps its last mask, and never runs.
         if (fields := rest.split()) and fields[0] not in "ZX":
             yield Thread(name, bool(int(fields[6]) & _PF_KTHREAD), own, read_text(folder / "cgroup") or "")
+
+
+def threads_in(root: Path, names: Collection[str]) -> dict[str, Threads]:
+    """Looks at the threads in and below the cgroups that have these last names. One with very many is left out.
+
+    The daemon's pod has its own PID namespace, so a cgroup's own list of threads would show it no ids.
+    """
+    files: dict[str, list[str]] = {name: [] for name in names}
+    for pid in list_pids(root):
+        with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+            cgroups = read_value(f"{root}/proc/{pid}/cgroup").decode(errors="replace")
+            for name in files.keys() & re.split("[/\n]", cgroups):
+                files[name] += [f"{root}/proc/{pid}/task/{one}/status" for one in os.listdir(f"{root}/proc/{pid}/task")]
+    return {name: _threads(some) for name, some in files.items() if len(some) <= _MOST_THREADS}
+
+
+def _threads(files: Iterable[str]) -> Threads:
+    found = [one.groups() for file in files if (one := _STATUS.search(read_value(file)))]
+    runnable = [one for one in found if one[0] == b"R"]
+    return Threads(len(runnable), CpuSet.union(CpuSet.parse(cpus.decode()) for _, cpus in runnable or found))

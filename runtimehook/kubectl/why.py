@@ -9,7 +9,7 @@ from runtimehook.advice.condition import UnknownFormat
 from runtimehook.cli import output
 from runtimehook.clients.kubernetes.objects import Json, condition_of, name_of, pod_of
 from runtimehook.kubectl import listing
-from runtimehook.kubectl.findings import UNKNOWN_FORMAT, findings_of, running, too_new
+from runtimehook.kubectl.findings import UNKNOWN_FORMAT, findings_of, is_muted, named, pod_names, running, too_new
 from runtimehook.kubectl.reporters import Daemons, Reporters
 from runtimehook.kubectl.staleness import outdated
 from runtimehook.manifests.parts import SKIPS_NODE_LABELS, parts_to_add, pinned_by_rule, release_obstacles, wait_state
@@ -26,7 +26,7 @@ from runtimehook.model.cluster import (
 )
 from runtimehook.model.details import Asked, read_details, split_message
 from runtimehook.model.settings import Setting
-from runtimehook.model.workload.annotations import NOTES
+from runtimehook.model.workload.annotations import ADVISE, NOTES
 from runtimehook.model.workload.fail_closed import WAIT_CONTAINER
 
 _EVENTS_SHOWN = 10
@@ -64,7 +64,11 @@ def why(arguments: Sequence[str], daemons: Daemons, as_json: bool) -> None:
     except listing.Failed as error:
         unknown.append(f"its Events: {error.message}")
     reporters = Reporters(arguments, daemons, [found["spec"].get("nodeName", "")])
-    report = _with_parts(_why_of(found, events, reporters, unknown), found, listing.connection_flags(arguments))
+    flags = listing.connection_flags(arguments)
+    report = _with_parts(_why_of(found, events, reporters, unknown), found, flags)
+    for findings in (report.advice, report.earlier):
+        names = pod_names([culprit for one in findings for culprit in one.culprits], [report.node or ""], flags)
+        findings[:] = [replace(one, culprits=named(one.culprits, names)) for one in findings]
     (output.print_json if as_json else _print_why)(report)
 
 
@@ -94,6 +98,8 @@ def _why_of(found: Json, events: list[Json], reporters: Reporters, unknown: list
         findings = findings_of(found)
     except UnknownFormat:
         unknown.append(f"what holds it up: {UNKNOWN_FORMAT}")
+    if is_muted(found):
+        unknown.append(f'what holds it up: it has the annotation {ADVISE}: "false"')
     stale = _staleness(found, pod, reporters)
     is_known = bool(node and not (stale or asks) and running(found) and not reporters.unchecked)
     report = Why(
@@ -180,7 +186,7 @@ def _unjudged(node: str, reporters: Reporters) -> list[str]:
     if reporters.unchecked:
         return [f"whether the daemon on {node} still reports, and judges its pods: {reporters.unchecked}"]
     judging = reporters.judging(node)
-    return [] if judging in (JUDGED, NOT_JUDGED_YET) else [f"some causes: on {node}, {judging}"]
+    return [] if judging in (JUDGED, NOT_JUDGED_YET) else [f"some causes: on {node}, {judging}; `advise` says why"]
 
 
 def _pending_step(scheduled: Condition | None, cpus: int) -> str:
@@ -229,10 +235,12 @@ def _last_step(report: Why, is_new: bool) -> str:
 
 
 def _advice_lines(one: Finding) -> list[tuple[str, str]]:
-    if one.until:
-        return [("was held up", f"{one.container}: {one.cause} from {one.since} until {one.until}: {one.evidence}")]
-    annotations = [("annotation", f'{key}: "{text}"') for key, text in one.annotations.items()]
-    return [("held up", f"{one.container}: {one.cause} since {one.since}: {one.evidence}"), *annotations]
+    when = f"from {one.since} until {one.until}" if one.until else f"since {one.since}"
+    lines = [("was held up" if one.until else "held up", f"{one.container}: {one.cause} {when}: {one.evidence}")]
+    lines += [("likely culprit", str(culprit)) for culprit in one.culprits]
+    sides = ("before", one.before), ("after", one.after)
+    lines += [(f"{side} the change", text) for side, text in sides if text]
+    return lines + [("annotation", f'{key}: "{text}"') for key, text in one.annotations.items() if not one.until]
 
 
 def _print_why(report: Why) -> None:

@@ -11,7 +11,7 @@ import yaml
 from click.testing import CliRunner
 
 from runtimehook.advice.cures import from_daemon
-from runtimehook.advice.history import THRESHOLDS
+from runtimehook.advice.evidence import THRESHOLDS
 from runtimehook.cli.main import cli
 from runtimehook.store.lock import folder_lock
 from tests.support import PROJECT
@@ -23,7 +23,7 @@ FIVE = {
     "crowded": ("neighbours", {"cpuset": "exclusive"}),
     "cache": ("reclaim", {"memoryMin": "100%"}),
     "slow": ("slow-start", {"startupCpuQuota": "2", "startupDuration": "60s"}),
-    "bursty": ("bursts", {"cpuBurst": "100%"}),
+    "bursty": ("bursts", {"elasticCpuQuota": "600%"}),
 }
 
 
@@ -43,8 +43,8 @@ async def six(load):
 
 
 async def advice(world, pod=None, has_api=False):
-    histories = world.engine.context.sampler.histories
-    return await from_daemon(world.ledger, histories, world.host().cgroups, pod, has_api)
+    sampler = world.engine.context.sampler
+    return from_daemon(world.ledger, sampler.judged, sampler.not_judged, pod, has_api)
 
 
 def causes(report):
@@ -285,7 +285,7 @@ async def test_the_metrics_have_pressure_refaults_the_quota_and_bursts(make_worl
 
 
 def test_the_manuals_table_has_each_threshold():
-    page = (PROJECT / "docs/tasks/find-workloads.md").read_text()
+    page = (PROJECT / "docs/dev/advice.md").read_text()
     table = re.findall(r"(?m)^\| ([A-Z][\w ]+) \| (\d+)", page.partition("## The thresholds")[2])
     shown = {name.lower().replace(" ", "_"): int(value) for name, value in table}
     assert shown == msgspec.structs.asdict(THRESHOLDS)

@@ -12,6 +12,7 @@ from urllib.parse import parse_qs
 import click
 import msgspec
 
+from runtimehook.advice.cures import from_daemon
 from runtimehook.cli.daemon.limits import PacedAnswers
 from runtimehook.cli.daemon.port import Port, Request, listen
 from runtimehook.engine.core import Engine
@@ -58,14 +59,12 @@ class _Routes:
         return HTTPStatus.OK, await answers.get(lambda: asyncio.to_thread(_render, self._engine.figures(), cgroups))
 
     async def _advise(self, query: bytes) -> tuple[HTTPStatus, bytes]:
-        from runtimehook.advice.cures import from_daemon  # at the first request, like the metrics
-
         if not (parts := self._engine.context) or not parts.relister.synced:
             return HTTPStatus.SERVICE_UNAVAILABLE, b"the daemon is not ready; /readyz says why\n"
         pod = parse_qs(query.decode(errors="replace")).get("pod", [""])[0] or None
 
         async def make() -> bytes:
-            report = await from_daemon(parts.ledger, parts.sampler.histories, self._cgroups, pod, parts.has_api)
+            report = from_daemon(parts.ledger, parts.sampler.judged, parts.sampler.not_judged, pod, parts.has_api)
             return msgspec.json.encode(report)
 
         return HTTPStatus.OK, await self._advice.get(make, query)

@@ -26,7 +26,7 @@ Json = dict[str, Any]
 _LONGEST_REASON, _LONGEST_MESSAGE = 128, 8192
 
 
-def _runtime_uid(metadata: Json) -> str:
+def runtime_uid(metadata: Json) -> str:
     """Returns the UID by which the runtime knows a pod. For a static pod it is in the mirror pod's annotation."""
     return str(metadata.get("annotations", {}).get("kubernetes.io/config.mirror") or metadata["uid"])[:128]
 
@@ -37,7 +37,7 @@ def name_of(found: Json) -> str:
 
 def key_of(found: Json) -> str:
     metadata = found["metadata"]
-    return pod_key(metadata["namespace"], metadata["name"], _runtime_uid(metadata))
+    return pod_key(metadata["namespace"], metadata["name"], runtime_uid(metadata))
 
 
 def owner_of(metadata: Json) -> str:
@@ -156,7 +156,7 @@ def pod_of(found: Json, wanted_labels: LabelKeys = None) -> ApiPod:
     ready = [one.get("containerID", "").rpartition("/")[2][:128] for one in statuses if one.get("ready")]
     labels, label_keys = kept_labels(metadata.get("labels", {}), wanted_labels)
     return ApiPod(
-        uid=_runtime_uid(metadata),
+        uid=runtime_uid(metadata),
         api_uid=metadata["uid"],
         namespace=metadata["namespace"],
         name=metadata["name"],

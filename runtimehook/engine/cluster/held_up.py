@@ -1,9 +1,9 @@
-"""The controller that judges containers from their samples, and sets the condition HeldUp on their pods."""
+"""The controller that turns the sampler's judgements into verdicts, and sets the condition HeldUp on their pods."""
 
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from msgspec import Struct, field
@@ -11,10 +11,11 @@ from msgspec.structs import asdict, replace
 
 from runtimehook.advice import verdicts
 from runtimehook.advice.condition import UnknownFormat, condition_for, findings_in
-from runtimehook.advice.cures import Daemon, cure, subject_of, with_kernel
-from runtimehook.advice.history import FULL_WINDOW, THRESHOLDS, History, given_to
-from runtimehook.advice.symptoms import Symptom, judge
-from runtimehook.advice.verdicts import Verdict, resource_of
+from runtimehook.advice.cures import Daemon, Judgement, cure, given_to
+from runtimehook.advice.evidence import THRESHOLDS, Evidence, Symptom
+from runtimehook.advice.history import FULL_WINDOW
+from runtimehook.advice.symptoms import measured
+from runtimehook.advice.verdicts import Verdict
 from runtimehook.clients.kubernetes.api import Api, timestamp
 from runtimehook.clients.kubernetes.failures import ApiFailure
 from runtimehook.clients.rate import Rate
@@ -22,10 +23,10 @@ from runtimehook.engine.cluster.watch import Watch
 from runtimehook.engine.guard import guard
 from runtimehook.engine.workqueue import WorkQueue, after, in_slices
 from runtimehook.host.cgroup import counters
-from runtimehook.host.cgroup.hierarchy import Cgroups
-from runtimehook.model.advice import Finding, Problem
+from runtimehook.model.advice import Finding, Problem, resource_of
 from runtimehook.model.cluster import HELD_UP, JUDGED, NOT_JUDGED_YET, ApiPod, Condition, pod_key
 from runtimehook.model.settings import Setting
+from runtimehook.model.workload.annotations import wants_advice
 from runtimehook.model.workload.pods import State
 from runtimehook.plan.entries import Slot
 from runtimehook.plan.ledger.changes import TargetChanged
@@ -54,13 +55,25 @@ def _findings(found: ApiPod, condition: Condition | None) -> list[Finding]:
     return []
 
 
+def _while_absent(verdict: Verdict, pod: ApiPod | None, now: float) -> Verdict:
+    """kubelet may restart a container, so that is given some time. An init container's slow start is the pod's own."""
+    doubted, shown = verdicts.in_doubt(verdict, now), verdict.shown
+    if pod and not pod.ended:
+        if shown.container not in pod.lasting and shown.cause == Problem.SLOW_START:
+            return verdict
+        if (shown.container in pod.lasting or shown.cause == Problem.OOM_KILL) and not verdicts.has_lasted(
+            doubted, now
+        ):
+            return doubted
+    return verdicts.ended(verdict, timestamp())
+
+
 class HeldUpController:
     """Owns the verdicts. Each pod's condition is their only store, from which the next daemon takes them over."""
 
     def __init__(
         self,
         ledger: Ledger,
-        cgroups: Cgroups,
         api: Api,
         watch: Watch[ApiPod],
         config: Callable[[], Config],
@@ -68,21 +81,19 @@ class HeldUpController:
         coverage_changed: Callable[[], None],
     ) -> None:
         """`urgent` is the queue of the pods' other conditions, which goes first."""
-        self._ledger, self._cgroups, self._api, self._watch, self._config = ledger, cgroups, api, watch, config
+        self._ledger, self._api, self._watch, self._config = ledger, api, watch, config
         self._urgent, self._coverage_changed = urgent, coverage_changed
         self._pods: dict[str, _Pod] = {}  # by `pod_key`; only those that have suffered
         self._promised: dict[tuple[str, str], int] = {}  # the exclusive CPUs in each container's latest cure
         self._first_pass: float | None = None
         self._has_evidence = self._has_reported = False
-        self._blind_to: dict[str, None] = {}
         self._bucket_full_at = self._not_before = 0.0
         self.queue: WorkQueue[str] = WorkQueue(
             "held-up conditions", self._publish, _LONGEST_RETRY, _FIRST_RETRY, lazy=True, limit=1
         )
         ledger.subscribe(TargetChanged, lambda change: self._note_settings(change.slot))
 
-    @property
-    def coverage(self) -> str:
+    def coverage(self, not_judged: Iterable[str]) -> str:
         """Says for the Node's condition whether a pod that suffers would have the condition."""
         if self._watch.error:
             return f"{HELD_UP} cannot be reported: the pod watch is broken"
@@ -90,26 +101,39 @@ class HeldUpController:
             return f"{HELD_UP} cannot be reported: {min(failures)}"
         if not self._has_reported:
             return NOT_JUDGED_YET
-        return f"{JUDGED}, except for {', '.join(sorted(self._blind_to))}" if self._blind_to else JUDGED
+        blind_to = sorted(not_judged)
+        if any(one.placement and one.placement.parent is None for one in self._ledger.sandboxes.values()):
+            blind_to.append("containers with no cgroup on the host")
+        return f"{JUDGED}, except for {', '.join(blind_to)}" if blind_to else JUDGED
 
-    async def take(self, sampled: list[tuple[Slot, History]]) -> None:
-        """Called after each of the sampler's passes, with the containers that have a new sample."""
+    def is_ready(self, slot: Slot) -> bool | None:
+        found = self._watch.objects.get(_key(slot))
+        return slot.run.id in found.ready if found and self._watch.current else None
+
+    def standing(self, slot: Slot) -> Iterator[str]:
+        for (name, _), verdict in self._standing(_key(slot)):
+            if name == slot.name:
+                yield from (verdict.shown.cause, *verdict.shown.settings)
+
+    async def take(self, judged: dict[Slot, Judgement]) -> None:
+        """Called after each of the sampler's passes, and when a run has ended."""
         if not self._config().cluster.conditions:
             self._pods, self._promised, self._first_pass = {}, {}, None
             self._has_evidence = self._has_reported = False
             return
         if not (self._watch.current and self._ledger.grants.is_open):
             return
-        now, suffering = counters.now(), list[tuple[Slot, History, Symptom]]()
+        now = counters.now()
         self._take_over()
-        async for some in in_slices(sampled):
-            for slot, history in some:
+        async for some in in_slices(judged):
+            for slot in some:
                 with guard(slot.log_fields()):
-                    suffering += [(slot, history, symptom) for symptom in self._judge(slot, history)]
-        async for worst_first in in_slices(sorted(suffering, key=lambda one: -one[2].severity)):
-            for slot, history, symptom in worst_first:
+                    self._end_cured(slot, judged[slot])
+        suffering = [(slot, symptom) for slot, one in judged.items() for symptom in one.symptoms or ()]
+        async for worst_first in in_slices(sorted(suffering, key=lambda one: -one[1].severity)):
+            for slot, symptom in worst_first:
                 with guard(slot.log_fields()):
-                    self._confirm(slot, history, symptom, now)
+                    self._confirm(slot, judged[slot].seen, symptom, now)
         self._end_absent(now)
         for key in self._pods:
             self._mark(key)
@@ -124,53 +148,50 @@ class HeldUpController:
             if found.held_up and key not in self._pods:
                 shown = _findings(found, found.held_up)
                 self._pods[key] = _Pod({(one.container, resource_of(one.cause)): Verdict(one, one) for one in shown})
+            if key in self._pods and not wants_advice(found.annotations):
+                self._pods[key].verdicts.clear()
 
     def _standing(self, key: str) -> list[tuple[tuple[str, str], Verdict]]:
         pod = self._pods.get(key)
         return [(whose, one) for whose, one in pod.verdicts.items() if not one.shown.until] if pod else []
 
-    def _is_current(self, slot: Slot, history: History) -> bool:
-        is_running = slot.run.state is State.RUNNING and self._ledger.holds(slot)
-        return is_running and history.given == given_to(self._ledger, slot)
+    def _is_current(self, slot: Slot, seen: Evidence) -> bool:
+        return self._ledger.holds(slot) and (seen.has_ended or seen.given == given_to(self._ledger, slot))
 
-    def _judge(self, slot: Slot, history: History) -> list[Symptom]:
-        """Returns the container's symptoms, and ends those of its verdicts for which no trace is left."""
+    def _end_cured(self, slot: Slot, judgement: Judgement) -> None:
+        """Ends the verdicts for which no trace is left, and says what has become of those that a change has ended."""
         self._note_settings(slot)
-        if history.recent[-1].cpu_wait is None:
-            self._blind_to[Problem.NEIGHBOURS] = None
-        if not history.recent[-1].counts_refaults:
-            self._blind_to |= dict.fromkeys((Problem.RECLAIM, Problem.MEMORY_LIMIT))
-        if history.starting or not (slot.run.cgroup and self._is_current(slot, history)):
-            return []
-        subject = subject_of(self._ledger, slot, slot.run.cgroup, history)
-        seen = with_kernel(self._cgroups, subject, history.recent[-1] - history.recent[0])
-        if (symptoms := judge(seen)) is None:
-            return []
-        found = {resource_of(one.cause) for one in symptoms}
-        for whose, verdict in self._standing(_key(slot)):
-            if whose[0] == slot.name and whose[1] not in found:
-                traces = {resource_of(one.cause) for one in judge(replace(seen, bar=0.5)) or ()}
-                # Only a daemon that has seen a container start can tell whether that was slow.
-                unseen = verdict.shown.cause == Problem.SLOW_START and history.start is None
-                stays = whose[1] in traces or unseen or seen.window.seconds < FULL_WINDOW
-                kept = replace(verdict, given=history.given, differs_since=None)
-                self._pods[_key(slot)].verdicts[whose] = kept if stays else verdicts.ended(verdict, timestamp())
-        return symptoms
-
-    def _confirm(self, slot: Slot, history: History, symptom: Symptom, now: float) -> None:
-        key, whose = _key(slot), (slot.name, resource_of(symptom.cause))
-        if key not in self._watch.objects or not self._is_current(slot, history):
+        seen, pod = judgement.seen, self._pods.get(_key(slot))
+        if not (pod and judgement.symptoms is not None and self._is_current(slot, seen)):
             return
-        cpus, others = 0, 0
-        if symptom.cause is Problem.NEIGHBOURS and slot.run.cgroup:  # The same CPUs must not be promised twice.
-            cpus = subject_of(self._ledger, slot, slot.run.cgroup, history).known.cpu_request // 1000
-            others = sum(count for taker, count in self._promised.items() if taker != (key, slot.name))
+        found = {resource_of(one.cause) for one in judgement.symptoms}
+        for whose, verdict in list(pod.verdicts.items()):
+            shown = verdict.shown
+            if whose[0] != slot.name or whose[1] in found:
+                continue
+            if shown.settings_changed and not shown.after:
+                shown = replace(shown, after=measured(seen, shown.cause))
+                pod.verdicts[whose] = Verdict(shown, shown)
+            elif not shown.until:
+                # Only a daemon that has seen a container start can tell whether that was slow.
+                unseen = shown.cause == Problem.SLOW_START and (seen.start is None or judgement.is_starting)
+                kept = replace(verdict, given=seen.given, differs_since=None)
+                is_over = not unseen and seen.window.seconds >= FULL_WINDOW
+                pod.verdicts[whose] = verdicts.ended(verdict, timestamp()) if is_over else kept
+
+    def _confirm(self, slot: Slot, seen: Evidence, symptom: Symptom, now: float) -> None:
+        key, whose = _key(slot), (slot.name, resource_of(symptom.cause))
+        if key not in self._watch.objects or not self._is_current(slot, seen):
+            return
+        # The same CPUs must not be promised twice.
+        cpus = int(seen.given.request) if symptom.cause is Problem.NEIGHBOURS else 0
+        others = sum(count for taker, count in self._promised.items() if taker != (key, slot.name)) if cpus else 0
         cpus_left = not cpus or cpus <= self._ledger.grants.free_count() - others
         advice = cure(self._ledger, slot, symptom, Daemon.running(self._ledger, has_api=True), cpus_left)
         if Setting.CPUSET in advice.settings:
             self._promised[key, slot.name] = cpus
         pod, found = self._pods.setdefault(key, _Pod({})), Finding(**asdict(advice), since=timestamp())
-        pod.verdicts[whose] = verdicts.confirmed(pod.verdicts.get(whose), found, history.given, now)
+        pod.verdicts[whose] = verdicts.confirmed(pod.verdicts.get(whose), found, seen.given, now)
 
     def _note_settings(self, slot: Slot) -> None:
         """Ends a verdict as soon as the container's settings change, so that a cure shows at once."""
@@ -181,27 +202,19 @@ class HeldUpController:
                 self._mark(key)
 
     def _end_absent(self, now: float) -> None:
-        """Ends the verdicts of containers that no longer run. One that kubelet may restart is given some time."""
+        """Ends the verdicts of containers that no longer run."""
         running = {(_key(slot), slot.name) for slot in self._ledger.slots() if slot.run.state is State.RUNNING}
         promised = {}
         for key, pod in self._pods.items():
             for whose, verdict in self._standing(key):
-                found, taker = self._watch.objects.get(key), (key, whose[0])
-                if taker not in running:
-                    doubted = verdicts.in_doubt(verdict, now)
-                    may_return = found and not found.ended and whose[0] in found.lasting
-                    stays = may_return and not verdicts.has_lasted(doubted, now)
-                    pod.verdicts[whose] = doubted if stays else verdicts.ended(verdict, timestamp())
+                if (taker := (key, whose[0])) not in running:
+                    pod.verdicts[whose] = _while_absent(verdict, self._watch.objects.get(key), now)
                 elif Setting.CPUSET in verdict.shown.settings:
                     promised[taker] = self._promised.get(taker, 0)
         self._promised = promised
 
     def _review_coverage(self) -> None:
         """The node counts as judged once its first verdicts are on their pods."""
-        sandboxed = "containers with no cgroup on the host"
-        self._blind_to.pop(sandboxed, None)
-        if any(one.placement and one.placement.parent is None for one in self._ledger.sandboxes.values()):
-            self._blind_to[sandboxed] = None
         self._has_reported = self._has_reported or (self._has_evidence and not any(map(self._is_due, self._pods)))
         self._coverage_changed()
 
@@ -213,8 +226,8 @@ class HeldUpController:
         if not (found and key in self._pods and self._config().cluster.conditions):
             return False
         wanted, is_true = self._wanted(key), bool(found.held_up and found.held_up.status)
-        if wanted is None:  # A later release has written it. Nobody else would end it, so it goes if it is true.
-            return is_true
+        if wanted is None:  # Unless the pod has opted out, a later release has written it. Nobody else would end it.
+            return is_true or bool(found.held_up and not wants_advice(found.annotations))
         differs = wanted.status != is_true or _findings(found, wanted) != _findings(found, found.held_up)
         return differs and verdicts.may_write(self._pods[key].writes, counters.now(), wanted.status and not is_true)
 

@@ -16,7 +16,8 @@ DOMAIN = "runtimehook.io"
 STAMP_KEY = f"{DOMAIN}/stamp"
 # The admission policy lists in the first which parts it has added. `release` sets the second to "true".
 ADDED, RELEASED = f"{DOMAIN}/added", f"{DOMAIN}/released"
-NOTES = (ADDED, RELEASED)  # These ask for no setting.
+ADVISE = f"{DOMAIN}/advise"
+NOTES = (ADDED, RELEASED, ADVISE)  # These ask for no setting.
 _SHOWN = 64
 _LIKE_REQUIRE = re.compile("req(?!uest)|rqu|equi", re.IGNORECASE)
 _KEY_OF = {annotation_name(key): str(key) for key in (*(one for one in Setting if one.row.parse), "require")}
@@ -35,6 +36,10 @@ def split_annotation(name: str) -> tuple[str, str | None] | None:
 
 def is_released(annotations: Mapping[str, str]) -> bool:
     return annotations.get(RELEASED) == "true"
+
+
+def wants_advice(annotations: Mapping[str, str]) -> bool:
+    return annotations.get(ADVISE, "").strip().lower() != "false"
 
 
 def container_annotations(container: str, settings: Mapping[Setting, str]) -> dict[str, str]:

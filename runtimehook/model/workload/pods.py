@@ -101,6 +101,11 @@ class Container(Struct, frozen=True, omit_defaults=True, rename="camel"):
         return cls(name, resources, container_id, pinned=bool(resources.cpuset_cpus), hugepages=hugepages)
 
 
+def is_job(labels: Mapping[str, str]) -> bool:
+    """The Job controller gives each of its pods this label."""
+    return "job-name" in labels
+
+
 def cpu_request(pod: Pod, resources: Resources) -> int:
     """Millicores. Shares cannot express more than 256 CPUs, but in a Guaranteed pod the limit says the same."""
     if resources.cpu_shares == MOST_SHARES and pod.qos is Qos.GUARANTEED and resources.cpu_quota > 0:

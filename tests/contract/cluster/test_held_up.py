@@ -43,14 +43,15 @@ def clock(monkeypatch):
     return Clock(monkeypatch)
 
 
-async def run(load, name, rates, gates=(), **pod):
+async def run(load, name, rates, gates=(), ready=True, **pod):
     world, annotations = load.world, {f"runtimehook.io/{key}": text for key, text in pod.get("ask", {}).items()}
     world.api.bind(name, annotations=annotations, nodeName="node", readinessGates=gates)
     await eventually(lambda: "".join(world.engine.context.pods._watch.objects), contains=f"/{name}/")
     container = await load.run(name, rates, namespace="default", **pod)
     state = {"running": {"startedAt": "2020-01-01T00:00:00Z"}}
-    statuses = [{"name": "main", "containerID": f"containerd://{container}", "state": state}]
+    statuses = [{"name": "main", "containerID": f"containerd://{container}", "state": state, "ready": ready}]
     world.api.pods[name]["status"] |= {"phase": "Running", "containerStatuses": statuses}
+    world.api.changed(world.api.pods[name])
     return container
 
 
@@ -101,20 +102,20 @@ async def test_a_verdict_reaches_the_pod_with_the_first_minute_of_evidence_and_o
     world, load
 ):
     await run(load, "web", BURSTY)
-    load.ahead += 300
+    load.make_older_than_the_daemon()
     await load.wait(60)  # The first sample is at 30 s.
     assert held_up(world, "web")[0] is None
-    assert report(world, "advise") == {"items": [], "unanswered": {}, "tooNew": 1}
+    assert report(world, "advise") == {"items": [], "unanswered": {}, "tooNew": 1, "notJudged": {}}
     await load.wait(30)
     assert held_up(world, "web")[:2] == ("True", "Bursts")
     assert world.api.condition()[2].endswith("; pods are judged")
     [row] = report(world, "advise")["items"]
-    assert (row["settings"], row["annotations"]) == ({"cpuBurst": "100%"}, {"cpu-burst.runtimehook.io/main": "100%"})
+    assert (row["settings"], row["annotations"]) == ({"elasticCpuQuota": "600%"}, {})
 
 
 async def test_the_daemon_judges_with_no_periodic_resync(world, load, clock):
     await run(load, "web", BURSTY)
-    load.ahead += 300
+    load.make_older_than_the_daemon()
     for _ in range(3):
         load.grow(31)
         clock.advance(31)
@@ -195,7 +196,7 @@ async def test_the_same_cpus_are_not_promised_twice_and_no_message_names_another
 async def test_the_nodes_writes_keep_to_their_rate(world, load, clock):
     for number in range(RATE.burst + 10):
         await run(load, f"app-{number}", BURSTY)
-    load.ahead += 300
+    load.make_older_than_the_daemon()
     began = asyncio.get_running_loop().time()
     await load.wait(90)
     assert RATE.burst <= writes(world) <= RATE.burst + (asyncio.get_running_loop().time() - began) / RATE.seconds_each
@@ -271,12 +272,15 @@ async def test_the_node_says_what_its_kernel_cannot_show(make_world, monkeypatch
     await world.configure(cluster=CLUSTER)
     await run(load := Workloads(world, monkeypatch), "web", CALM)
     await load.wait(120)
-    assert world.api.condition()[2].endswith("pods are judged, except for neighbours")
-    assert "except for neighbours" in report(world, "why", "web")["unknown"][0]
+    causes = ["disk", "memory-limit", "neighbours", "oom-kill", "reclaim", "unexplained"]
+    assert world.api.condition()[2].endswith(f"pods are judged, except for {', '.join(causes)}")
+    assert "neighbours" in report(world, "why", "web")["unknown"][0]
+    assert list(not_judged := report(world, "advise")["notJudged"]) == causes
+    assert "psi=1" in not_judged["neighbours"]
 
 
 async def test_why_gives_the_sources_the_refusals_and_the_next_step(world, load):
-    rules = {"name": "caches", "memoryMin": "64Mi"}, {"name": "b", "cpuBurst": "100%"}
+    rules = {"name": "caches", "memoryMin": "64Mi"}, {"name": "b", "elasticCpuQuota": "600%"}
     await world.configure(*rules, mode="observe", cluster=CLUSTER)
     await run(load, "app", BURSTY, ask={"cpu-quota": "4"})
     await run(load, "typo", CALM, ask={"cpu-brust": "100%"})
@@ -286,7 +290,7 @@ async def test_why_gives_the_sources_the_refusals_and_the_next_step(world, load)
     assert rows["memoryMin"] == ("observed", "rule caches")
     assert rows["cpuQuota"] == ("refused", "annotation runtimehook.io/cpu-quota")
     assert "it is above the container's CPU limit of 200m" in why["nextSteps"][0]
-    assert why["nextSteps"][1] == "main: set mode: enforce; cpuBurst: 100% is asked for already"
+    assert why["nextSteps"][1] == "main: set mode: enforce; elasticCpuQuota: 600% is asked for already"
     assert "cpu-brust" in report(world, "why", "typo")["nextSteps"][0]
 
 

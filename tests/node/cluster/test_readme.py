@@ -51,16 +51,16 @@ def test_the_readmes_commands_cure_a_throttled_workload_and_give_its_pod_two_cpu
     run(helm + rest)
     let_tenant_list_pods(rig.cluster, "default")
     wait_for_evidence()
-    assert re.search(r"Deployment/bursty .* bursts +cpuBurst: 100%", run(ask))
+    assert re.search(r"Deployment/bursty .* bursts +elasticCpuQuota: 600%", run(ask))
     assert "Deployment/bursty" in run(f"kubectl runtimehook advise -n default {AS_TENANT}")
-    assert re.search(r"bursty-\S+ +main +cpuBurst +gains", run(cure))
+    assert re.search(r"bursty-\S+ +main +elasticCpuQuota +gains", run(cure))
     # To keep the gate short, the pinned pod stands for the second wait. test_advise.py waits for new evidence.
     output = run(pin)
     rig.cluster.kubectl("wait", "pod", "--selector", "app=bursty", "--for", "condition=runtimehook.io/Applied")
     cured = run(check)
     assert (bool(re.search(r"bursty-\S+ .*Applied", cured)), "Deployment/bursty" in cured) == (True, False), cured
     bursty = rig.cluster.kubectl("get", "pods", "--selector", "app=bursty", "-o", "jsonpath={..metadata.name}")
-    assert rig.stat(rig.folder(bursty), "cpu.stat", "nr_bursts") > 0
+    rig.expect(rig.folder(bursty), "cpu.max", "120000 100000")
 
     cpus, quota = first_instruction(output)
     assert (len(cpus_in(cpus)), quota) == (2, "max")

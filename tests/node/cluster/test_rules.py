@@ -1,6 +1,7 @@
 """One ResourceRule pins a database whose manifest says nothing of runtimehook, and there is always a way out."""
 
 import json
+import os
 import subprocess
 import time
 from contextlib import contextmanager
@@ -9,15 +10,18 @@ import pytest
 from testnode import NodeError
 from testnode.cluster.control_plane import CHART, KUBELET_CONF, Cluster
 
+from runtimehook.model.cluster import HELD_UP
 from tests.support import PROJECT
+from tests.support.node import sufferers
 from tests.support.node.admission import apply_rules, as_list, wait_for_admission, wait_until
 from tests.support.node.database import RESOURCE, Site, logging_pod
-from tests.support.node.rig import on, pod, rule
-from tests.support.node.workloads import busybox, create, rolled_out, workload
+from tests.support.node.readme import blocks
+from tests.support.node.rig import NAMESPACES, on, pod, rule
+from tests.support.node.workloads import busybox, create, in_namespace, pod_name, rolled_out, workload
 from tests.support.scenarios.rules import PINS, resource_rule
 
 DATABASE = resource_rule("db", {"namespaces": ["default"], "labels": {"app": "db"}}, memoryMin="75%", **PINS)
-FILES = {"cpuset": "cpuset.cpus", "cpuQuota": "cpu.max", "cpuBurst": "cpu.max.burst"}
+FILES = {"cpuset": "cpuset.cpus.effective", "cpuQuota": "cpu.max", "cpuBurst": "cpu.max.burst"}
 FILES |= {"memoryMin": "memory.min", "memoryLow": "memory.low"}
 
 
@@ -151,7 +155,7 @@ def test_diff_names_what_the_kernel_then_shows_and_a_quota_binds_an_annotation(r
     def kernel():
         paths = {f"{folders[name]}/{file}": (name, key) for name in names for key, file in FILES.items()}
         values = rig.node.run(f"cat {' '.join(paths)}").split("\n")
-        # A container in the shared pool has no cpuset of its own, or one that follows the others' grants.
+        # The CPUs of a container in the shared pool follow the grants of the others.
         return {
             (name, key): value == "2-3" if key == "cpuset" else value
             for (name, key), value in zip(paths.values(), values, strict=False)
@@ -192,6 +196,33 @@ def test_diff_names_what_the_kernel_then_shows_and_a_quota_binds_an_annotation(r
             cluster.apply(pod("greedy", ask={"cpuset": "exclusive"}, limits={"cpu": "2", RESOURCE: "2"}))
     finally:
         cluster.kubectl("delete", "resourcequota", "none")
+
+
+@on(frontend="cluster")
+def test_two_rounds_of_the_readmes_commands_in_two_namespaces_lose_no_cure_and_no_rule(rig, tmp_path):
+    def cure(namespace):
+        """Waits for the advice, runs the README's commands for that namespace, and returns the cured cgroup."""
+        name = pod_name(rig, "bursty", namespace)
+        cluster.kubectl("wait", "pod", name, "-n", namespace, "--for", f"condition={HELD_UP}", "--timeout", "290s")
+        script = blocks("sh", "Find what is held up, and cure it")[1].replace("-n default", f"-n {namespace}")
+        subprocess.run(["bash", "-exo", "pipefail", "-c", script], cwd=tmp_path, env=environment, check=True)
+        rig.node.wait(lambda: is_lent(folder := rig.folder(name)) and folder, "the cure", timeout=200, interval=2)
+        return rig.folder(name)
+
+    def is_lent(folder):
+        return int(rig.value(folder, "cpu.max").split()[0]) > 20000
+
+    cluster, environment = rig.cluster, os.environ | rig.cluster.environment()
+    (tmp_path / "deploy").symlink_to(PROJECT / "deploy")
+    create(rig, *(in_namespace(namespace, sufferers.bursty()) for namespace in NAMESPACES))
+    create(rig, workload("StatefulSet", "db", busybox(limits={"cpu": "2", "memory": "64Mi"})))
+    cluster.install_chart(config={"mode": "enforce"})
+    rolled_out(rig)
+    apply_rules(cluster, DATABASE)
+    rig.expect(database := rig.folder("db-0"), "memory.min", str(48 * 2**20))
+    first, second = map(cure, NAMESPACES)
+    assert (is_lent(first), is_lent(second), rig.value(database, "memory.min")) == (True, True, str(48 * 2**20))
+    assert len(cluster.kubectl("get", "resourcerules", "-o", "name").split()) == 3
 
 
 @pytest.mark.spoils

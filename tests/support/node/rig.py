@@ -8,6 +8,7 @@ import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import grpc
@@ -19,6 +20,7 @@ from testnode.cluster import registry
 from testnode.cluster.control_plane import Cluster
 from testnode.guest import containerd, probe, product
 
+from runtimehook.model.cluster import READY, RESOURCE
 from runtimehook.store.config_file import digest
 from tests.support import PROJECT
 from tests.support.standins.protos import cri
@@ -77,6 +79,7 @@ def on(usual="", gate=None, **wanted):
 
 
 V2 = ("stable", "next")
+NAMESPACES = ("default", "kube-public")  # The cluster's tests may put workloads in these.
 DAEMON = ("--namespace", "kube-system", "--selector", "app.kubernetes.io/name=runtimehook")
 
 
@@ -375,10 +378,18 @@ class ClusterRig(Rig):
     def clean(self):
         assert "internal error" not in self.log()
         self.cluster.kubectl("delete", "resourcerules", "--all", check=False)  # The CRD may not be there yet.
-        self.cluster.kubectl("delete", "deployments,statefulsets,daemonsets,cronjobs,jobs", "--all", "--cascade=orphan")
-        self.cluster.kubectl("delete", "replicasets", "--all", "--cascade=orphan")
-        self.cluster.kubectl("delete", "pods", "--all", "--grace-period=1")
-        self.cluster.helm("uninstall", "runtimehook", "--ignore-not-found", "--wait", "--cascade=foreground")
+        for namespace in NAMESPACES:
+            delete = partial(self.cluster.kubectl, "delete", "--namespace", namespace, "--all")
+            delete("deployments,statefulsets,daemonsets,cronjobs,jobs", "--cascade=orphan")
+            delete("replicasets", "--cascade=orphan")
+            delete("pods", "--grace-period=1")
+        # The hook takes two minutes under emulation, and no pod is left to give anything back to.
+        self.cluster.helm(
+            "uninstall", "runtimehook", "--ignore-not-found", "--no-hooks", "--wait", "--cascade=foreground"
+        )
+        status = {"capacity": {RESOURCE: None}, "conditions": [{"type": READY, "$patch": "delete"}]}
+        self.cluster.kubectl("patch", "node/node", "--subresource=status", "--patch", json.dumps({"status": status}))
+        self.node.run("rm -rf /run/runtimehook /var/lib/runtimehook")
 
     def ready(self, *arguments):
         """Waits for a pod, which need not exist yet. A failure shows why it is not Ready."""

@@ -40,3 +40,15 @@ def rolled_out(rig):
     status = ("rollout", "status", "daemonset/runtimehook", "--namespace", "kube-system", "--watch=false")
     rig.node.wait(lambda: "successfully" in rig.cluster.kubectl(*status), "the rollout", timeout=600, interval=2)
     return json.loads(rig.cluster.kubectl("get", "pods", *DAEMON, "-o", "json"))["items"][0]
+
+
+def in_namespace(namespace, manifest):
+    return manifest | {"metadata": manifest["metadata"] | {"namespace": namespace}}
+
+
+def pod_name(rig, app, namespace="default"):
+    """Waits until the workload has one pod."""
+    pods = "get", "pods", "-n", namespace, "-l", f"app={app}", "-o", "jsonpath={.items[*].metadata.name}"
+    return rig.node.wait(
+        lambda: len(names := rig.cluster.kubectl(*pods).split()) == 1 and names[0], f"one pod of {app}"
+    )

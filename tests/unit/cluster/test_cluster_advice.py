@@ -11,6 +11,7 @@ from runtimehook.advice import workloads as workloads_module
 from runtimehook.advice.rules import config_text
 from runtimehook.kubectl import listing
 from runtimehook.kubectl.main import plugin
+from runtimehook.model.advice import NOT_JUDGED
 from runtimehook.model.workload.pods import Pod
 from runtimehook.policy import config
 from tests.support.commands import with_real_kubectl
@@ -39,10 +40,10 @@ def test_replicas_share_a_row_and_a_rule_that_matches_no_other_workload():
 
 def test_a_rule_outlasts_a_release_and_stays_text_for_helm():
     release = {"helm.sh/chart": "web-1.4.2", "app.kubernetes.io/version": "1.4.2"}
-    pods = [api_pod(name, "a", owner=name, labels={"app": "y", "track": name} | release) for name in ("089", "1e5")]
-    text = config_text(rows_for(pods, bursts("089"), bursts("1e5")))
+    pods = [api_pod(name, "a", owner=name, labels={"app": name} | release) for name in ("089", "1e5", "y")]
+    text = config_text(rows_for(pods, bursts("089"), bursts("1e5"), bursts("y")))
     assert "1.4.2" not in text
-    assert re.findall(r"(?:app|track): \[(.*)\]", text) == ["'y'", "'089'", "'y'", "'1e5'"]
+    assert re.findall(r"app: \[(.*)\]", text) == ["'089'", "'1e5'", "'y'"]
 
 
 def test_a_rule_matches_no_pod_that_is_pending_or_has_the_same_labels():
@@ -56,12 +57,12 @@ def test_no_rule_is_printed_that_one_node_would_refuse_or_that_no_label_confines
     refused = bursts("web-1", settings={}, cure="raise the limit")
     rows = rows_for(pods, bursts("web-0", 0.5), refused, bursts("bare"))
     assert matched(rows, pods) == []
-    assert "# shop/Deployment/web/main: raise the limit\n# shop/Pod/bare/main: no label" in config_text(rows)
+    assert "# shop/Deployment/web/main: raise the limit\n# shop/Pod/bare/main: no lasting" in config_text(rows)
 
 
 @pytest.mark.parametrize("text", [HOSTILE, "*", "[a-z]??", "true", "010", "null", ""])
 def test_a_hostile_name_or_label_matches_only_itself(text):
-    pods = [api_pod("odd", "a", owner=f"w{text}", labels={"app": text}), api_pod("web", "a")]
+    pods = [api_pod("odd", "a", owner=text, labels={"app": text}), api_pod("web", "a")]
     rows = rows_for(pods, bursts("odd"), bursts("odd", cause="cpu-limit", settings={}, cure=text))
     assert config_text(rows).replace("\n", "").isprintable()
     assert matched(rows, pods) == ["odd"]
@@ -146,8 +147,8 @@ def test_advise_says_what_a_node_cannot_judge_and_what_it_has_not_judged_yet():
     assert result.exit_code == 0
     assert result.stderr.splitlines() == [
         "Nothing was reported by the 1 node(s) that judge their pods.",
-        "On a, pods are judged, except for neighbours.",
         "There may be too little evidence yet for 3 container(s). Ask again in a few minutes.",
+        f"Not judged: neighbours; on a, {NOT_JUDGED['neighbours']}.",
     ]
 
 
@@ -283,7 +284,7 @@ def test_the_rule_for_a_named_pod_does_not_match_the_pods_that_were_left_out(fle
     for pod in fleet.pods:
         held_up(pod)
     rule = yaml.safe_load(fleet.run("advise", "-n", "shop", "front", "--rules").stdout)["spec"]
-    assert rule["match"]["labels"] == {"app": ["web"], "tier": ["front"]}
+    assert rule["match"]["labels"] == {"tier": ["front"]}
 
 
 @with_real_kubectl

@@ -4,7 +4,7 @@ It is pure. The ledger feeds it one step for each thing that happens; docs/dev/a
 """
 
 from collections.abc import Collection, Mapping
-from enum import StrEnum, auto
+from enum import Enum, StrEnum, auto
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -40,48 +40,34 @@ class Progress(Struct, frozen=True):
         return self.phase is Phase.IDLE and not self.unsure
 
 
-class Step(StrEnum):
-    CREATE_ENDED = auto()
-    START_BEGAN = auto()
-    START_ENDED = auto()
-    RESIZE_BEGAN = auto()
-    RESIZE_OFFERED = auto()
-    RESIZE_ENDED = auto()
-    DOUBTED = auto()
-    OUTCOME_LOST = auto()
-    DESCRIBED = auto()
-
-
-class Transition(Struct, frozen=True):
-    sources: Collection[Phase]
-    target: Phase | None = None  # None: the phase stays
-    sets: Mapping[str, object] = {}
-
-
 _ANY = tuple(Phase)
 _NO_RESIZE = {"before_update": None, "offered": NOTHING, "offered_cpus": EMPTY}
 
-TRANSITIONS = {
-    Step.CREATE_ENDED: Transition([Phase.CREATING], Phase.IDLE),
-    Step.START_BEGAN: Transition([Phase.IDLE], Phase.STARTING),
-    Step.START_ENDED: Transition([Phase.STARTING], Phase.IDLE),
-    Step.RESIZE_BEGAN: Transition(_ANY, Phase.RESIZING),
-    Step.RESIZE_OFFERED: Transition([Phase.RESIZING]),
-    Step.RESIZE_ENDED: Transition([Phase.RESIZING], Phase.IDLE, _NO_RESIZE),
-    Step.DOUBTED: Transition(_ANY, None, {"unsure": True}),
-    Step.OUTCOME_LOST: Transition(_ANY, Phase.IDLE, {"unsure": True}),
-    Step.DESCRIBED: Transition([Phase.IDLE], Phase.IDLE, {"unsure": False, **_NO_RESIZE}),
-}
+
+class Step(Enum):
+    """Each step has the phases in which it may come, the phase that it leads to, and the fields that it sets."""
+
+    CREATE_ENDED = [Phase.CREATING], Phase.IDLE
+    START_BEGAN = [Phase.IDLE], Phase.STARTING
+    START_ENDED = [Phase.STARTING], Phase.IDLE
+    RESIZE_BEGAN = _ANY, Phase.RESIZING
+    RESIZE_OFFERED = [Phase.RESIZING], None
+    RESIZE_ENDED = [Phase.RESIZING], Phase.IDLE, _NO_RESIZE
+    DOUBTED = _ANY, None, {"unsure": True}
+    OUTCOME_LOST = _ANY, Phase.IDLE, {"unsure": True}
+    DESCRIBED = [Phase.IDLE], Phase.IDLE, {"unsure": False, **_NO_RESIZE}
+
+    def __init__(self, sources: Collection[Phase], target: Phase | None, sets: Mapping[str, object] = {}) -> None:
+        self.sources, self.target, self.sets = sources, target, sets  # With no target, the phase stays.
 
 
 def advance(progress: Progress, step: Step, **carried: object) -> Progress | None:
     """The state after a step, with the fields that the step carries. None: the step is late or out of turn."""
-    transition = TRANSITIONS[step]
-    if progress.phase not in transition.sources:
+    if progress.phase not in step.sources:
         return None
     if step is Step.RESIZE_BEGAN and progress.before_update is not None:
         # No event says which of two resizes it ends. Only the runtime's description can tell what became of both.
         carried |= {"before_update": progress.before_update, "unsure": True}
     if step is Step.RESIZE_ENDED and progress.unsure:
         return replace(progress, phase=Phase.IDLE)
-    return replace(progress, phase=transition.target or progress.phase, **transition.sets, **carried)
+    return replace(progress, phase=step.target or progress.phase, **step.sets, **carried)

@@ -8,7 +8,7 @@ from runtimehook.plan.applied import Applied
 from runtimehook.plan.entries import Run, Sandbox, Slot
 from runtimehook.plan.ledger.changes import PhaseChanged
 from runtimehook.plan.ledger.feed import Feed
-from runtimehook.plan.phases import TRANSITIONS, Phase, Progress, Step, advance
+from runtimehook.plan.phases import Phase, Progress, Step, advance
 from runtimehook.plan.settings.bandwidth import startup_seconds
 
 
@@ -44,9 +44,9 @@ class Registry:
         if progress is None:
             return False
         slot.run.progress = progress
-        if TRANSITIONS[step].target or progress.unsure:
+        if step.target or progress.unsure:
             self._feed.post(PhaseChanged(slot))
-        if TRANSITIONS[step].target is Phase.IDLE and progress.free:
+        if step.target is Phase.IDLE and progress.free:
             self._feed.slots.add(slot)
         return True
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from runtimehook.model.cpuset import CpuSet
 from runtimehook.model.workload.resources import Resources
-from runtimehook.plan.phases import TRANSITIONS, Phase, Progress, Step, advance
+from runtimehook.plan.phases import Phase, Progress, Step, advance
 from tests.support import PROJECT
 
 OLD, NEWER = Resources(cpu_shares=1024), Resources(cpu_shares=2048)
@@ -55,6 +55,6 @@ def test_from_any_state_a_timeout_and_a_description_free_the_container(steps):
 
 @pytest.mark.parametrize("step", Step)
 def test_the_manual_has_the_same_table(step):
-    manual, transition = (PROJECT / "docs/dev/architecture.md").read_text(), TRANSITIONS[step]
-    sources = "any" if len(transition.sources) == len(Phase) else ", ".join(transition.sources)
-    assert f"| `{step}` | {sources} | {transition.target or 'same'} |" in manual
+    manual = (PROJECT / "docs/dev/architecture.md").read_text()
+    sources = "any" if len(step.sources) == len(Phase) else ", ".join(step.sources)
+    assert f"| `{step.name.lower()}` | {sources} | {step.target or 'same'} |" in manual

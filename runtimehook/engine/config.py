@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from runtimehook.engine.guard import guard
-from runtimehook.engine.workqueue import WorkQueue
+from runtimehook.engine.workqueue import WorkQueue, retried
 from runtimehook.model.errors import INTERNAL_ERROR, InvalidValue, OperatorError
 from runtimehook.model.settings import Ask, Cause, Setting, Settings
 from runtimehook.model.workload.pods import Container, Pod
@@ -90,15 +90,10 @@ class Configuration:
                 log.warning("cannot read the last good config", {"file": self._last_good.path, "error": error})
             return None
 
-    async def _keep(self, _: None) -> bool:
+    async def _keep(self, _: None) -> None:
         if self._last_good and self._data is not None:
-            try:
+            with retried(OSError, "cannot keep the config for the next start; run runtimehook install"):
                 await asyncio.to_thread(self._last_good.save, self._data)
-            except OSError as error:
-                if not self.queue.failing(None):
-                    log.warning("cannot keep the config for the next start; run runtimehook install", {"error": error})
-                return False
-        return True
 
 
 def policy_of(config: Config) -> Policy:

@@ -402,7 +402,7 @@ class Engine:
             self._review_node,
         )
 
-    async def _tick(self, _: None) -> bool:
+    async def _tick(self, _: None) -> None:
         """Does the periodic resync: it reloads the config, lists the runtime, and checks the kernel and the records."""
         await self._loaded.wait()
         await self._refresh()
@@ -417,7 +417,6 @@ class Engine:
             await self.context.sampler.queue.run_once(None)
         self._review_node()
         await self._records.audit()
-        return True
 
     def _mark_record(self) -> None:
         self._records.mark(DaemonRecord, DAEMON, self._record)

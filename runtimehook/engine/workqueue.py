@@ -1,8 +1,10 @@
 """The work queue and the timers on which all of the engine's background work runs."""
 
 import asyncio
+import logging
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Generic, TypeVar
 
@@ -10,6 +12,7 @@ from msgspec import Struct, field
 
 from runtimehook.engine.guard import guard
 
+log = logging.getLogger(__name__)
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 # How many runs begin, or entries of a big job are handled, before the loop turns to other work. A call takes several
@@ -26,6 +29,19 @@ class _Job(Struct):
     failures: int = 0
     task: asyncio.Task[None] | None = None
     progress: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class _Retry(Exception):
+    """Carries a warning and its log fields from `retried` to the work queue."""
+
+
+@contextmanager
+def retried(expected: type[Exception], warning: str, **about: object) -> Iterator[None]:
+    """Ends a work queue's run at an expected error. The key is retried, and only its first failure is logged."""
+    try:
+        yield
+    except expected as error:
+        raise _Retry(warning, {**about, "error": error}) from error
 
 
 class KeyedTimers:
@@ -56,8 +72,8 @@ class KeyedTimers:
 class WorkQueue(Generic[K]):
     """Calls `reconcile` for each key that is added, like client-go's work queue with its workers.
 
-    A key has one run at a time, and any number of adds during a run cause one more. If `reconcile` returns False, the
-    key is retried after a delay that doubles from `first_retry` up to `longest_retry` seconds.
+    A key has one run at a time, and any number of adds during a run cause one more. If `reconcile` returns False, or
+    fails in `retried`, the key is retried after a delay that doubles from `first_retry` up to `longest_retry` seconds.
 
     At most `limit` keys run at once. The others wait in order of arrival, or in reverse with `newest_first`. A `lazy`
     queue starts a run a `moment` after the add, or as soon as somebody waits for it, so that the call which caused the
@@ -68,7 +84,7 @@ class WorkQueue(Generic[K]):
     def __init__(
         self,
         name: str,
-        reconcile: Callable[[K], Awaitable[bool]],
+        reconcile: Callable[[K], Awaitable[bool | None]],
         longest_retry: float = 300,
         first_retry: float = 0.1,
         lazy: bool = False,
@@ -224,7 +240,11 @@ class WorkQueue(Generic[K]):
         if self._ready(key):
             job.covering, succeeded = job.marked, False
             with guard({"in": self._name}):
-                succeeded = await self._reconcile(key)
+                try:
+                    succeeded = await self._reconcile(key) is not False
+                except _Retry as retry:
+                    if not job.failures:
+                        log.warning(*retry.args)
             job.done, job.failures = job.covering, 0 if succeeded else job.failures + 1
             job.progress.set()
             job.progress = asyncio.Event()

@@ -11,7 +11,7 @@ from runtimehook.clients.kubernetes.api import Api
 from runtimehook.clients.kubernetes.failures import ApiFailure
 from runtimehook.clients.kubernetes.objects import key_of, name_of, node_of, pod_of
 from runtimehook.engine.cluster.watch import Watch
-from runtimehook.engine.workqueue import WorkQueue, after, within
+from runtimehook.engine.workqueue import WorkQueue, after, retried, within
 from runtimehook.model.cluster import HEARTBEAT_SECONDS, ApiNode, Condition
 from runtimehook.model.errors import printable
 from runtimehook.model.records import NodeRecord
@@ -137,14 +137,14 @@ class NodeController:
             )
         self.review()
 
-    async def _publish(self, _: None) -> bool:
+    async def _publish(self, _: None) -> None:
         await self._save()
         name, now = self._record.name, self._status()
         node = self._node.objects.get(name)
         if not (node and now and self._node.current):
-            return True
+            return
         advertised, condition = self._advertised(now, node), self._condition(now, node)
-        try:
+        with retried(ApiFailure, "cannot update the Node; retrying"):
             if advertised or condition:
                 await self._save(published=True)
             await self._write_status(name, node, advertised, condition)
@@ -154,11 +154,6 @@ class NodeController:
             if self._taint in node.taints and in_step and not now.unready:
                 await self._api.remove_taint(name, node, self._taint)
                 log.info("start-up taint removed", {"taint": self._taint})
-        except ApiFailure as error:
-            if not self.queue.failing(None):
-                log.warning("cannot update the Node; retrying", {"error": error})
-            return False
-        return True
 
     async def _write_status(
         self, name: str, node: ApiNode, advertised: str | None, condition: Condition | None
@@ -204,15 +199,8 @@ class NodeController:
         if self._record != self._saved:
             await self.saving.run_once(None)
 
-    async def _write_record(self, _: None) -> bool:
+    async def _write_record(self, _: None) -> None:
         record = self._record
-        try:
+        with retried(OSError, "cannot keep the node's labels for the next start; run runtimehook install"):
             await asyncio.to_thread(self._file.save, record)
-        except OSError as error:
-            if not self.saving.failing(None):
-                log.warning(
-                    "cannot keep the node's labels for the next start; run runtimehook install", {"error": error}
-                )
-            return False
         self._saved = record
-        return True

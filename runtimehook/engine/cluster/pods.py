@@ -1,6 +1,5 @@
 """The controller between the pod watch and the ledger."""
 
-import logging
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -9,7 +8,7 @@ from runtimehook.clients.kubernetes.api import Api
 from runtimehook.clients.kubernetes.failures import ApiFailure
 from runtimehook.engine.cluster.requests import LONGEST_WAIT
 from runtimehook.engine.cluster.watch import Watch
-from runtimehook.engine.workqueue import WorkQueue, after, within
+from runtimehook.engine.workqueue import WorkQueue, after, retried, within
 from runtimehook.model.cluster import APPLIED, ApiPod, pod_key
 from runtimehook.model.workload.pods import Pod
 from runtimehook.plan.cluster.conditions import conditions
@@ -21,7 +20,6 @@ from runtimehook.plan.ledger.ledger import Ledger
 from runtimehook.policy.config import Config
 from runtimehook.policy.resolve import needs_requests
 
-log = logging.getLogger(__name__)
 _AT_ONCE = 4
 
 
@@ -100,22 +98,17 @@ class PodController:
         if key in self._watch.objects and self._config().cluster.conditions:
             self.queue.add(key)
 
-    async def _publish(self, key: str) -> bool:
+    async def _publish(self, key: str) -> None:
         sandbox, found = self._sandboxes.get(key), self._watch.objects.get(key)
         if not (sandbox and found and self._watch.current and self._ledger.grants.is_open) or found.ended:
-            return True
+            return
         if sandbox in self._ledger.outdated:
-            return True
+            return
         wanted = conditions(self._ledger, sandbox, found)
         if APPLIED in wanted:
             wanted[APPLIED] = with_details(self._ledger, sandbox, found, wanted[APPLIED])
         if wanted == found.conditions:
-            return True
-        try:
+            return
+        with retried(ApiFailure, "cannot set a pod's condition; retrying", pod=str(sandbox.pod)):
             await self._api.set_pod_conditions(found, wanted)
-        except ApiFailure as error:
-            if not self.queue.failing(key):
-                log.warning("cannot set a pod's condition; retrying", {"pod": str(sandbox.pod), "error": error})
-            return False
         self._watch.assume(key, found, replace(found, conditions=wanted))
-        return True

@@ -10,7 +10,7 @@ import msgspec
 from runtimehook.clients.kubernetes.api import Api
 from runtimehook.clients.kubernetes.objects import name_of
 from runtimehook.engine.cluster.watch import Watch
-from runtimehook.engine.workqueue import WorkQueue, after, within
+from runtimehook.engine.workqueue import WorkQueue, after, retried, within
 from runtimehook.model.cluster import RULE_KIND, RULE_RESOURCE
 from runtimehook.model.errors import InvalidValue
 from runtimehook.policy.config import Config
@@ -95,11 +95,6 @@ class RuleWatcher:
             )
             self._seen = True
 
-    async def _save(self, _: None) -> bool:
-        try:
+    async def _save(self, _: None) -> None:
+        with retried(OSError, "cannot keep the rules for the next start; run runtimehook install"):
             await asyncio.to_thread(self._file.save, {name: one.spec for name, one in self.in_force.versions.items()})
-        except OSError as error:
-            if not self.saving.failing(None):
-                log.warning("cannot keep the rules for the next start; run runtimehook install", {"error": error})
-            return False
-        return True

@@ -218,7 +218,7 @@ class EventRecorder:
         self._pending.append(Notice(pod, reason, message, warning))
         self.queue.add(None)
 
-    async def _report(self, _: None) -> bool:
+    async def _report(self, _: None) -> None:
         while self._decisions:
             slot, settings, plan = self._decisions.popleft()
             self._warn(slot, settings.warnings)
@@ -234,7 +234,6 @@ class EventRecorder:
             if plan.outcomes:
                 level = logging.WARNING if plan.refusals() else logging.INFO
                 log.log(level, "decided" if self._ledger.limits.enforce else "would decide", _fields(slot, plan))
-        return True
 
     async def _send(self, _: None) -> bool:
         while self._api and self._pending:

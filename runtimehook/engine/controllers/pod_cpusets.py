@@ -93,9 +93,8 @@ class PodCpusetController:
         self._foreign.add(path)
         self.queue.add(None)
 
-    async def _reconcile(self, _: None) -> bool:
+    async def _reconcile(self, _: None) -> None:
         self.apply()
-        return True
 
     def _update_need(self, pod_id: str) -> bool:
         """Returns whether any cpuset may have to change.

@@ -1,6 +1,5 @@
 """Tells each init container that runs `runtimehook wait` that the daemon serves this node."""
 
-import logging
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,7 +7,7 @@ from pathlib import Path
 from weakref import WeakSet
 
 from runtimehook.clients.cri import Runtime, RuntimeFailure
-from runtimehook.engine.workqueue import WorkQueue
+from runtimehook.engine.workqueue import WorkQueue, retried
 from runtimehook.host.cgroup.locate import ProcessGone
 from runtimehook.host.files import write_text
 from runtimehook.host.machine import Host
@@ -18,8 +17,6 @@ from runtimehook.model.workload.pods import Pod, State
 from runtimehook.plan.entries import Run, Slot
 from runtimehook.plan.ledger.changes import PodChanged
 from runtimehook.plan.ledger.ledger import Ledger
-
-log = logging.getLogger(__name__)
 
 
 class WaiterController:
@@ -50,15 +47,12 @@ class WaiterController:
             seen = await self._runtime.container(run.id)
             if seen.state is not State.RUNNING:
                 return seen.state is State.EXITED
-            cgroup = self._host.locate(seen.pid, seen.id)
-            if directory := cgroup and self._host.cgroups.directory(cgroup.leaf, "cpu"):
-                await self._mark(Path(directory))
+            with retried(OSError, "cannot release a waiting init container; retrying", **slot.log_fields()):
+                cgroup = self._host.locate(seen.pid, seen.id)
+                if directory := cgroup and self._host.cgroups.directory(cgroup.leaf, "cpu"):
+                    await self._mark(Path(directory))
             self._released.add(run)
         except (RuntimeFailure, ProcessGone):
-            return False
-        except OSError as error:
-            if not self.queue.failing(pod_id):
-                log.warning("cannot release a waiting init container; retrying", {**slot.log_fields(), "error": error})
             return False
         return True
 

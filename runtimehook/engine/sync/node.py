@@ -37,11 +37,10 @@ class NodeReader:
             self._host.kubelet.search_again()
             await self.read()
 
-    async def _read(self, _: None) -> bool:
+    async def _read(self, _: None) -> None:
         # This runs in a thread because kubelet's files are on a disk, which may stall.
         before, self.node = self.node, replace(await asyncio.to_thread(self._host.node), no_grants=self._no_grants)
         unknown = self.node.kubelet.unknown
         if unknown and self._host.kubelet.is_current() and not (before and before.kubelet.unknown == unknown):
             log.warning("kubelet's settings are not all known; see runtimehook doctor", {"reason": "; ".join(unknown)})
         self._on_read(self.node)
-        return True

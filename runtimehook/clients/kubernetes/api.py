@@ -80,19 +80,11 @@ def conditions_patch(pod: ApiPod, conditions: Mapping[str, Condition]) -> Json:
     return {"metadata": {"uid": pod.api_uid}, "status": status}
 
 
-class Api:
-    def __init__(self, kubeconfig: Path | None) -> None:
-        self._session = Session(kubeconfig)
-        self.health = self._session.health
-
+class Api(Session):
     @classmethod
     def find(cls, kubeconfig: Path | None) -> "Api | None":
         in_pod = "KUBERNETES_SERVICE_HOST" in os.environ and (SERVICE_ACCOUNT / "token").exists()
         return cls(kubeconfig) if kubeconfig or in_pod else None
-
-    async def prepare(self) -> None:
-        """Loads the library and the credentials, for which the first pod would otherwise wait. Sends nothing."""
-        await self._session.prepare()
 
     async def monitor(self) -> None:
         """Keeps `health` up to date. Nobody retries an Event, so it may take a probe to see that an outage is over."""
@@ -104,14 +96,14 @@ class Api:
 
     async def is_up(self) -> bool:
         with suppress(ApiFailure):
-            await self._session.request("get the version", "GET", "/version", {})
+            await self.request("get the version", "GET", "/version", {})
             return True
         return False
 
-    async def requests(self, pod: Pod) -> Requests | None:
+    async def memory_requests(self, pod: Pod) -> Requests | None:
         """Fetches a pod's memory requests. Returns None if the pod is gone, or if another pod now has its name."""
         try:
-            answer = await self._session.request("get pods", "GET", _path("pods", pod.name, pod.namespace), {})
+            answer = await self.request("get pods", "GET", _path("pods", pod.name, pod.namespace), {})
         except ApiFailure as error:
             if error.about_one_object:
                 return None
@@ -146,7 +138,7 @@ class Api:
             "count": 1,
         }
         path = _path("events", namespace=namespace)
-        await self._session.request("create events", "POST", path, _FIELD_MANAGER, event, "application/json")
+        await self.request("create events", "POST", path, _FIELD_MANAGER, event, "application/json")
 
     async def set_pod_conditions(self, pod: ApiPod, conditions: Mapping[str, Condition]) -> None:
         await self._patch("Pod", pod.name, conditions_patch(pod, conditions), pod.namespace)
@@ -156,7 +148,7 @@ class Api:
         status = {"conditions": [_condition_patch(HELD_UP, pod.held_up, condition)]}
         body, path = {"metadata": {"uid": pod.api_uid}, "status": status}, _path("pods", pod.name, pod.namespace)
         media = "application/strategic-merge-patch+json"
-        await self._session.request_aside("patch pods/status", "PATCH", f"{path}/status", _FIELD_MANAGER, body, media)
+        await self.request_aside("patch pods/status", "PATCH", f"{path}/status", _FIELD_MANAGER, body, media)
 
     async def set_node_status(
         self, name: str, node: ApiNode, advertised: str | None, condition: Condition | None, heartbeat: bool = False
@@ -177,10 +169,10 @@ class Api:
     async def annotate(self, pod: ApiPod, key: str, value: str) -> None:
         body = {"metadata": {"uid": pod.api_uid, "annotations": {key: value}}}
         path, media = _path("pods", pod.name, pod.namespace), "application/merge-patch+json"
-        await self._session.request("patch pods", "PATCH", path, _FIELD_MANAGER, body, media)
+        await self.request("patch pods", "PATCH", path, _FIELD_MANAGER, body, media)
 
     async def delete(self, path: str) -> None:
-        await self._session.request(f"delete {path.split('/')[-2]}", "DELETE", path, {})
+        await self.request(f"delete {path.split('/')[-2]}", "DELETE", path, {})
 
     async def objects(self, resource: str, selector: dict[str, str], namespace: str = "") -> AsyncIterator[Json]:
         """Yields the latest state of the objects that match the selector, reading a page at a time."""
@@ -193,7 +185,7 @@ class Api:
         path = _path("daemonsets", name, namespace)
         method, media = ("PATCH", "application/strategic-merge-patch+json") if patch else ("GET", "")
         action = f"{method.lower()} daemonsets"
-        return _decoded(action, await self._session.request(action, method, path, {}, patch, media), Json)
+        return _decoded(action, await self.request(action, method, path, {}, patch, media), Json)
 
     async def remove_taint(self, name: str, node: ApiNode, key: str) -> None:
         """Removes one taint from a Node. It fails if the taint has moved in the list, so that no other is lost."""
@@ -221,7 +213,7 @@ class Api:
                 version = found["metadata"]["resourceVersion"]
             query |= {"resourceVersion": version, "allowWatchBookmarks": "true"}
             life = random.randrange(_WATCH_TIMEOUT, 2 * _WATCH_TIMEOUT)
-            events: Any = self._session.watch(f"watch {resource}", _path(resource), query, life)
+            events: Any = self.watch(f"watch {resource}", _path(resource), query, life)
             async with aclosing(events):
                 async for one in events:
                     yield (one["type"], one["object"]) if one else (BOOKMARK, _at(version))
@@ -239,7 +231,7 @@ class Api:
         path, pager = _path(resource, namespace=namespace), Pager(selector | limit, version)
         while pager.query is not None:
             splitter = Splitter()
-            async with aclosing(self._session.stream(action, path, pager.query)) as chunks:
+            async with aclosing(self.stream(action, path, pager.query)) as chunks:
                 async for chunk in chunks:
                     for item in splitter.feed(chunk):
                         yield "ADDED", _decoded(action, item, Json)
@@ -251,7 +243,4 @@ class Api:
         resource = f"{kind.lower()}s"
         part, how = ("", "json") if isinstance(body, list) else ("/status", "strategic-merge")
         path, media = _path(resource, name, namespace) + part, f"application/{how}-patch+json"
-        await self._session.request(f"patch {resource}{part}", "PATCH", path, _FIELD_MANAGER, body, media)
-
-    async def close(self) -> None:
-        await self._session.close()
+        await self.request(f"patch {resource}{part}", "PATCH", path, _FIELD_MANAGER, body, media)

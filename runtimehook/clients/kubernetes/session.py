@@ -65,6 +65,7 @@ class Session:
         self._expires = self._not_before = self._bucket_full_at = 0.0
 
     async def prepare(self) -> None:
+        """Loads the library and the credentials, for which the first pod would otherwise wait. Sends nothing."""
         with self._recording("load credentials"):
             await self._open()
 

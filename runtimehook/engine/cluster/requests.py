@@ -65,7 +65,7 @@ class RequestFetcher:
         if self._api is None or ledger.sandboxes.get(sandbox.pod.id) is not sandbox:
             return True
         try:
-            requests = await self._api.requests(sandbox.pod)
+            requests = await self._api.memory_requests(sandbox.pod)
         except ApiFailure as error:
             if not self.queue.failing(sandbox):
                 log.warning("cannot fetch memory requests; retrying", {"pod": str(sandbox.pod), "error": error})

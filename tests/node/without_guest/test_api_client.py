@@ -56,8 +56,8 @@ async def test_every_kind_of_request_works_and_an_outage_is_explained(monkeypatc
         )
         await eventually(lambda: nodes.objects["node"].taints, until=lambda taints: "ours" not in taints)
         pod = Pod(id="1", uid=app.uid, namespace="default", name="app")
-        assert (await api.requests(pod)).memory == {"main": 64 << 20}
-        assert await api.requests(Pod(id="2", uid="2", namespace="default", name="gone")) is None
+        assert (await api.memory_requests(pod)).memory == {"main": 64 << 20}
+        assert await api.memory_requests(Pod(id="2", uid="2", namespace="default", name="gone")) is None
         await api.post(Notice(pod, "SettingLate", "a message", True))
         assert "a message" in cluster.kubectl("get", "events")
 
@@ -71,7 +71,7 @@ async def test_every_kind_of_request_works_and_an_outage_is_explained(monkeypatc
 
         cluster.stop_api_server()
         with pytest.raises(ApiFailure, match="Connection refused"):
-            await api.requests(pod)
+            await api.memory_requests(pod)
         await pods.stop()
         await nodes.stop()
         await api.close()

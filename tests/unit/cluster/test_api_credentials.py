@@ -62,7 +62,7 @@ async def serve(tmp_path, pki):
 
 
 async def ask(api):
-    await api._session.request("get the version", "GET", "/version", {})
+    await api.request("get the version", "GET", "/version", {})
 
 
 async def failure(api):

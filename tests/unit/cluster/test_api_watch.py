@@ -104,13 +104,13 @@ async def test_retry_after_holds_back_every_request_and_a_throttled_watch_resume
     rig.server.fault, rig.server.retry_after = once, 20
     with pytest.raises(ApiFailure, match="429"):
         await rig.api._patch("Node", "node", {"status": {}})
-    await rig.api._session.request("get the version", "GET", "/version", {})
+    await rig.api.request("get the version", "GET", "/version", {})
     assert 20 <= rig.held[1] <= 25
 
 
 async def test_requests_beyond_the_burst_wait_their_turn(rig):
     for _ in range(150):
-        await rig.api._session._wait_for_turn()
+        await rig.api._wait_for_turn()
     assert sum(rig.held) == pytest.approx(1, abs=0.03)
 
 
@@ -186,14 +186,14 @@ async def test_a_failure_that_nobody_retries_does_not_stand_for_ever(rig, monkey
 async def test_new_credentials_do_not_cut_a_running_watch(rig):
     rig.start()
     await watching(rig)
-    old = rig.api._session._current[1]
+    old = rig.api._current[1]
     rig.server.write_kubeconfig({"server": f"{rig.server.url}/"})
     rig.held.append(61)
     await rig.api.prepare()
     rig.server.bind()
     await eventually(lambda: rig.watch.objects)
     assert len(watches(rig.server)) == 1
-    assert rig.api._session._current[1] is not old
+    assert rig.api._current[1] is not old
     await rig.watch.stop()
     assert old.is_closed
 
@@ -215,9 +215,7 @@ async def test_a_server_that_hangs_and_a_name_that_does_not_resolve_are_told_apa
 
 
 async def test_a_watch_has_tcp_keepalive(rig):
-    async with rig.api._session._exchange(
-        "watch pods", "GET", "/pods", {"watch": "1", "resourceVersion": "1"}
-    ) as reply:
+    async with rig.api._exchange("watch pods", "GET", "/pods", {"watch": "1", "resourceVersion": "1"}) as reply:
         connection = reply.extensions["network_stream"].get_extra_info("socket")
         assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
         assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) == 30

@@ -58,12 +58,12 @@ class Engine:
         node_name: str = "",
         startup_taint: str = "",
     ) -> None:
-        self.frontend, self._host, self._runtime, self._store = copy(frontend), host, runtime, store
+        self.frontend, self._host, self.runtime, self._store = copy(frontend), host, runtime, store
         # A front end that must connect to the runtime, as NRI does, says here why it is not connected.
         self.link_error = ""
         # Each listener is called with a sandbox's id when its pod may have changed, or with "" when the config has.
         self.pod_listeners: list[Callable[[str], None]] = []
-        self.wanted_labels = runtime.wanted_labels = frozenset[str]()  # which to keep of a pod that has too many
+        runtime.wanted_labels = frozenset()
         self.configuration = Configuration(config, LastGood(host.root) if config.in_force else None)
         self.context: Wiring | None = None  # This is None until there is a config.
         self._node = NodeReader(host, frontend.no_grants, self._node_read)
@@ -73,7 +73,7 @@ class Engine:
         )
         self._rules = RuleWatcher(api, RulesFile(host.root), self.reload) if api else None
         self._groups = NodeGroupSelector(host, node_name, self._node_controller, self._rules)
-        self._loaded = asyncio.Event()
+        self.loaded = asyncio.Event()  # This is set once the config and the records have been read.
         self._records = RecordWriter(store)
         self._saved: Saved | None = None
         self._ticks: WorkQueue[None] = WorkQueue("tick", self._tick, longest_retry=10)
@@ -160,7 +160,7 @@ class Engine:
     async def update_own_container(self) -> None:
         """Sends the runtime an update that changes nothing, so that it calls its NRI plugins."""
         with suppress(RuntimeFailure):
-            await self._runtime.update(self.own_container, Resources())
+            await self.runtime.update(self.own_container, Resources())
 
     def observe(self, event: Event) -> None:
         """Takes an event from a front end, without waiting. Events may be repeated, and may come in any order."""
@@ -171,10 +171,6 @@ class Engine:
     def reload(self) -> None:
         """Reads the config and the node again, and reconciles."""
         self._ticks.add(None)
-
-    async def loaded(self) -> None:
-        """Waits until the config and the records have been read."""
-        await self._loaded.wait()
 
     @property
     def unready(self) -> str:
@@ -219,10 +215,11 @@ class Engine:
                 if self._rules:
                     await self._rules.start({one.name for one in earlier.rules if one.is_object} if earlier else set())
                 await self._refresh()
-            self._loaded.set()
+            self.loaded.set()
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._follow_runtime())
-                tasks.create_task(self._prepare_api())
+                if self._api:
+                    tasks.create_task(self._follow_api(self._api))
                 while interval:
                     await asyncio.sleep(interval)
                     self.reload()
@@ -231,7 +228,7 @@ class Engine:
 
     async def idle(self) -> None:
         """Waits until nothing is under way and the records are written."""
-        await self._loaded.wait()
+        await self.loaded.wait()
         if self._rules:
             await self._rules.queue.settled([None])
         await self._ticks.settled([None])
@@ -264,8 +261,8 @@ class Engine:
         began, decision, result = time.perf_counter(), None, "failed"
         try:
             # A call can arrive in the moment that it takes to read the config and the records.
-            if not self._loaded.is_set():
-                await within(self._lookup_deadline(), self._loaded.wait())
+            if not self.loaded.is_set():
+                await within(self._lookup_deadline(), self.loaded.wait())
             with guard(about):
                 decision = await decide(self.context) if self.context else None
                 result = "edited" if decision and (decision.patch or decision.parent) else "passed"
@@ -281,19 +278,17 @@ class Engine:
         return after(self.frontend.deadlines.lookup)
 
     async def _follow_runtime(self) -> None:
-        async for _ in self._runtime.reconnections():
+        async for _ in self.runtime.reconnections():
             if self.context:
                 self.context.relister.events_lost()
 
-    async def _prepare_api(self) -> None:
+    async def _follow_api(self, api: Api) -> None:
         try:
-            if self._api:
-                await self._api.prepare()
-                log.info("the Kubernetes API's credentials are loaded")
+            await api.prepare()
+            log.info("the Kubernetes API's credentials are loaded")
         except ApiFailure as error:
             log.warning("cannot use the Kubernetes API yet; each fetch will try again", {"error": error})
-        if self._api:
-            await self._api.monitor()
+        await api.monitor()
 
     def _api_failure(self) -> tuple[str, str]:
         """Returns the cause and message of the API server's current failure, or two empty strings if there is none."""
@@ -302,7 +297,7 @@ class Engine:
 
     def _api_changed(self) -> None:
         # A record that is written before the store has been loaded would replace an earlier release's unread.
-        if self._loaded.is_set():
+        if self.loaded.is_set():
             self._mark_record()
 
     def _node_read(self, node: Node) -> None:
@@ -314,9 +309,9 @@ class Engine:
         await self._node.read()
         await self.configuration.refresh()
         if self.configuration.config:
-            self.wanted_labels = self._runtime.wanted_labels = self._label_keys(self.configuration.config)
+            self.runtime.wanted_labels = keys = self._label_keys(self.configuration.config)
             if self._node_controller:
-                await self._node_controller.want_labels(self.wanted_labels)
+                await self._node_controller.want_labels(keys)
         before, node = self._groups.config, self._node.node
         if self.configuration.config and node:
             await self._groups.choose(self.configuration.config, self.configuration.digest, node)
@@ -389,7 +384,7 @@ class Engine:
             ledger,
             self.frontend,
             self._host,
-            self._runtime,
+            self.runtime,
             self._api,
             self._node,
             self._records,
@@ -404,7 +399,7 @@ class Engine:
 
     async def _tick(self, _: None) -> None:
         """Does the periodic resync: it reloads the config, lists the runtime, and checks the kernel and the records."""
-        await self._loaded.wait()
+        await self.loaded.wait()
         await self._refresh()
         if self.context:
             self.context.describer.queue.retry_now()

@@ -74,7 +74,7 @@ class HookServer(grpc.GenericRpcHandler):
     async def _create(self, data: bytes) -> bytes:
         request = hook.ContainerRequest.FromString(data)
         meta, annotations = request.pod_meta, own_annotations(request.pod_annotations)
-        labels, keys = kept_labels(request.pod_labels, self._engine.wanted_labels)
+        labels, keys = kept_labels(request.pod_labels, self._engine.runtime.wanted_labels)
         pod = Pod(
             "", meta.uid, meta.namespace, meta.name, labels, annotations, request.pod_cgroup_parent, label_keys=keys
         )

@@ -63,8 +63,8 @@ def _rejected(error: BaseException) -> bool:
 
 
 class Proxy(grpc.GenericRpcHandler):
-    def __init__(self, engine: Engine, channel: grpc.aio.Channel) -> None:
-        self._engine, self._channel = engine, channel
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._channel = engine, engine.runtime.channel
         hooks: dict[str, relay.Hook] = {
             "RunPodSandbox": self._run_sandbox,
             "CreateContainer": self._create,
@@ -77,7 +77,7 @@ class Proxy(grpc.GenericRpcHandler):
             "RemovePodSandbox": partial(self._follow, calls.SandboxDown),
         }
         self._handlers = {
-            (path := f"/runtime.{version}.{service}/{name}"): relay.unary(channel, path, hooks.get(name))
+            (path := f"/runtime.{version}.{service}/{name}"): relay.unary(self._channel, path, hooks.get(name))
             for version in ("v1", "v1alpha2")
             for service, names in _UNARY.items()
             for name in names.split()
@@ -92,7 +92,7 @@ class Proxy(grpc.GenericRpcHandler):
         if request is None:
             return await forward(data)
         config = request.config
-        pod = pod_from("", config, config.linux, request.runtime_handler, self._engine.wanted_labels)
+        pod = pod_from("", config, config.linux, request.runtime_handler, self._engine.runtime.wanted_labels)
         if parent := (await self._engine.sandbox(pod)).parent:
             config.linux.cgroup_parent = parent + PLAIN_PATH
             data = request.SerializeToString()
@@ -105,7 +105,7 @@ class Proxy(grpc.GenericRpcHandler):
     async def _create(self, data: bytes, forward: Forward) -> bytes:
         request = _decode(cri.ShallowCreateRequest, data)
         if request is None or not (
-            pod := self._engine.known_pod(request.pod_sandbox_id) or _pod_of(data, self._engine.wanted_labels)
+            pod := self._engine.known_pod(request.pod_sandbox_id) or _pod_of(data, self._engine.runtime.wanted_labels)
         ):
             return await forward(data)
         config, resources = request.config, resources_from(request.config.linux.resources)

@@ -178,5 +178,5 @@ async def test_a_runtime_socket_that_does_not_speak_grpc_fails_calls_and_not_the
             with pytest.raises(grpc.aio.AioRpcError, match="UNAVAILABLE"):
                 await world.kubelet.call("Version")
     await world.runtime.start()
-    await world.engine._runtime.channel.channel_ready()
+    await world.engine.runtime.channel.channel_ready()
     assert (await world.kubelet.call("Version")).id == "fake"

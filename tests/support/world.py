@@ -136,7 +136,7 @@ class World:
                 hook_server.serving(self.engine, self.socket, self.runtime.socket, registration, "Fail")
             )
         else:
-            handler = proxy.Proxy(self.engine, channel)
+            handler = proxy.Proxy(self.engine)
             await stack.enter_async_context(listening(self.socket, self.runtime.socket, handler))
         if settle:
             await self.registered()

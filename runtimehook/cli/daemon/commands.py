@@ -63,7 +63,7 @@ def proxy(shared: Common, options: DaemonOptions, listen: str) -> None:
         shared,
         options,
         replace(cri_proxy.FRONTEND, endpoint=str(path)),
-        lambda engine, channel: listening(path, shared.runtime, cri_proxy.Proxy(engine, channel)),
+        lambda engine: listening(path, shared.runtime, cri_proxy.Proxy(engine)),
     )
 
 
@@ -78,7 +78,7 @@ def nri(shared: Common, options: DaemonOptions, nri_socket: Path | None, nri_ind
     """Run as a containerd NRI plugin."""
     find = None if nri_socket else functools.partial(find_nri_socket, shared.host_root)
     path = nri_socket or find_nri_socket(shared.host_root)
-    daemon.run(shared, options, plugin.FRONTEND, lambda engine, _: Link(engine, path, nri_index, find).connected())
+    daemon.run(shared, options, plugin.FRONTEND, lambda engine: Link(engine, path, nri_index, find).connected())
 
 
 @click.command("hook-server")
@@ -101,5 +101,5 @@ def hook_server(
         shared,
         options,
         hooks.FRONTEND,
-        lambda engine, _: hooks.serving(engine, path, shared.runtime, registration, failure_policy),
+        lambda engine: hooks.serving(engine, path, shared.runtime, registration, failure_policy),
     )

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
-import grpc
 import uvloop
 from msgspec import Struct
 
@@ -31,7 +30,7 @@ log = logging.getLogger(__name__)
 # A call waits this long, at worst, each time that it needs the interpreter while a scrape's thread has it.
 _SWITCH_INTERVAL = 0.0005
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
-Serving = Callable[[Engine, grpc.aio.Channel], AbstractAsyncContextManager[object]]
+Serving = Callable[[Engine], AbstractAsyncContextManager[object]]
 
 
 class DaemonOptions(Struct, frozen=True):
@@ -70,7 +69,7 @@ async def _serve(common: Common, options: DaemonOptions, frontend: Frontend, ser
             loop.add_signal_handler(ending, stop.set)
         # The socket is claimed first: a daemon that is refused it must have changed nothing.
         async with (
-            serving(engine, channel),
+            serving(engine),
             monitoring(options.metrics_address, engine, host.cgroups, options.metrics_token_file),
         ):
             running = asyncio.create_task(engine.run(options.reconcile_interval))

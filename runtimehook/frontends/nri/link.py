@@ -124,7 +124,7 @@ class Link:
         self._engine.set_link_error("not registered with the runtime yet")
         # Without the config we could not refuse what `require` forbids. The runtime's containers can be read later.
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._engine.loaded(), _CONFIG_SECONDS)
+            await asyncio.wait_for(self._engine.loaded.wait(), _CONFIG_SECONDS)
         for tries in itertools.count(1):
             reason = "an internal error"
             with guard({"in": "nri"}):

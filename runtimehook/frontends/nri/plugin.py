@@ -189,10 +189,8 @@ class Plugin:
 
     def _pod(self, data: bytes) -> tuple[Pod, int]:
         """The pod, and its pause process."""
-        ref = nri.PodRef.FromString(data)
-        return self._engine.known_pod(ref.id) or _pod_from(
-            nri.Pod.FromString(data), self._engine.wanted_labels
-        ), ref.pid
+        ref, wanted_labels = nri.PodRef.FromString(data), self._engine.runtime.wanted_labels
+        return self._engine.known_pod(ref.id) or _pod_from(nri.Pod.FromString(data), wanted_labels), ref.pid
 
     async def _create(self, data: bytes, container: nri.Container) -> nri.CreateContainerResponse:
         asked = container.linux.resources

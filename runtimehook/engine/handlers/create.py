@@ -100,7 +100,7 @@ class CreatePreparer(Struct, frozen=True):
         settings = ledger.settings_for(sandbox, container)
         # No grant may name an offline CPU, and on cgroup v1 no cpuset may. Other creates check after their reply.
         if settings.asks or not ledger.node.cgroup_v2:
-            self.notice_hotplug()
+            self.node.notice_hotplug()
         if sandbox.placement is None and (repaired or settings.asks or ledger.grants.supply.closed):
             await within(deadline, self.placements.queue.settled([sandbox]))
         if repaired:
@@ -127,11 +127,6 @@ class CreatePreparer(Struct, frozen=True):
         return self.ledger.admission.has_idle_grant(sandbox) or self.ledger.admission.runs_short(
             sandbox, container, settings
         )
-
-    def notice_hotplug(self) -> None:
-        """Tells the ledger if a CPU has gone offline or come online since the latest periodic check."""
-        if (topology := self.node.topology()) != self.ledger.node.topology:
-            self.ledger.change_node(replace(self.ledger.node, topology=topology))
 
     def _with_hugepages(self, sandbox: Sandbox, container: Container) -> Container:
         # containerd shows an NRI plugin no hugepages under its default of `disable_hugetlb_controller = true`.
@@ -212,7 +207,7 @@ class CreateHandler(Struct, frozen=True):
     def _after_reply(self) -> None:
         with guard({"in": "create"}):
             self.ledger.feed.deliver()
-            self.preparer.notice_hotplug()
+            self.preparer.node.notice_hotplug()
 
     def _decide(self, sandbox: Sandbox, container: Container, ended: Ended) -> Decision:
         finished = [slot for slot in ended.succeeded if not slot.run.state.live]

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from runtimehook.engine.workqueue import WorkQueue
 from runtimehook.host.machine import Host
-from runtimehook.model.node import Node, Topology
+from runtimehook.model.node import Node
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +24,11 @@ class NodeReader:
     async def read(self) -> None:
         await self.queue.run_once(None)
 
-    def topology(self) -> Topology:
-        """Returns the CPUs as they are now, which may be newer than the latest reading."""
-        return self._host.topology()
+    def notice_hotplug(self) -> None:
+        """Corrects the latest reading if a CPU has gone offline or come online since."""
+        if self.node and (topology := self._host.topology()) != self.node.topology:
+            self.node = replace(self.node, topology=topology)
+            self._on_read(self.node)
 
     async def refresh_kubelet(self) -> None:
         """Reads the node again if kubelet has started or restarted. Call this before granting CPUs.

@@ -65,7 +65,7 @@ class StartHandler(Struct, frozen=True):
             about = {**slot.log_fields(), "reason": refusal}
             if self.frontend.refuses_starts:
                 log.warning("start refused", about)
-                ledger.hold_back(slot, refusal)
+                ledger.admission.hold_back(slot, refusal)
                 raise refusal
             log.warning("a container lacks a required setting, and this runtime cannot refuse a start", about)
         if preconditions.unmet(ledger.wanted(slot).settings(), plan, unmet) and self.cgroups.unsent(slot):

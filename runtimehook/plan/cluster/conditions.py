@@ -63,7 +63,7 @@ def _required(ledger: Ledger, slots: list[Slot], found: ApiPod) -> Condition | N
         return _condition(False, "Refused", lines)
     if not all(is_checked(ledger, slot, _needed(slot)) for slot in requiring):
         return None
-    given = {slot.name: _needed(slot) & _in_state(ledger, slot, "given") for slot in requiring}
+    given = {slot.name: _needed(slot) & _given(ledger, slot) for slot in requiring}
     lines = [f"{name}: {', '.join(sorted(map(annotation_name, keys)))}" for name, keys in given.items() if keys]
     return _condition(True, "Met", lines) if lines else _NOTHING_REQUIRED
 
@@ -97,8 +97,8 @@ def _needed(slot: Slot) -> Set[Setting]:
     return slot.settings.asks.keys() & (slot.settings.require | slot.settings.expects)
 
 
-def _in_state(ledger: Ledger, slot: Slot, state: str) -> set[Setting]:
-    return {key for key, outcome in ledger.plan(slot).outcomes.items() if outcome.state == state}
+def _given(ledger: Ledger, slot: Slot) -> set[Setting]:
+    return {key for key, outcome in ledger.plan(slot).outcomes.items() if outcome.state == "given"}
 
 
 def _all_started(slots: list[Slot], found: ApiPod) -> bool:

@@ -33,11 +33,6 @@ def split(count: int, held: Sequence[int], room: Sequence[int], step: int) -> li
     return shares
 
 
-def unlocated(topology: Topology, devices: Iterable[Device]) -> list[Device]:
-    """Returns the devices of which no NUMA node with CPUs is known."""
-    return [one for one in devices if not cpus_near(topology, [one])]
-
-
 def distance(topology: Topology, devices: Sequence[Device], grant: CpuSet, step: int = 1) -> str:
     """Says how a grant is far from its devices. Returns "" if it is not, as far as is known.
 

@@ -111,9 +111,12 @@ class Grants(Placing[K]):
     def _new_allocator(self) -> Allocator:
         return Allocator(self._topology, CpuSet.union(cpus_near(self._topology, self.devices)))
 
-    def withhold(self, cpus: CpuSet) -> None:
-        """Keeps the shared pool off CPUs that an earlier daemon granted, until `open`."""
-        self._withheld = cpus
+    def recall(self, granted: CpuSet, pools: Mapping[str, CpuSet]) -> None:
+        """Keeps the shared pool off the CPUs that an earlier daemon granted, until `open`, and its fences in place."""
+        self._withheld = granted
+        if pools and self._limits.fenced:
+            self._pools = dict(pools)
+            self._reassign(dict(self.held))
 
     def keep_for(self, found: Mapping[str, CpuSet]) -> dict[str, CpuSet]:
         """Keeps the CPUs of containers that have no claim, and returns those that look like grants.
@@ -128,11 +131,6 @@ class Grants(Placing[K]):
         self._kept, self._due = CpuSet.union(kept.values()), True
         self._withheld = self._kept if self.is_open else self._withheld | self._kept
         return kept
-
-    def keep_fences(self, pools: Mapping[str, CpuSet]) -> None:
-        """Puts the pools on the CPUs where an earlier daemon had them."""
-        self._pools = dict(pools)
-        self._reassign(dict(self.held))
 
     def open(self) -> None:
         self.is_open = self._due = True

@@ -113,7 +113,13 @@ class Admission:
             plan = Plan(NOTHING, self._planner.dry_run(slot, settings, container).outcomes)
             slot = Slot(slot.sandbox, Run(container, State.REFUSED), settings=settings, plan=plan)
             slot.sandbox.slots[slot.name] = slot
-        self._registry.hold_back(slot, refusal)
+        self.hold_back(slot, refusal)
+
+    @publishing
+    def hold_back(self, slot: Slot, refusal: Refused) -> None:
+        """Notes that an unmet required setting keeps the container from running."""
+        slot.held_back = str(refusal)
+        self._feed.pods.add(slot.sandbox.pod.id)
 
     @publishing
     def abandon(self, slot: Slot) -> None:
@@ -147,5 +153,5 @@ class Admission:
                 slot.sandbox.slots[slot.name] = slot
             self._planner.review(finished)
             refusal = Refused(reasons, {key: trial.outcomes[key].cause for key in reasons})
-            self._registry.hold_back(slot, refusal)
+            self.hold_back(slot, refusal)
             raise refusal

@@ -20,7 +20,6 @@ from functools import partial
 from msgspec.structs import replace
 
 from runtimehook.model.cgroups import V2, Cgroup, Placement
-from runtimehook.model.errors import Refused
 from runtimehook.model.node import Node
 from runtimehook.model.records import Borrowing, PodRecord
 from runtimehook.model.settings import NOTHING, Ask, Limits, Setting, Settings, Values
@@ -285,11 +284,6 @@ class Ledger:
         for slot in slots:
             if slot.run.state.live:
                 self._registry.step(slot, Step.OUTCOME_LOST)
-
-    @publishing
-    def hold_back(self, slot: Slot, refusal: Refused) -> None:
-        """Notes that an unmet required setting keeps the container from running."""
-        self._registry.hold_back(slot, refusal)
 
     @publishing
     def lend(self, quotas: Mapping[Slot, int]) -> None:

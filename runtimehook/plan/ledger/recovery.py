@@ -30,9 +30,7 @@ class Recovery:
     @publishing
     def recall(self, granted: CpuSet, pools: Mapping[str, CpuSet]) -> None:
         """Loads what an earlier daemon recorded about the whole node: its granted CPUs and its pools."""
-        self._grants.withhold(granted)
-        if pools and self._planner.limits.fenced:
-            self._grants.keep_fences(pools)
+        self._grants.recall(granted, pools)
 
     @publishing
     def open(self) -> None:

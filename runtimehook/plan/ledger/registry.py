@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from runtimehook.model.errors import Refused
 from runtimehook.model.workload.pods import State
 from runtimehook.plan.applied import Applied
 from runtimehook.plan.entries import Run, Sandbox, Slot
@@ -64,10 +63,6 @@ class Registry:
         if applied != slot.run.applied:
             slot.run.applied = applied
             self._feed.pods.add(slot.sandbox.pod.id)
-
-    def hold_back(self, slot: Slot, refusal: Refused) -> None:
-        slot.held_back = str(refusal)
-        self._feed.pods.add(slot.sandbox.pod.id)
 
     def startup_left(self, slot: Slot) -> float:
         """Returns the seconds until the start-up quota ends."""

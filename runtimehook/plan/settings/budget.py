@@ -59,9 +59,9 @@ class Budget(Generic[K]):
             self._used += share.size
         return self._share_out() if self._waiting or self._used > self._limit else set()
 
-    def resize(self, limit: int) -> set[K]:
+    def resize(self, limit: int) -> None:
         self._limit = limit
-        return self._share_out()
+        self._share_out()
 
     def _share_out(self) -> set[K]:
         before = set(self._waiting)

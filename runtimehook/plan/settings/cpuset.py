@@ -9,7 +9,7 @@ from runtimehook.model.settings import Cause, Setting, Settings
 from runtimehook.model.wishes import Bound, Keyword, PodCpus, Pool
 from runtimehook.model.workload.devices import Devices
 from runtimehook.model.workload.pods import cpu_request
-from runtimehook.plan.cpus.devices import cpus_near, distance, names, nodes_of, unlocated
+from runtimehook.plan.cpus.devices import cpus_near, distance, names, nodes_of
 from runtimehook.plan.cpus.placing import Claim
 from runtimehook.plan.draft import Draft, wish_for
 
@@ -203,7 +203,7 @@ def give_near_devices(draft: Draft) -> None:
     if setting not in draft.settings.asks or (wish := draft.wish_of_grant(setting)) is None:
         return
     devices = devices or Devices(error="its devices have not been looked up yet")
-    unknown = unlocated(topology, devices.found)
+    unknown = [one for one in devices.found if not cpus_near(topology, [one])]
     not_located = f"the NUMA node of {names(unknown)} is unknown" if unknown else ""
     doubts = "; ".join(filter(None, (not_located, devices.error)))
     nodes = nodes_of(topology, draft.grant)

@@ -61,21 +61,6 @@ def within_resource(ask: Ask, container: Container, pod: Pod) -> Ask:
     return _refused(ask, f"exclusiveNeedsResource is on, so it needs {request // 1000} of {RESOURCE}, and has {named}")
 
 
-def _fit_cpus(ask: Ask, pod: Pod, container: Container, pod_wide: bool) -> Ask:
-    resources = container.resources
-    # With cpuCFSQuota off kubelet sends no limit, and only the class shows that it equals the request.
-    if ask.wish is Keyword.EXCLUSIVE and resources.cpu_request != resources.cpu_limit and pod.qos is not Qos.GUARANTEED:
-        return _refused(ask, f"the CPU limit is not equal to the request, {NEEDS_PERMISSION}")
-    return ask
-
-
-def _fit_quota(ask: Ask, pod: Pod, container: Container, pod_wide: bool) -> Ask:
-    limit = container.resources.cpu_limit
-    if isinstance(ask.wish, int) and ask.wish > limit:
-        return _refused(ask, f"it is above the container's CPU limit of {limit}m, {NEEDS_PERMISSION}")
-    return ask
-
-
 def _fit_memory(ask: Ask, pod: Pod, container: Container, pod_wide: bool) -> Ask:
     request = memory_request(pod, container)
     if not isinstance(ask.wish, int) or ask.wish <= (request or 0):
@@ -89,8 +74,6 @@ def _fit_memory(ask: Ask, pod: Pod, container: Container, pod_wide: bool) -> Ask
     return _refused(ask, f"it is above the container's memory request of {show_bytes(request)}, {NEEDS_PERMISSION}")
 
 
-# Each of these limits a wish to what the container requests.
-_FITS = {Ceiling.CPU_REQUEST: _fit_cpus, Ceiling.CPU_LIMIT: _fit_quota, Ceiling.MEMORY_REQUEST: _fit_memory}
 # The settings that a rule or an annotation can ask for, each with its parser.
 TERMS = {key: key.row.parse for key in Setting if key.row.parse}
 KEYS = (*map(str, TERMS), REQUIRE)
@@ -119,7 +102,16 @@ def within_request(setting: Setting, ask: Ask, pod: Pod, container: Container, p
     """Clamps or refuses an annotation's ask, so that it does not go beyond what the pod requests."""
     if isinstance(ask.wish, setting.row.beyond):
         return _refused(ask, f"it goes beyond the pod's request, {NEEDS_PERMISSION}")
-    return _FITS[setting.row.ceiling](ask, pod, container, pod_wide) if setting.row.ceiling else ask
+    ceiling, resources = setting.row.ceiling, container.resources
+    # With cpuCFSQuota off kubelet sends no limit, and only the class shows that it equals the request.
+    if ceiling is Ceiling.CPU_REQUEST and ask.wish is Keyword.EXCLUSIVE and pod.qos is not Qos.GUARANTEED:
+        if resources.cpu_request != resources.cpu_limit:
+            return _refused(ask, f"the CPU limit is not equal to the request, {NEEDS_PERMISSION}")
+    elif ceiling is Ceiling.CPU_LIMIT and isinstance(ask.wish, int) and ask.wish > resources.cpu_limit:
+        return _refused(ask, f"it is above the container's CPU limit of {resources.cpu_limit}m, {NEEDS_PERMISSION}")
+    elif ceiling is Ceiling.MEMORY_REQUEST:
+        return _fit_memory(ask, pod, container, pod_wide)
+    return ask
 
 
 def may_exceed_request(setting: Setting, wish: Wish | None) -> bool:

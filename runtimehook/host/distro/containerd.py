@@ -27,8 +27,8 @@ _MAX_FILES = 256
 _MICROK8S_TEMPLATE = f"{MICROK8S}/args/containerd-template.toml"
 TALOS_CONFIG = "/etc/cri/containerd.toml"
 _NODEADM = "/etc/eks/kubelet/environment"
-# Up to these patch releases, a relative glob in `imports` starts at containerd's working directory, which is /.
-_LAST_WITH_ROOTED_GLOBS: dict[tuple[int, int] | None, int] = {(1, 6): 28, (1, 7): 15}
+# In these ranges of releases, a relative glob in `imports` starts at containerd's working directory, which is /.
+_WITH_ROOTED_GLOBS = ((1, 6, 0), (1, 6, 28)), ((1, 7, 0), (1, 7, 15))
 
 
 def _get(content: Any, keys: tuple[str, ...]) -> Any:
@@ -119,18 +119,16 @@ def table_name(keys: tuple[str, ...]) -> str:
     return "[" + ".".join(key if re.fullmatch(r"[\w-]+", key) else f'"{key}"' for key in keys) + "]"
 
 
-def read_containerd_config(
-    root: Path, release: tuple[int, int] | None, patch: int | None = None, endpoint: str = ""
-) -> ContainerdConfig:
+def read_containerd_config(root: Path, release: tuple[int, ...] | None, endpoint: str = "") -> ContainerdConfig:
     """Reads the config of the containerd that serves `endpoint`, or else of the one that kubelet uses.
 
-    `release` and `patch` are containerd's version. If it is unknown, config version 3 or later implies containerd 2.
+    `release` is containerd's version. If it is unknown, config version 3 or later implies containerd 2.
     """
     kubelet = KubeletFiles(root)
     pid, launch = _find_containerd(root, [endpoint, *kubelet.endpoints()[-1:]]), kubelet.launch()
     path, editable, restart = _config_paths(root, launch, pid)
     is_rancher = editable == f"{path}.tmpl"
-    globs_from_root = patch is not None and patch <= _LAST_WITH_ROOTED_GLOBS.get(release, -1)
+    globs_from_root = any(first <= (release or ()) <= last for first, last in _WITH_ROOTED_GLOBS)
     files, unseen, error = _load(root, path, globs_from_root)
     # containerd starts without its default file, but not without one that a flag names.
     is_default = path == _PLAIN or (editable != path and not launch.unseen)

@@ -86,14 +86,10 @@ class Seen(Struct):
     has_memory_request: bool = False  # whether any running container is known to have one
 
     @property
-    def release(self) -> tuple[int, int] | None:
-        match = re.search(r"(\d+)\.(\d+)", self.version)
-        return (int(match[1]), int(match[2])) if match else None
-
-    @property
-    def patch(self) -> int | None:
-        match = re.search(r"\d+\.\d+\.(\d+)", self.version)
-        return int(match[1]) if match else None
+    def release(self) -> tuple[int, ...] | None:
+        """The runtime's version as numbers, such as (2, 1, 4)."""
+        match = re.search(r"\d+\.\d+(\.\d+)?", self.version)
+        return tuple(map(int, match[0].split("."))) if match else None
 
 
 class Facts(Struct, frozen=True):
@@ -150,7 +146,7 @@ async def gather(host: Host, runtime: Runtime, socket: Path, config_file: Config
     config = config and RulesFile(host.root).added_to(config, saved.labels)
     recorded = [daemon.frontend] if daemon and daemon.frontend in MODES else []
     frontends = [*(recorded if running else ()), *Units(host.root).installed(), *recorded, ""]
-    containerd = read_containerd_config(host.root, seen.release, seen.patch, str(socket))
+    containerd = read_containerd_config(host.root, seen.release, str(socket))
     kubelet = _kubelet(host, seen.pods)
     return Facts(
         node=node,

@@ -214,8 +214,8 @@ def nri_socket_of(root: Path, config: ContainerdConfig) -> Path:
 
 def is_other_containerd(root: Path, ours: str, theirs: str) -> bool:
     """Whether the endpoint `theirs` is served by a running containerd that does not serve `ours`."""
-    served = _socket_on_node(root, theirs)
-    return served != _socket_on_node(root, ours) and any(_address(root, pid) == served for pid in _containerds(root))
+    served = socket_on_node(root, theirs)
+    return served != socket_on_node(root, ours) and any(_address(root, pid) == served for pid in _containerds(root))
 
 
 def _containerds(root: Path) -> list[str]:
@@ -227,7 +227,7 @@ def _find_containerd(root: Path, endpoints: list[str]) -> str:
     pids = _containerds(root)
     not_dockers = [pid for pid in pids if "docker" not in service_of(root, pid) + str(flags_of(root, pid))]
     addresses = {pid: _address(root, pid) for pid in (*not_dockers, *pids)}
-    sockets = [_socket_on_node(root, endpoint) for endpoint in endpoints if endpoint]
+    sockets = [socket_on_node(root, endpoint) for endpoint in endpoints if endpoint]
     serving = [pid for socket in sockets for pid, address in addresses.items() if address == socket]
     return next(iter(serving + not_dockers), "")
 
@@ -240,11 +240,11 @@ def _address(root: Path, pid: str) -> str | None:
     places = (("grpc", "address"), ("plugins", "io.containerd.server.v1.grpc", "address"))
     stated = [_get(content, keys) for _, content in files.values() for keys in places]
     if address := next(filter(None, (flags.get("address"), flags.get("a"), *reversed(stated))), None):
-        return _socket_on_node(root, str(address))
+        return socket_on_node(root, str(address))
     return _PLAIN_SOCKET if files or path == _PLAIN else None
 
 
-def _socket_on_node(root: Path, endpoint: str) -> str:
+def socket_on_node(root: Path, endpoint: str) -> str:
     """Normalizes a socket's path: it drops the scheme and the host root, and turns /var/run into /run."""
     path = Path(re.sub("^(unix:)?/*", "/", endpoint))
     path = "/" / path.relative_to(root) if path.is_relative_to(root) else path

@@ -9,11 +9,10 @@ from importlib import resources
 from itertools import chain
 from pathlib import Path
 
-from runtimehook.host.distro.services import Service, ask_systemd, assignments, text_of, unit_files
+from runtimehook.host.distro.services import ADMIN, Service, ask_systemd, assignments, text_of, unit_files
 from runtimehook.host.files import read_text
 
 MODES = ("nri", "proxy", "hook-server")
-_ADMIN = "etc/systemd/system"
 # Where `systemctl set-property --runtime` writes, for a unit with a file and for a transient one.
 _PROPERTY_FOLDERS = ("run/systemd/system.control", "run/systemd/transient")
 # Drop-ins apply in the order of their names, and ours must follow any other that sets kubelet's command.
@@ -47,14 +46,14 @@ def service_text(mode: str, command: list[str], environment: Mapping[str, str], 
 
 class Units:
     def __init__(self, root: Path) -> None:
-        self._root = root
-        self.kubelet_drop_in = root / _ADMIN / "kubelet.service.d" / _DROP_IN
+        self._root, self._admin = root, root / ADMIN.lstrip("/")
+        self.kubelet_drop_in = self._admin / "kubelet.service.d" / _DROP_IN
 
     def service(self, mode: str) -> Path:
-        return self._root / _ADMIN / unit_name(mode)
+        return self._admin / unit_name(mode)
 
     def enabling_link(self, mode: str) -> Path:
-        return self._root / _ADMIN / "multi-user.target.wants" / unit_name(mode)
+        return self._admin / "multi-user.target.wants" / unit_name(mode)
 
     def installed(self) -> list[str]:
         return [mode for mode in MODES if self.service(mode).exists()]

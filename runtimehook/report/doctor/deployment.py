@@ -1,9 +1,10 @@
 """Checks that the daemon is where kubelet and containerd will call it, with a config that it can use."""
 
 import re
+from pathlib import Path
 
 from runtimehook.clients.endpoint import HOOK_DIR, HOOK_FILE, PROXY_ENDPOINT
-from runtimehook.host.distro.containerd import table_name
+from runtimehook.host.distro.containerd import socket_on_node, table_name
 from runtimehook.host.distro.units import unit_name
 from runtimehook.model.wishes import Keyword
 from runtimehook.model.workload.fail_closed import REQUIRED_PLUGINS, WAIT_CONTAINER
@@ -130,19 +131,17 @@ def proxy(facts: Facts) -> Results:
         return
     kubelet, ours = facts.kubelet, (facts.daemon and facts.daemon.endpoint) or PROXY_ENDPOINT
 
-    def path(endpoint: str) -> str:
-        return re.sub("^(unix:)?/*(var/(?=run/))?", "/", endpoint)
-
+    used, served = (socket_on_node(Path("/"), one) for one in (kubelet.endpoint or "", ours))
     if not kubelet.running and kubelet.endpoint is None:
         yield Unknown("kubelet-endpoint", "whether kubelet uses the proxy: no kubelet process was found")
-    elif path(kubelet.endpoint or "") != path(ours):
+    elif used != served:
         yield Finding(
             "kubelet-endpoint",
             "error",
             "kubelet is not pointed at the proxy",
             [f"kubelet uses {kubelet.endpoint or 'its default endpoint'}", f"the proxy listens on {ours}"],
             "Containers get their settings only after they have started, and `require` does not hold.",
-            kubelet_fix(kubelet, {} if kubelet.drop_in else {"containerRuntimeEndpoint": f"unix://{path(ours)}"}),
+            kubelet_fix(kubelet, {} if kubelet.drop_in else {"containerRuntimeEndpoint": f"unix://{served}"}),
         )
 
 

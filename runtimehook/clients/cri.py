@@ -9,6 +9,7 @@ import msgspec
 from google.protobuf.json_format import ParseDict, ParseError
 from google.protobuf.message import DecodeError, Message
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from runtimehook.model.cgroups import expand_slice
 from runtimehook.model.workload.annotations import STAMP_KEY, own_annotations
@@ -74,15 +75,8 @@ def device_hints_from(create: bytes) -> DeviceHints:
 
 def resources_to(resources: Resources) -> cri.Resources:
     """Converts resources to CRI's message. Merging that into another message changes only the fields that are set."""
-    return cri.Resources(
-        cpu_period=resources.cpu_period,
-        cpu_quota=resources.cpu_quota,
-        cpu_shares=resources.cpu_shares,
-        memory_limit_in_bytes=resources.memory_limit,
-        cpuset_cpus=resources.cpuset_cpus,
-        cpuset_mems=resources.cpuset_mems,
-        unified=resources.unified,
-    )
+    fields = asdict(resources)
+    return cri.Resources(memory_limit_in_bytes=fields.pop("memory_limit"), **fields)
 
 
 def pod_from(

@@ -65,14 +65,12 @@ class RecordWriter:
             return
         self._unwritten.add(path)
 
-    def _content(self, path: Path) -> bytes | None:
-        return zlib.decompress(self._contents[path][1]) if path in self._contents else None
-
     async def _write(self, _: None) -> bool:
         async for keys in in_slices(self._marked):
             for kind, key in keys:
                 self._encode(self._store.path(kind, key), self._marked.pop((kind, key))(key))
-        batch, self._unwritten = {path: self._content(path) for path in self._unwritten}, set()
+        due, self._unwritten = self._unwritten, set()
+        batch = {path: zlib.decompress(self._contents[path][1]) if path in self._contents else None for path in due}
         failed = await asyncio.to_thread(self._store.write_all, batch) if batch else {}
         if failed and not self.queue.failing(None):
             log.warning("cannot write records; containers are still served", {"error": next(iter(failed.values()))})

@@ -30,9 +30,8 @@ class Undescribed:
         self._cgroups = {one.id: known[one.id] if one.id in known else self._host.find(one.id) for one in containers}
         found = {key: cgroup for key, cgroup in self._cgroups.items() if cgroup}
         cpus = {key: files.read(cgroup, [Setting.CPUSET]).cpuset or EMPTY for key, cgroup in found.items()}
-        held = self._ledger.recovery.keep_for_undescribed(
-            {key: (_parent(found[key]), one) for key, one in cpus.items()}
-        )
+        parents = {key: posixpath.dirname(cgroup.of(V2) or "") for key, cgroup in found.items()}
+        held = self._ledger.recovery.keep_for_undescribed(cpus, parents)
         names = {f"{one.name} ({one.id[:13]})": held.get(one.id, EMPTY) for one in containers}
         if names != self.names:
             for name in names.keys() - self.names.keys():
@@ -40,7 +39,3 @@ class Undescribed:
             self.names = names
             self._changed()
         return not any(files.partitions.level(cgroup.leaf.of(V2) or "") for cgroup in found.values())
-
-
-def _parent(cgroup: Cgroup) -> str:
-    return posixpath.dirname(cgroup.of(V2) or "")

@@ -70,11 +70,11 @@ class Recovery:
         return list(memories)
 
     @publishing
-    def keep_for_undescribed(self, found: Mapping[str, tuple[str, CpuSet]]) -> dict[str, CpuSet]:
-        """Takes the parent cgroup and the CPUs of each container that nobody can describe. Returns their grants."""
-        kept = self._grants.keep_for({key: cpus for key, (_, cpus) in found.items()})
+    def keep_for_undescribed(self, cpus: Mapping[str, CpuSet], parents: Mapping[str, str]) -> dict[str, CpuSet]:
+        """Takes the CPUs and the parent cgroup of each container that nobody can describe. Returns their grants."""
+        kept = self._grants.keep_for(cpus)
         self.undescribed = {}
-        for key, (parent, _) in found.items():
+        for key, parent in parents.items():
             if is_pod(parent):
                 self.undescribed[parent] = self.undescribed.get(parent, EMPTY) | kept.get(key, EMPTY)
         return kept

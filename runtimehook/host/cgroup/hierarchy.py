@@ -33,9 +33,6 @@ class Cgroups(ABC):
     def unsupported(self) -> dict[Setting, str]: ...
 
     @abstractmethod
-    def exists(self, cgroup: Cgroup) -> bool: ...
-
-    @abstractmethod
     def read(self, cgroup: Cgroup, settings: Iterable[Setting]) -> Values:
         """Returns the values that the kernel has in force. A setting whose file is missing has the value None."""
 
@@ -45,6 +42,9 @@ class Cgroups(ABC):
     def directory(self, cgroup: Cgroup, controller: str) -> str | None:
         path = cgroup.of(controller)
         return None if path is None else self.mount(controller) + path
+
+    def exists(self, cgroup: Cgroup) -> bool:
+        return any(os.path.isdir(self.directory(cgroup, name) or "") for name in ("cpu", "memory", "cpuset"))
 
     def write(self, cgroup: Cgroup, setting: Setting, value: Value) -> None:
         directory = self.directory(cgroup, setting.controller)
@@ -89,9 +89,6 @@ class CgroupsV2(Cgroups):
         if not self.partitions.supported and "/system.slice" not in self.partitions.host_units():
             found.setdefault(Setting.CPU_ISOLATION, "unsupported: it needs Linux 6.11, or else systemd")
         return found
-
-    def exists(self, cgroup: Cgroup) -> bool:
-        return os.path.isdir(self.directory(cgroup, V2) or "")
 
     def read(self, cgroup: Cgroup, settings: Iterable[Setting]) -> Values:
         if cgroup.inner:
@@ -153,9 +150,6 @@ class CgroupsV1(Cgroups):
             for setting in Setting
             if setting in _ONLY_V2 or not os.path.isdir(self.mount(setting.controller))
         }
-
-    def exists(self, cgroup: Cgroup) -> bool:
-        return any(os.path.isdir(self.directory(cgroup, name) or "") for name in ("cpu", "memory", "cpuset"))
 
     def read(self, cgroup: Cgroup, settings: Iterable[Setting]) -> Values:
         found: dict[Setting, Value] = {}

@@ -72,7 +72,6 @@ class ContainerRecord(_Stored, frozen=True):
     held_back: str = ""
     elastic: bool = False  # the kernel may hold any part of the wanted cpuset
     starting_up: bool = False
-    started_at: float = 0  # only from earlier releases, which timed the start-up by the wall clock
     in_spec: Values | None = None  # only where the runtime's spec differs from `sent`
     follows_pod: bool = False  # its pod's cgroup gives it the shared pool
     started_since_boot: float = 0  # in seconds; only while it is starting up

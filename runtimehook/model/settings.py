@@ -183,7 +183,6 @@ if TYPE_CHECKING:
         memory_high: int | None = None
         cpu_shares: int | None = None
         memory_limit: int | None = None
-        memory_oom_group: int | None = None
         cpu_isolation: int | None = None
 
 else:

@@ -39,7 +39,6 @@ class Link:
     def __init__(self, engine: Engine, socket: Path, index: int, find: Callable[[], Path] | None) -> None:
         """`find` looks for the socket again, since the runtime may have been restarted with another."""
         self._engine, self._socket, self._index, self._find = engine, socket, index, find
-        self._last_reason = ""
         self._calls: set[asyncio.Task[None]] = set()
         self._opted_in = OptedIn(engine.holds_back)
         engine.pod_listeners.append(self._opted_in.review)
@@ -132,10 +131,9 @@ class Link:
                     self._socket = await asyncio.to_thread(self._find)
                 self._plugin = Plugin(self._engine, self._opted_in)
                 reason = await self._connection(self._plugin)
-            if reason != self._last_reason:
+            if (why := f"not registered with NRI at {self._socket}: {reason}") != self._engine.link_error:
                 log.warning("not registered with NRI; retrying", {"socket": self._socket, "reason": reason})
-            self._last_reason = reason
-            self._engine.set_link_error(f"not registered with NRI at {self._socket}: {reason}")
+            self._engine.set_link_error(why)
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _connection(self, plugin: Served) -> str:
@@ -199,7 +197,6 @@ class Link:
             log.info("registered the validator with NRI, because a pod requires runtimehook")
         if not isinstance(plugin, Plugin):
             return
-        self._last_reason = ""
         self._engine.set_link_error("")
         log.info("registered with NRI", {"runtime": plugin.runtime})
 

@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from runtimehook.engine.workqueue import KeyedTimers, WorkQueue
+from runtimehook.engine.workqueue import KeyedTimers, WorkQueue, retried
 from runtimehook.host import systemd
 from tests.support.waiting import empty, eventually
 from tests.support.world import Gate
@@ -143,3 +143,19 @@ async def test_a_call_to_systemd_that_times_out_says_so(tmp_path_factory, monkey
         await systemd.Systemd(root).set_properties("a.slice", {})
     for one in (*silent, server):
         one.close()
+
+
+async def test_an_expected_error_is_retried_and_logged_once(caplog):
+    errors = [OSError("second"), first := OSError("first")]
+
+    async def save(key):
+        with retried(OSError, "cannot save", file=key):
+            if errors:
+                raise errors.pop()
+
+    queue = WorkQueue("test", save, first_retry=0.001)
+    queue.add("a")
+    await eventually(lambda: queue.at_rest("a"))
+    assert errors == []
+    assert [(one.msg, one.args) for one in caplog.records] == [("cannot save", {"file": "a", "error": first})]
+    await queue.close()

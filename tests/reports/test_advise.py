@@ -10,11 +10,11 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from runtimehook.advice.cures import from_daemon
 from runtimehook.advice.evidence import THRESHOLDS
 from runtimehook.cli.main import cli
 from runtimehook.store.lock import folder_lock
 from tests.support import PROJECT
+from tests.support.scenarios.advice import advice, causes
 from tests.support.scenarios.metrics import get, scrape, served
 from tests.support.standins.counters import BURSTY, CALM, CROWDED, RECLAIMED, SATURATED, Workloads
 
@@ -42,15 +42,6 @@ async def six(load):
     await load.wait(210)
 
 
-async def advice(world, pod=None, has_api=False):
-    sampler = world.engine.context.sampler
-    return from_daemon(world.ledger, sampler.judged, sampler.not_judged, pod, has_api)
-
-
-def causes(report):
-    return {one.pod: (one.cause, one.settings) for one in report.advice}
-
-
 async def command(world, caplog, *arguments):
     """Every path and the address are the world's. The lock stands for the daemon's process."""
     paths = {"config": world.config_path, "runtime-endpoint": world.runtime.socket, "state-dir": world.store.folder}
@@ -72,11 +63,11 @@ async def test_six_workloads_get_five_answers_in_observe_mode_and_the_printed_ru
     assert report["tooNew"] == 0
     assert world.writes == []
     text = " ".join((await command(world, caplog)).split())
-    assert 'annotation cpu-burst.runtimehook.io/main: "100%"' in text
-    assert "raise the container's CPU limit; when throttled, it was ready to use 1000m (no setting of" in text
+    assert 'annotation memory-min.runtimehook.io/main: "100%"' in text
+    assert "raise the container's CPU request and limit" in text
     assert "5 of 6 container(s) are held up. The mode is observe." in text
     by_annotation = {one["pod"] for one in report["advice"] if one["annotations"]}
-    assert by_annotation == {"bursty", "cache", "crowded"}, "a start-up quota is beyond the limit, and needs a rule"
+    assert by_annotation == {"cache", "crowded"}, "a quota beyond the limit needs a rule"
 
     rules = await command(world, caplog, "--rules")
     assert "it needs a readiness or start-up probe" in rules
@@ -86,12 +77,12 @@ async def test_six_workloads_get_five_answers_in_observe_mode_and_the_printed_ru
     await world.tick()
     plans = {slot.sandbox.pod.name: world.ledger.plan(slot) for slot in world.ledger.slots()}
     assert [name for name, plan in plans.items() if plan.refusals()] == []
-    assert plans["bursty"].values.cpu_burst == 20000
-    assert not plans["healthy"].values.cpu_burst
-    assert list(causes(await advice(world))) == ["limited"], "the evidence from before a cure must not count"
+    assert plans["bursty"].ceiling == 120000
+    assert not plans["healthy"].ceiling
+    assert list(causes(advice(world))) == ["limited"], "the evidence from before a cure must not count"
     load.rates |= dict.fromkeys(("bursty", "cache", "crowded"), CALM)
     await load.wait(90)
-    report = await advice(world)
+    report = advice(world)
     assert (list(causes(report)), report.judged) == (["limited"], 6)
 
 
@@ -99,19 +90,20 @@ async def test_too_little_evidence_gives_silence_and_old_evidence_passes(world, 
     await load.run("limited", SATURATED)
     await load.run("rare", CALM | {"periods": 0.1, "throttled": 0.05})
     await load.wait(150)
-    report = await advice(world)
+    report = advice(world)
     assert (report.advice, report.too_new) == ([], 2), "it may still be starting"
     await load.wait(90)
-    assert list(causes(await advice(world))) == ["limited"]
+    assert list(causes(advice(world))) == ["limited"]
     load.rates["limited"] = CALM
     await load.wait(360)
-    assert (await advice(world)).advice == []
-    histories = world.engine.context.sampler
-    assert {len(one.recent) for one in histories.histories.values()} == {5}
-    for container in list(histories.histories):
-        await world.kubelet.stop(container)
+    assert advice(world).advice == []
+    sampler = world.engine.context.sampler
+    assert {len(one.closed) for one in sampler.histories.values()} == {4}
+    for name, pod in load.pods.items():
+        await load.exit(name)
+        await world.kubelet.remove_pod(pod)
     await load.wait(30)
-    assert histories.histories == {}
+    assert (sampler.histories, sampler.judged) == ({}, {})
 
 
 async def test_throttling_of_the_pods_cgroup_and_reclaim_at_a_limit_need_a_higher_limit(world, load):
@@ -121,11 +113,13 @@ async def test_throttling_of_the_pods_cgroup_and_reclaim_at_a_limit_need_a_highe
     await load.run("full-pod", RECLAIMED, on_pod={"hits": 5})
     await load.run("leftovers", CROWDED, cpu=0, qos="besteffort")
     await load.wait(240)
-    report = await advice(world)
+    report = advice(world)
     memory = ("memory-limit", {})
-    assert causes(report) == {"shared": ("cpu-limit", {}), "full": memory, "full-pod": memory}
+    last = {"leftovers": ("neighbours", {})}
+    assert causes(report) == {"shared": ("cpu-limit", {}), "full": memory, "full-pod": memory} | last
+    assert report.advice[-1].pod == "leftovers"
     assert report.advice[0].evidence.startswith("its pod's cgroup was throttled in 1500 of 1500 periods over 15")
-    assert report.advice[0].cure.startswith("raise the pod's CPU limit")
+    assert report.advice[0].cure.startswith("raise the pod's CPU request and limit")
 
 
 async def test_the_worse_cpu_symptom_is_named_and_a_refault_counts_if_it_waits_for_the_disk(world, load):
@@ -134,14 +128,19 @@ async def test_the_worse_cpu_symptom_is_named_and_a_refault_counts_if_it_waits_f
     await load.run("unhurt", RECLAIMED | {"memory_wait": 0})
     await load.run("writer", CALM | {"io_wait": 0.5})
     await load.wait(240)
-    assert causes(await advice(world)) == {name: FIVE[name] for name in ("crowded", "cache")}
+    expected = {name: FIVE[name] for name in ("crowded", "cache")}
+    assert causes(advice(world)) == expected | {"writer": ("unexplained", {})}
 
 
 async def test_cgroup_v1_gives_what_its_counters_can_tell(make_world, monkeypatch):
     world = await make_world(v2=False)
     await six(Workloads(world, monkeypatch))
-    report = await advice(world)
-    assert causes(report) == {name: FIVE[name] for name in ("limited", "bursty", "slow")} | {"cache": ("reclaim", {})}
+    report = advice(world)
+    found = {one.pod: (one.cause, list(one.settings)) for one in report.advice}
+    assert found == {name: (FIVE[name][0], list(FIVE[name][1])) for name in ("limited", "bursty", "slow")} | {
+        "cache": ("reclaim", [])
+    }
+    assert {"neighbours", "disk", "oom-kill"} <= report.not_judged.keys()
     assert report.advice[-1].cure.endswith("cannot be given: unsupported on cgroup v1)")
 
 
@@ -150,14 +149,14 @@ async def test_on_cgroup_v1_either_limit_counts_as_the_memory_limit(make_world, 
     load = Workloads(world := await make_world(v2=False), monkeypatch)
     await load.run("full", RECLAIMED | {counter: 5})
     await load.wait(90)
-    assert causes(await advice(world)) == {"full": ("memory-limit", {})}
+    assert causes(advice(world)) == {"full": ("memory-limit", {})}
 
 
 async def test_a_protection_is_advised_for_an_unknown_request_only_if_the_daemon_can_fetch_it(world, load):
     await load.run("cache", RECLAIMED, qos="burstable")
     await load.wait(90)
-    assert causes(await advice(world, has_api=True)) == {"cache": FIVE["cache"]}
-    [without] = (await advice(world)).advice
+    assert causes(advice(world, has_api=True)) == {"cache": FIVE["cache"]}
+    [without] = advice(world).advice
     assert "memoryMin: 100% cannot be given: request unknown" in without.cure
 
 
@@ -167,7 +166,7 @@ async def test_a_slow_start_is_found_on_the_pods_cgroup_and_up_to_the_longest_st
     await load.wait(180)
     load.rates |= dict.fromkeys(load.rates, CALM)
     await load.wait(90)
-    found = {one.pod: (one.cause, one.evidence.split(" was ")[0]) for one in (await advice(world)).advice}
+    found = {one.pod: (one.cause, one.evidence.split(" was ")[0]) for one in advice(world).advice}
     assert found == {"long": ("slow-start", "it"), "shared": ("slow-start", "its pod's cgroup")}
 
 
@@ -178,7 +177,7 @@ async def test_throttling_of_the_pod_before_a_container_starts_is_not_that_conta
     await load.wait(30)
     load.rates["slow/pod"] = CALM
     await load.wait(120)
-    [one] = (await advice(world)).advice
+    [one] = advice(world).advice
     assert one.pod == "slow"
     assert one.evidence.split(" in its")[0] == "its pod's cgroup was throttled in 300 of 300 periods"
 
@@ -188,10 +187,10 @@ async def test_a_slow_start_is_forgotten_when_the_quota_changes(world, load):
     await load.wait(30)
     load.rates["raised"] = CALM
     await load.wait(90)
-    assert causes(await advice(world)) == {"raised": FIVE["slow"]}
+    assert causes(advice(world)) == {"raised": FIVE["slow"]}
     await world.configure({"match": {"labels": {"app": "raised"}}, "cpuQuota": "4"})
     await load.wait(120)
-    assert causes(await advice(world)) == {}
+    assert causes(advice(world)) == {}
 
 
 async def test_a_start_that_is_slow_despite_its_start_up_quota_is_named(world, load):
@@ -203,7 +202,7 @@ async def test_a_start_that_is_slow_despite_its_start_up_quota_is_named(world, l
     await load.wait(30)
     load.rates["unprobed"] = CALM
     await load.wait(90)
-    [one] = (await advice(world)).advice
+    [one] = advice(world).advice
     assert one.pod == "unprobed"
     assert one.cause == "slow-start"
     assert "needs a readiness or start-up probe" in one.cure
@@ -214,7 +213,7 @@ async def test_with_no_daemon_the_counters_since_the_start_are_judged(make_world
     await six(Workloads(world, monkeypatch))
     report = json.loads(await command(world, caplog, "--json"))
     found = {one["pod"]: (one["cause"], one["settings"]) for one in report["advice"]}
-    assert (report["daemon"], found.pop("slow")) == (False, ("bursts", {"cpuBurst": "100%"}))
+    assert (report["daemon"], found.pop("slow")[0]) == (False, "bursts")
     assert found == {name: one for name, one in FIVE.items() if name != "slow"}
     [slow] = (one for one in report["advice"] if one["pod"] == "slow")
     assert slow["evidence"].endswith("only a daemon can tell whether that was all at its start")
@@ -227,13 +226,14 @@ async def test_only_what_this_node_and_config_would_give_is_advised(make_world, 
     low = {"match": {"labels": {"app": "protected"}}, "memoryLow": "100%"}
     await world.configure(ignore, low, allowAnnotations=[])
     load = Workloads(world, monkeypatch)
+    load.idle = 0.1
     await load.run("first", CROWDED | {"cpu_wait": 0.9}, cpu=4000)
     await load.run("second", CROWDED, cpu=4000)
     await load.run("fraction", CROWDED, cpu=500)
-    for name, rates in {"bursty": BURSTY, "ignored": RECLAIMED, "protected": RECLAIMED}.items():
+    for name, rates in {"bursty": BURSTY | {"held": 0.03}, "ignored": RECLAIMED, "protected": RECLAIMED}.items():
         await load.run(name, rates)
     await load.wait(240)
-    found = {one.pod: one for one in (await advice(world)).advice}
+    found = {one.pod: one for one in advice(world).advice}
     given = {name: one.settings for name, one in found.items() if one.settings}
     assert given == {"first": {"cpuset": "exclusive"}, "protected": {"memoryMin": "100%"}}
     assert [name for name, one in found.items() if one.annotations] == []

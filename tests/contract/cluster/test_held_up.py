@@ -12,6 +12,7 @@ from runtimehook.model.cluster import HELD_UP
 from tests.support.clock import Clock
 from tests.support.scenarios.plugin import run_plugin
 from tests.support.standins.counters import BURSTY, CALM, CROWDED, RECLAIMED, SATURATED, Workloads
+from tests.support.standins.fleet import api_pod
 from tests.support.waiting import eventually
 from tests.support.world import Gate
 
@@ -337,3 +338,38 @@ async def test_a_container_that_restarts_under_a_running_daemon_is_reported_anew
     pod["status"]["containerStatuses"][0]["containerID"] = f"containerd://{second}"
     await eventually(lambda: report(world, "pods")["items"][0]["reason"], equals="Applied")
     assert second[:12] in pod["status"]["conditions"][0]["message"]
+
+
+async def test_after_a_cure_why_shows_the_symptom_before_and_after(world, load):
+    await run(load, "web", BURSTY)
+    await load.wait(240)
+    await world.configure({"elasticCpuQuota": "600%"}, cluster=CLUSTER)
+    load.rates["web"] = CALM
+    await load.wait(120)
+    [earlier] = report(world, "why", "web")["earlier"]
+    assert earlier["evidence"].startswith("it was throttled in 2")
+    assert earlier["after"].startswith("it was throttled in 0 of")
+    assert f"after the change {earlier['after']}" in " ".join(plugin(world, "why", "web").stdout.split())
+
+
+async def test_a_boot_of_four_minutes_that_is_not_ready_is_never_called_anything_but_a_slow_start(world, load):
+    await run(load, "jvm", SATURATED, ready=False)
+    reasons = set()
+    for step in range(20):
+        load.rates["jvm"] = SATURATED if step < 8 else CALM
+        await load.wait(30)
+        reasons.add(held_up(world, "jvm")[:2])
+    assert reasons == {(None, None), ("True", "SlowStart")}
+
+
+async def test_a_culprit_of_another_namespace_is_a_uid_on_the_pod_and_a_name_for_whoever_may_list_it(world, load):
+    await run(load, "victim", CROWDED, cpu=500)
+    await load.run("secret", {"used": 3}, cpu=100, limit=0, qos="burstable", namespace="other")
+    await load.wait(180)
+    uid = next(box.pod.uid for box in world.ledger.sandboxes.values() if box.pod.name == "secret")
+    assert f"the pod with UID {uid}, which used 3000m with a request of 100m" in held_up(world, "victim")[2]
+    assert "secret" not in json.dumps(world.api.patches).replace(uid, "")
+    assert report(world, "advise")["items"][0]["culprits"][0]["name"] == ""
+    world.api.pods["secret"] = api_pod("secret", "node", "other")
+    world.api.pods["secret"]["metadata"]["uid"] = uid
+    assert report(world, "advise", "-n", "default")["items"][0]["culprits"][0]["name"] == "other/secret"

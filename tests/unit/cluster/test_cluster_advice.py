@@ -46,6 +46,49 @@ def test_a_rule_outlasts_a_release_and_stays_text_for_helm():
     assert re.findall(r"app: \[(.*)\]", text) == ["'089'", "'1e5'", "'y'"]
 
 
+def owned(name, kind, owner, labels):
+    pod = api_pod(name, "node-7", labels=labels)
+    pod["metadata"]["ownerReferences"] = [{"kind": kind, "name": owner, "controller": True}]
+    return pod
+
+
+def knative(revision):
+    name = f"hello-{revision}"
+    labels = {"app": name, "serving.knative.dev/revision": name, "serving.knative.dev/service": "hello"}
+    return api_pod(f"{name}-x", "node-7", owner=f"{name}-deployment", labels=labels)
+
+
+def of_unknown_operator(name, **labels):
+    return owned(name, "Widget", "orders", {"acme.example/widget": "orders", "acme.example/kind": "widget"} | labels)
+
+
+@pytest.mark.parametrize(
+    ("now", "next_pod"),
+    [
+        (knative("00001"), knative("00002")),
+        (of_unknown_operator("orders-1", member="orders-1"), of_unknown_operator("orders-2", member="orders-2")),
+        (of_unknown_operator("orders-1", app="node-7"), of_unknown_operator("orders-2", app="node-9")),
+        (of_unknown_operator("orders-1", app="primary"), of_unknown_operator("orders-1", app="replica")),
+        (of_unknown_operator("orders-1", app="orders-7f9c4d8b"), of_unknown_operator("orders-2", app="orders-01ab3")),
+        (of_unknown_operator("orders-1", specHash="orders"), of_unknown_operator("orders-2", specHash="other")),
+    ],
+    ids=["Knative", "pod", "node", "role", "hash", "revision"],
+)
+def test_a_rule_matches_the_workloads_next_pod_and_no_other_workloads(now, next_pod):
+    other = owned("other", "Widget", "carts", {"acme.example/widget": "carts", "acme.example/kind": "widget"})
+    [row] = rows = rows_for([now, other], bursts(now["metadata"]["name"]))
+    assert matched(rows, [next_pod, other]) == [next_pod["metadata"]["name"]]
+    assert len(row.match["labels"]) == 1
+
+
+def test_a_rule_does_not_take_the_one_pod_of_another_workload_that_has_the_same_role():
+    pods = [owned(role, "StatefulSet", "db", {"app": "db", "role": role}) for role in ("primary", "replica")]
+    pods.append(owned("reports-0", "StatefulSet", "reports", {"app": "db", "role": "replica"}))
+    assert matched(rows_for(pods, bursts("reports-0")), pods) == []
+    pods[2]["metadata"]["labels"]["team"] = "finance"
+    assert matched(rows_for(pods, bursts("reports-0")), pods) == ["reports-0"]
+
+
 def test_a_rule_matches_no_pod_that_is_pending_or_has_the_same_labels():
     pods = [api_pod("one", "a", labels={"app": "web"}), api_pod("two", None, labels={"app": "web"})]
     assert matched(rows_for(pods, bursts("one")), pods) == []

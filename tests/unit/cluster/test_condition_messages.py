@@ -33,6 +33,19 @@ def test_the_sample_of_held_up_opens_and_is_what_this_release_writes():
     assert (condition_for([cache]).status, condition_for([cache]).reason) == (False, "Ended")
 
 
+def test_the_sample_with_culprits_opens_and_is_what_this_release_writes():
+    message = (SAMPLES / "held-up-culprits.txt").read_text().strip()
+    main, log = read(message)
+    named = [(one.kind, one.name, bool(one.uid)) for one in main.culprits]
+    assert named == [("pod", "", True), ("unit", "backup.service", False), ("steal time", "", False)]
+    assert (log.culprits[0].name, main.before[:16], log.after[:17]) == (
+        "shop/export",
+        "it was throttled",
+        "it waited for I/O",
+    )
+    assert condition_for([log, main]).message == message
+
+
 def test_a_later_release_can_add_lines_causes_and_settings_but_not_change_the_format_unseen():
     later = HELD_UP.replace("slow-start", "oom-kill").replace("startupDuration to", "ioWeight to")
     first, second = read(later.replace("\nCure", "\nIts likely culprit is the unit backup.service.\nCure"))

@@ -10,7 +10,7 @@ from runtimehook.model.advice import Culprit, Problem, Use
 from runtimehook.model.cpuset import EMPTY, CpuSet
 from runtimehook.model.quantity import show_bytes
 
-_MOST, _LEAST_SHARE = 3, 0.2  # of all the excess
+_MOST, _LEAST_SHARE = 3, 0.2  # of the largest excess
 # A smaller excess explains nothing. Without these, kubelet would be the culprit of every full node.
 _LEAST_CPUS, _LEAST_OF_CPUS, _LEAST_OF_MEMORY = 0.25, 0.02, 0.05
 _NOBODY = {
@@ -63,7 +63,7 @@ def with_culprits(symptom: Symptom, scene: Scene, uid: str, cpus: CpuSet) -> Sym
 
 def _worst(excess: Iterable[tuple[float, Culprit]], least: float) -> tuple[Culprit, ...]:
     ranked = sorted(excess, key=lambda one: -one[0])
-    least = max(least, sum(amount for amount, _ in ranked) * _LEAST_SHARE)
+    least = max(least, ranked[0][0] * _LEAST_SHARE) if ranked else least
     return tuple(one for amount, one in ranked[:_MOST] if amount >= least)
 
 

@@ -21,7 +21,7 @@ from runtimehook.model.cgroups import Cgroup
 from runtimehook.model.details import Asked
 from runtimehook.model.node import Node
 from runtimehook.model.quantity import UNLIMITED
-from runtimehook.model.settings import PROTECTIONS, Ask, Cause, Setting, Values
+from runtimehook.model.settings import PROTECTIONS, Ask, Cause, Setting, Values, annotation_name
 from runtimehook.model.workload.annotations import container_annotations, wants_advice
 from runtimehook.model.workload.pods import Container, Pod, Qos, State, cpu_request, is_job
 from runtimehook.plan.cluster.details import asked
@@ -32,7 +32,7 @@ from runtimehook.policy import vocabulary
 from runtimehook.policy.config import Config
 from runtimehook.policy.resolve import settings_for
 
-_NEEDS_PROBE = ", at each start; it needs a readiness or start-up probe, or the quota can end at once"
+_NEEDS_PROBE = ", at each start; a server needs a readiness or start-up probe, or the quota can end at once"
 _NO_PLAN = Plan(Values(), {})
 
 
@@ -79,7 +79,6 @@ def given_to(ledger: Ledger, slot: Slot) -> Given:
         grant=len(ledger.grant(slot)) if enforce else 0,
         is_isolated=bool(ours.cpu_isolation),
         takes_leftovers=pod.qos is Qos.BEST_EFFORT or plan.elastic,
-        is_job=is_job(pod.labels),
         others=(period, ours.cpu_burst, ours.memory_low, ours.memory_min, ours.memory_high),
     )
 
@@ -139,6 +138,7 @@ def _since_start(host: Host, ledger: Ledger, slot: Slot, cgroup: Cgroup, started
         now - Counters(started),
         counters.read_bounds(host.cgroups, cgroup, pod_cgroup(slot)),
         given_to(ledger, slot),
+        is_job=is_job(slot.sandbox.pod.labels),
         since_start=True,
         kills=Kills(now.oom_kills, counters.read_kills(host.cgroups, cgroup)[1]),
         node_cpus=len(ledger.node.topology.online),
@@ -155,7 +155,7 @@ def _report(ledger: Ledger, found: Mapping[Slot, list[Symptom] | None], mode: st
         given = given_to(ledger, slot)
         advice = cure(ledger, slot, symptom, daemon, int(given.request) <= free)
         free -= int(given.request) * (Setting.CPUSET in advice.settings)  # The same CPUs must not be promised twice.
-        ranked.append((advice.rank(given.is_job or given.takes_leftovers), advice))
+        ranked.append((advice.rank(is_job(slot.sandbox.pod.labels) or given.takes_leftovers), advice))
     too_new = list(found.values()).count(None)
     return NodeAdvice(mode, False, len(found) - too_new, too_new, [one for _, one in sorted(ranked, key=itemgetter(0))])
 
@@ -213,7 +213,16 @@ def _first_cure(
         if obstacle:
             why_not = why_not or f"{words} cannot be given: {obstacle}"
             continue
+        if earlier := _earlier_rule(slot, settings):
+            return f"{words}, in {earlier} or in one that comes before it, since that sets it now{probe}", {}, {}
         annotations = container_annotations(slot.name, settings)
         allowed = not _obstacle(ledger.would_plan(slot, annotations, {}), settings, will_fetch)
         return words + probe, settings, annotations if allowed else {}
     return f"{symptom.otherwise} ({why_not})" if why_not else symptom.otherwise, {}, {}
+
+
+def _earlier_rule(slot: Slot, settings: Mapping[Setting, str]) -> str:
+    """Returns the rule to which a printed one could lose. A rule that an earlier round has printed is replaced."""
+    printed = f".{slot.name}.{annotation_name(next(iter(settings)))}"
+    asks = (ask for key, text in settings.items() if (ask := slot.settings.asks.get(key)) and ask.text != text)
+    return next((ask.source for ask in asks if ask.by_rule and not ask.source.endswith(printed)), "")

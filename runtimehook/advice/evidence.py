@@ -63,7 +63,6 @@ class Given(Struct, frozen=True, omit_defaults=True):
     is_isolated: bool = False
     # A BestEffort pod and a member of an elastic pool are meant to get only what others leave.
     takes_leftovers: bool = False
-    is_job: bool = False
     others: tuple[int | None, ...] = ()  # the rest of its settings, which are only compared
 
     @property
@@ -78,6 +77,7 @@ class Evidence(Struct, frozen=True, omit_defaults=True):
     given: Given = Given()
     start: Start | None = None
     is_ready: bool | None = None  # None without the pod watch
+    is_job: bool = False  # Its pod runs to completion.
     has_ended: bool = False
     since_start: bool = False
     kills: Kills = Kills()

@@ -100,11 +100,13 @@ def killed(history: History, now: float, peak: int) -> History:
     return replace(history, kills=(*history.kills, (now, history.ran))[-_MOST_KILLS:], peak=peak)
 
 
-def ended(history: History, is_ready: bool | None) -> History:
-    """Takes the end of the run. What it did after its last sample is not known, because its cgroup has gone."""
+def ended(history: History, was_working: bool) -> History:
+    """Takes the end of the run. What it did after its last sample is not known, because its cgroup has gone.
+
+    A Job's work is no start-up, and nor is that of a container which has been ready. Their runs add up.
+    """
     start, earlier = history.start, history.earlier_start
-    # A Job's work is no start-up, and nor is that of a container which has been ready. Their runs add up.
-    if start and start.goes_on and not (history.given.is_job or is_ready):
+    if start and start.goes_on and not was_working:
         history = replace(history, start=Start(start.counters, 1 + (earlier.unfinished if earlier else 0)))
     return replace(history, run_id="")
 

@@ -5,7 +5,7 @@ either looks like something that a controller makes up for one pod, revision, ru
 """
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import combinations
 
@@ -19,6 +19,9 @@ _PASSING_WORDS = re.compile(
 _ROLES = re.compile("active|follower|leader|master|passive|primary|replica|secondary|slave|standby|true|false")
 # A counter with leading zeros or four digits, a hexadecimal hash, or Kubernetes' random suffix, which has no vowel.
 _MADE_UP = re.compile(r"0\d+|\d{4,}|(?=.*\d)(?=.*[a-f])[\da-f]{7,}|(?=.*\d)(?=.*[a-z])[bcdfghj-np-tv-z2-9]{5,10}")
+# A fifth of those suffixes have no digit, and then look like "pgsql". Only a batch pod's owner is taken to have one.
+_SUFFIX = re.compile("-[bcdfghj-np-tvwxz]{5}$")
+_NAMED_BY_PEOPLE = ("Deployment", "StatefulSet", "DaemonSet", "CronJob")
 _VERSION = re.compile(r"v?\d+|(.*-)?v?\d+(\.\d+)+.*")
 _MOST_TRIED, _MOST_COMBINED = 8, 3
 
@@ -34,26 +37,35 @@ def may_last(key: str) -> bool:
     return key == "run" or not (is_passing or _OF_KUBERNETES.fullmatch(key))
 
 
-def family(name: str) -> str:
-    """Returns a workload's name without what its controller has made up, so that revisions and runs have the same."""
-    kind, _, own = name.partition("/")
-    return f"{kind}/{'-'.join(word for word in own.split('-') if not _MADE_UP.fullmatch(word)) or own}"
+def family(workload: str, labels: Mapping[str, str], is_batch: bool) -> str:
+    """Returns a workload's KIND/NAME without what its controller has made up for one revision or run."""
+    kind, _, name = workload.partition("/")
+    for revision in _revisions(labels):
+        if f"-{revision}-" in f"-{name}-":
+            return f"{kind}/{name.replace(revision, '')}"
+    if kind in _NAMED_BY_PEOPLE:
+        return workload
+    stem = _SUFFIX.sub("", name) if is_batch else name
+    return f"{kind}/{'-'.join(word for word in stem.split('-') if not _MADE_UP.fullmatch(word)) or name}"
 
 
-def lasts(label: Label, workload: str, own: Collection[str]) -> bool:
-    """`own` has the words that belong to this pod alone: its name, its UID and its node."""
-    key, value = label
-    if not may_last(key):
-        return False
-    if value == family(workload).partition("/")[2]:
-        return True
-    is_made_up = _VERSION.fullmatch(value) or any(map(_MADE_UP.fullmatch, re.split("[-_.]", value)))
-    return not (value in own or _ROLES.fullmatch(value.lower()) or is_made_up)
+def _revisions(labels: Mapping[str, str]) -> list[str]:
+    """A short value, such as 1 or v2, could be part of any name."""
+    return [value for key, value in labels.items() if key.lower().endswith(("revision", "hash")) and len(value) >= 5]
+
+
+def lasting(labels: Mapping[str, str], name: str | None, own: Collection[str]) -> Iterator[Label]:
+    """`name` is the workload's, if that lasts. `own` has what belongs to this pod alone, such as its name and node."""
+    passing = {*own, *_revisions(labels)}
+    for key, value in labels.items():
+        is_made_up = _VERSION.fullmatch(value) or any(map(_MADE_UP.fullmatch, re.split("[-_.]", value)))
+        if may_last(key) and (value == name or not (value in passing or _ROLES.fullmatch(value.lower()) or is_made_up)):
+            yield key, value
 
 
 def fewest(labels: Sequence[Label], workload: str, is_enough: Callable[[Sequence[Label]], bool]) -> Sequence[Label]:
     """Returns the fewest labels that are enough, or none. Those that name the workload are tried first."""
-    name = family(workload).partition("/")[2]
+    name = workload.partition("/")[2]
 
     def doubt(label: Label) -> tuple[bool, bool, int, str]:
         key, value = label

@@ -49,6 +49,8 @@ def config_text(rows: Sequence[WorkloadAdvice]) -> str:
 def _object_name(row: WorkloadAdvice) -> str:
     """Only the workload's name can hold a dot, so two different cures never have the same name."""
     kind, _, workload = row.workload.partition("/")
+    if row.match and not row.name_lasts:
+        kind, workload = "pods", "-".join(value for (value,) in row.match["labels"].values())
     name = f"{row.namespace}.{kind.lower()}-{workload}.{row.container}.{annotation_name(next(iter(row.settings)))}"
     if len(name) <= _LONGEST_NAME and re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", name):
         return name

@@ -15,16 +15,16 @@ def judge(seen: Evidence) -> list[Symptom] | None:
     least = THRESHOLDS.usual_start_seconds if seen.since_start else THRESHOLDS.least_seconds
     is_enough = seen.window.seconds >= least
     cpu, is_open = _cpu(seen, is_enough)
-    memory = _oom_kill(seen) or (_memory(seen) if is_enough else None)
-    # Reading evicted pages again is a wait for the disk too.
-    disk = _disk(seen) if is_enough and not memory else None
-    return [one for one in (cpu, memory, disk) if one] or (None if is_open else [])
+    memory = _memory(seen) if is_enough else None
+    # Reading evicted pages again is a wait for the disk too, and must not be reported twice.
+    disk = _disk(seen, seen.window.io_wait - (_memory_wait(seen) if memory else 0)) if is_enough else None
+    return [one for one in (cpu, _oom_kill(seen) or memory, disk) if one] or (None if is_open else [])
 
 
 def _cpu(seen: Evidence, is_enough: bool) -> tuple[Symptom | None, bool]:
     """Also returns whether it is too early to tell."""
     start = seen.start
-    if seen.given.is_job:  # A Job may end at any moment, and its work is no start-up.
+    if seen.is_job:  # A Job may end at any moment, and its work is no start-up.
         is_enough = is_enough or (seen.has_ended and seen.window.seconds >= _LEAST_OF_A_JOB)
     elif start:
         is_stuck = start.unfinished or (start.goes_on and start.is_lasting and seen.is_ready is False and is_enough)
@@ -56,6 +56,7 @@ def _neighbours(seen: Evidence) -> Symptom | None:
     evidence = measured(seen, Problem.NEIGHBOURS)
     evidence += f", and used {used * 1000:.0f}m with a request of {given.request * 1000:.0f}m"
     otherwise, candidates = "raise the container's CPU request", []
+    lean = 0.9 if Setting.CPUSET in seen.standing else 1.1 if Problem.NEIGHBOURS in seen.standing else 1
     if given.is_isolated:
         otherwise = "see what else runs on its isolated CPUs, with `runtimehook status` on the node"
     elif given.grant:
@@ -63,7 +64,7 @@ def _neighbours(seen: Evidence) -> Symptom | None:
     elif given.takes_leftovers:
         otherwise = "if that matters, give it a CPU request, outside any elastic pool"
     # Exclusive CPUs are as many as the request, so they would take CPU time from a container that uses more.
-    elif seen.reaches(given.request, used, Setting.CPUSET, 0.9):
+    elif given.request >= used * lean:
         candidates = [{Setting.CPUSET: "exclusive"}]
     return Symptom(Problem.NEIGHBOURS, seen.share(cpu_wait(seen)), evidence, otherwise, candidates)
 
@@ -95,11 +96,16 @@ def _oom_kill(seen: Evidence) -> Symptom | None:
     return Symptom(Problem.OOM_KILL, kills.down, evidence, cure)
 
 
+def _memory_wait(seen: Evidence) -> float:
+    """memory.pressure counts a refault only if the page had been in heavy use. Any other shows only in io.pressure."""
+    window = seen.window
+    return max(window.memory_wait, window.io_wait * window.refaulted / max(window.io_bytes, window.refaulted, 1))
+
+
 def _memory(seen: Evidence) -> Symptom | None:
     window, stands = seen.window, bool(seen.standing & {Problem.RECLAIM, Problem.MEMORY_LIMIT})
     rereads = window.refaulted >= window.seconds * THRESHOLDS.refaulted_kib_per_second * 1024 * (0.5 if stands else 1)
-    # memory.pressure counts a refault only if the page had been in heavy use. Any other shows only in io.pressure.
-    wait = max(window.memory_wait, window.io_wait) if rereads else window.memory_wait
+    wait = _memory_wait(seen) if rereads else window.memory_wait
     percent = THRESHOLDS.memory_wait_percent if rereads else THRESHOLDS.stall_percent
     if not (_stalls(seen, wait, Problem.RECLAIM, percent) if seen.has_pressure else rereads):
         return None
@@ -118,11 +124,11 @@ def _memory(seen: Evidence) -> Symptom | None:
     return Symptom(Problem.RECLAIM, seen.share(wait), evidence, otherwise, stronger)
 
 
-def _disk(seen: Evidence) -> Symptom | None:
+def _disk(seen: Evidence, wait: float) -> Symptom | None:
     window = seen.window
-    if not _stalls(seen, window.io_wait, Problem.DISK):
+    if not _stalls(seen, wait, Problem.DISK):
         return None
-    share, evidence = seen.share(window.io_wait), measured(seen, Problem.DISK)
+    share, evidence = seen.share(wait), measured(seen, Problem.DISK)
     # Each operation takes far less than this on any disk that works.
     if seen.reaches(window.io_operations * 10, window.io_wait, Problem.DISK):
         return Symptom(Problem.DISK, share, evidence, "give it a faster disk, or one that it does not share")
@@ -144,8 +150,7 @@ def measured(seen: Evidence, cause: str) -> str:
     if cause == Problem.NEIGHBOURS:
         return f"it waited for a CPU {seen.share(cpu_wait(seen)):.0%} of the time {seen.when} without being throttled"
     if cause in (Problem.RECLAIM, Problem.MEMORY_LIMIT):
-        wait = seen.share(max(window.memory_wait, window.io_wait if window.refaulted else 0))
-        waited = f", waited for memory {wait:.0%} of the time" * seen.has_pressure
+        waited = f", waited for memory {seen.share(_memory_wait(seen)):.0%} of the time" * seen.has_pressure
         return f"it read {show_bytes(window.refaulted)} of evicted memory again {seen.when}{waited}"
     if resource_of(cause) == "disk":
         waited = f"it waited for I/O {seen.share(window.io_wait):.0%} of the time {seen.when}"

@@ -124,15 +124,14 @@ def throttling(seen: Evidence) -> Symptom | None:
 def _cures(seen: Evidence, level: _Level, limit: float) -> tuple[str, list[dict[Setting, str]]]:
     """Returns the change to the manifest, and the elastic quota if that is the better cure."""
     busy, had_loan = _busy_threads(seen, level), Setting.ELASTIC_CPU_QUOTA in seen.standing
-    figure = f" to {busy * _OVER_THREADS * 1000:.0f}m, which covers its {busy} busy thread{'s' * (busy > 1)}" * bool(
-        busy
-    )
+    figure = ""
+    # A service that falls behind keeps all its workers busy, however little more it needs.
+    if busy == 1 or (busy and seen.is_job):
+        figure = f"; a limit of {busy * _OVER_THREADS * 1000:.0f}m covers its {busy} busy thread{'s' * (busy > 1)}"
+        figure += "" if seen.is_job else ", and less may do if that only works off a backlog"
     lean = 1.08 if had_loan else 0.9 if Problem.CPU_LIMIT in seen.standing else 1
     # A service must not depend on a loan, which ends when the node is at its peak. A Job can wait.
-    if (
-        level.cpu.used * 100 >= seen.window.seconds * limit * THRESHOLDS.flat_out_percent * lean
-        and not seen.given.is_job
-    ):
+    if level.cpu.used * 100 >= seen.window.seconds * limit * THRESHOLDS.flat_out_percent * lean and not seen.is_job:
         return f"raise {level.whose} CPU request and limit{figure}", []
     otherwise = f"raise {level.whose} CPU limit{figure}"
     lean = 0.7 if had_loan else 1.3 if seen.standing & {Problem.BURSTS, Problem.CPU_LIMIT} else 1
@@ -144,13 +143,14 @@ def _cures(seen: Evidence, level: _Level, limit: float) -> tuple[str, list[dict[
 def _always_borrowing(seen: Evidence) -> Symptom | None:
     given, used = seen.given, seen.window.own.used / seen.window.seconds
     is_long = seen.reaches(seen.window.seconds, FULL_WINDOW, Problem.CPU_LIMIT, 0)
-    if given.is_job or not (given.ceiling and is_long):
+    if seen.is_job or not (given.ceiling and is_long):
         return None
     if not seen.reaches(seen.least_use, given.limit * 1.1, Problem.CPU_LIMIT, 0.75):
         return None
     evidence = f"it used {used * 1000:.0f}m {seen.when}, and borrowed above its {given.limit * 1000:.0f}m all that time"
     request = math.ceil(used * _OVER_THREADS * 10) * 100
-    cure = f"raise the container's CPU request, and its limit with it, to {request}m; a loan ends when the node fills"
+    cure = f"raise the container's CPU request to {request}m, since a loan ends when the node fills"
+    cure += "; raise its limit with it, and keep elasticCpuQuota for its spikes"
     return Symptom(Problem.CPU_LIMIT, 0, evidence, cure)
 
 
@@ -161,12 +161,13 @@ def slow_start(seen: Evidence) -> Symptom | None:
     seconds, is_over = start.counters.seconds, not (start.goes_on or start.unfinished)
     if is_over:
         later = seen.window.pod if level.is_pod else seen.window.own
-        then, whole = f"and later in {later.throttled} {seen.when}", seconds + seen.window.seconds
+        then = f"and later in {later.throttled} {seen.when}"
     elif start.unfinished == 1:  # An init container is done then.
-        then, whole = "and then that run ended", seconds + FULL_WINDOW
+        then = "and then that run ended"
     else:
         then = f"and {start.unfinished} runs in a row have ended like that" if start.unfinished else "and is not ready"
-        whole = seconds
+    # A start that is over counts as a share of an hour, so that it ranks below what goes on.
+    whole = THRESHOLDS.remembered_seconds if is_over or start.unfinished == 1 else seconds
     # The quota ends once the container is ready, so a start whose end was not seen can be given ample time.
     duration = math.ceil(seconds * (1 if is_over else 2) / START_INTERVAL) * START_INTERVAL
     return Symptom(

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from runtimehook.advice.labels import Label, family, fewest, lasts, may_last
-from runtimehook.clients.kubernetes.objects import Json, owner_of
+from runtimehook.advice.labels import Label, family, fewest, lasting, may_last
+from runtimehook.clients.kubernetes.objects import Json, owner_of, runs_once
 from runtimehook.model.advice import Culprit, Finding
 from runtimehook.model.settings import Setting
 from runtimehook.model.workload.pods import is_job
@@ -20,6 +20,7 @@ T = TypeVar("T")
 class Workload(Struct, eq=False, gc=False):
     namespace: str
     name: str  # KIND/NAME
+    family: str  # the same, or what it shares with the owners of its other revisions and runs
     labels: tuple[Label, ...]  # the lasting ones that all its pods share
     is_batch: bool
     others: set[Label] | None = None  # those of any of its pods by which another workload's rule could match that pod
@@ -49,6 +50,7 @@ class WorkloadAdvice(Struct, rename="camel"):
     since: str
     until: str | None  # None while it goes on
     culprits: tuple[Culprit, ...] = ()
+    name_lasts: bool = True  # False if the workload's next revision or run has another name
 
 
 class _Group(Struct, gc=False):
@@ -61,8 +63,10 @@ class _Group(Struct, gc=False):
     count: int = 0
 
 
-def _rank(one: Finding, is_batch: bool = False) -> tuple[bool, tuple[int, float], str, str]:
-    return one.until is not None, one.rank(is_batch), one.namespace, one.pod
+def _rank(one: Finding, workload: Workload | None = None) -> tuple[bool, tuple[int, float], str, str]:
+    """A CronJob will run again, so what has held it up is not over."""
+    is_over = one.until is not None and not (workload and workload.name.startswith("CronJob/"))
+    return is_over, one.rank(bool(workload and workload.is_batch)), one.namespace, one.pod
 
 
 class _Rivals:
@@ -107,9 +111,13 @@ class Workloads:
             before = workload.labels
             workload.labels = tuple(one for one in before if labels.get(one[0]) == one[1])
         else:
-            before = tuple(self._shared((self._shared(key), value)) for key, value in labels.items() if may_last(key))
-            lasting = tuple(label for label in before if lasts(label, name, own))
-            workload = Workload(self._shared(namespace), name, lasting, is_batch or is_job(labels))
+            before, is_batch = (), is_batch or is_job(labels)
+            stem, short = family(name, labels, is_batch), name.partition("/")[2]
+            # Without owners, a name that ends in a number is taken for one replica's.
+            lasts = stem == name and (self._knows_owners or not re.search(r"-\d+$", short))
+            kept = lasting(labels, short if lasts else None, (*own, short))
+            shared = tuple(self._shared((self._shared(key), value)) for key, value in kept)
+            workload = Workload(self._shared(namespace), name, name if stem == name else stem, shared, is_batch)
             self._by_namespace[namespace][name] = workload
         if others := [one for one in (*before, *labels.items()) if may_last(one[0]) and not workload.may_have(one)]:
             workload.others = workload.others or set()
@@ -122,9 +130,7 @@ class Workloads:
         metadata, spec = pod["metadata"], pod["spec"]
         names = (one["name"] for one in (*spec.get("initContainers", ()), *spec["containers"]))
         own = metadata["name"], metadata.get("uid", ""), spec.get("nodeName", "")
-        is_batch = (
-            spec.get("restartPolicy", "Always") != "Always" or pod.get("status", {}).get("qosClass") == "BestEffort"
-        )
+        is_batch = runs_once(spec) or pod.get("status", {}).get("qosClass") == "BestEffort"
         return self.add(
             metadata["namespace"], owner_of(metadata), metadata.get("labels", {}), names, counts, own, is_batch
         )
@@ -148,7 +154,7 @@ class Workloads:
         for workload, *_ in self._groups:
             suffering[workload.namespace].append(workload)
         rivals = {name: _Rivals(self._by_namespace[name].values(), some) for name, some in suffering.items()}
-        groups = sorted(self._groups.items(), key=lambda item: _rank(item[1].worst, item[0][0].is_batch))
+        groups = sorted(self._groups.items(), key=lambda item: _rank(item[1].worst, item[0][0]))
         return [self._row(workload, group, rivals[workload.namespace]) for (workload, *_), group in groups]
 
     def _shared(self, value: T) -> T:
@@ -165,7 +171,7 @@ class Workloads:
             worst.cause,
             worst.severity,
             group.count,
-            workload.pods,
+            max(workload.pods, group.count),
             worst.pod,
             worst.evidence,
             cured.cure,
@@ -175,18 +181,19 @@ class Workloads:
             worst.since,
             worst.until,
             worst.culprits,
+            workload.family == workload.name,
         )
 
     def _match(self, workload: Workload, container: str, rivals: _Rivals) -> Json | None:
         def is_another(one: Workload) -> bool:
             """A node knows no owners. And an operator can give each revision or run an owner of its own."""
-            is_alike = not self._knows_owners or family(one.name) == family(workload.name)
+            is_alike = not self._knows_owners or one.family == workload.family
             return one is not workload and not (is_alike and set(one.labels) == set(workload.labels))
 
         def is_enough(labels: Collection[Label]) -> bool:
             return not any(map(is_another, rivals.matching(labels, container)))
 
-        if not (labels := fewest(workload.labels, workload.name, is_enough)):
+        if not (labels := fewest(workload.labels, workload.family, is_enough)):
             return None
         return {
             "namespaces": [_literal(workload.namespace)],

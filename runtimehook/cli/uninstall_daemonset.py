@@ -12,7 +12,7 @@ from runtimehook.clients.kubernetes.api import Api
 from runtimehook.clients.kubernetes.daemonset import Answer, DaemonSet
 from runtimehook.clients.kubernetes.failures import ApiFailure
 from runtimehook.clients.kubernetes.objects import name_of, owner_of
-from runtimehook.manifests.parts import Part, listed, parts_of, release_obstacles, written_parts
+from runtimehook.manifests.parts import Part, listed, needs_replacing, parts_of, release_obstacles, written_parts
 from runtimehook.model.cluster import RESOURCE
 from runtimehook.model.errors import OperatorError
 
@@ -107,6 +107,8 @@ async def _release_pods(daemonset: DaemonSet, nodes: Collection[str]) -> None:
             left[namespace, owner_of(pod["metadata"])] = parts
         for obstacle in release_obstacles(pod):
             output.say(f"warning: the pod {namespace}/{name_of(pod)} cannot start again: {obstacle}.")
+        if not (parts or release_obstacles(pod)) and (why := needs_replacing(pod)):
+            output.say(f"warning: delete the pod {namespace}/{name_of(pod)}, whose replacement will start: {why}.")
     for kind in _WORKLOADS:  # These may have no pod now.
         async for one in daemonset.api.objects(f"{kind.lower()}s", {}):
             spec = one["spec"]["jobTemplate"]["spec"] if kind == "CronJob" else one["spec"]

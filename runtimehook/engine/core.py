@@ -342,9 +342,11 @@ class Engine:
     def _serves(self, pod: Pod) -> bool:
         """Whether the pod's wait container may end.
 
-        If admission has added it, there is a ResourceRule for the pod, which a copy from before an outage may lack.
+        If admission has added more than the resource, there is a ResourceRule for the pod, which a copy from before an
+        outage may lack.
         """
-        if ADDED in pod.annotations and self._rules and self._groups.config:
+        is_admitted = pod.annotations.get(ADDED, "resource") != "resource"
+        if is_admitted and self._rules and self._groups.config and self._groups.config.limits.enforce:
             in_step = self._rules.current and not self._ticks.busy(None)
             if not (in_step or any(rule.is_object for rule in self._groups.config.index.matching(pod))):
                 return False

@@ -10,7 +10,7 @@ from runtimehook.clients.kubernetes.api import conditions_patch
 from runtimehook.clients.kubernetes.objects import Json, pod_of
 from runtimehook.kubectl import listing
 from runtimehook.kubectl.staleness import container_statuses
-from runtimehook.manifests.parts import Part, parts_of, release_obstacles, wait_state
+from runtimehook.manifests.parts import Part, needs_replacing, parts_of, release_obstacles, wait_state
 from runtimehook.model.cluster import released
 from runtimehook.model.workload.annotations import RELEASED
 from runtimehook.model.workload.fail_closed import WAIT_CONTAINER
@@ -44,7 +44,9 @@ def release(arguments: Sequence[str], timeout: int) -> None:
     problems += release_obstacles(found) or _still_waiting(found, timeout)
     for problem in problems:
         output.warn(f"{name} is not fully released: {problem}.")
-    if not problems:
+    if not problems and (why := needs_replacing(found)):
+        output.warn(f"{name} is released, but {why} until the daemon is back.")
+    elif not problems:
         output.say(
             f"{name} is released, also after a reboot. It may run without its settings until the daemon is back."
         )

@@ -116,7 +116,7 @@ def parts_to_add(pod: Json, pinned: Mapping[str, int]) -> str:
     if Part.GATE not in has:
         spec["readinessGates"] = [*(pod["spec"].get("readinessGates") or ()), {"conditionType": REQUIRED}]
     if Part.WAIT not in has and Part.PLUGINS not in has:
-        resources = {} if pod["spec"].get("resources") else _like(chosen[-1])
+        resources = _like(chosen[-1], ("cpu",) if pod["spec"].get("resources") else ("cpu", "memory"))
         spec["initContainers"] = [wait_container(f"REGISTRY/runtimehook:{VERSION}", resources)]
         item = {"path": RELEASE_FILE, "fieldRef": {"fieldPath": f"metadata.annotations['{RELEASED}']"}}
         spec["volumes"] = [{"name": WAIT_CONTAINER, "downwardAPI": {"items": [item]}}]
@@ -127,12 +127,13 @@ def parts_to_add(pod: Json, pinned: Mapping[str, int]) -> str:
     return yaml.safe_dump({"spec": spec}, sort_keys=False, default_flow_style=None, width=120) if spec else ""
 
 
-def _like(container: Json) -> Json:
+def _like(container: Json, keys: Collection[str]) -> Json:
     """A copy of a container's CPU and memory keeps the pod's QoS class, and passes the same LimitRange."""
     memory = _limits(container).get("memory", _LEAST_MEMORY)
-    enough = {"memory": _LEAST_MEMORY} if parse_api_quantity(memory) < parse_api_quantity(_LEAST_MEMORY) else {}
+    is_small = "memory" in keys and parse_api_quantity(memory) < parse_api_quantity(_LEAST_MEMORY)
+    enough = {"memory": _LEAST_MEMORY} if is_small else {}
     return {
-        side: {key: amounts[key] for key in ("cpu", "memory") if key in amounts} | enough
+        side: {key: amounts[key] for key in keys if key in amounts} | enough
         for side, amounts in (container.get("resources") or {}).items()
         if side in ("requests", "limits") and amounts
     }
@@ -173,6 +174,16 @@ def release_obstacles(pod: Json) -> list[str]:
             f"{replace_it}"
         )
     return obstacles
+
+
+def needs_replacing(pod: Json) -> str:
+    """Says why a released pod may yet fail to start while no daemon runs. The text is empty if it will not."""
+    parts = parts_of(pod)
+    if Part.RESOURCE in parts and not pod["spec"].get("nodeName"):
+        return f"it is not scheduled yet, and needs {RESOURCE}"
+    if Part.PLUGINS in parts:
+        return f"it has {REQUIRED_PLUGINS}, so containerd's validator, where that is on, refuses its next start"
+    return ""
 
 
 def _is_refused_by_validator(status: Json) -> bool:

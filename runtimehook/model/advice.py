@@ -47,6 +47,7 @@ class Counters(_Sums, frozen=True):
     high_hits: int = 0  # the same for memory.high
     oom_kills: int = 0
     io_operations: int = 0
+    io_bytes: int = 0
 
 
 class Bounds(Struct, frozen=True, gc=False, omit_defaults=True):

@@ -90,6 +90,7 @@ class ApiPod(Struct, frozen=True):
     shared_resources: frozenset[Resource] = frozenset()  # those in which its containers add up to more than the pod
     spec_amounts: dict[Resource, int] = {}  # see Pod
     label_keys: LabelKeys = None  # see Pod
+    runs_once: bool = False
 
 
 def released(pod: ApiPod) -> dict[str, Condition]:

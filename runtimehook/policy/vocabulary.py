@@ -55,7 +55,7 @@ def within_resource(ask: Ask, container: Container, pod: Pod) -> Ask:
         return _refused(ask, f"the API server has not told whether it has {RESOURCE}", Cause.REQUEST_UNKNOWN)
     named, request = pod.exclusive_cpus.get(container.name, 0), cpu_request(pod, container.resources)
     if Resource.CPU_REQUEST in pod.shared_resources:  # Its containers share one grant.
-        named, request = sum(pod.exclusive_cpus.values()), pod.spec_amounts.get(Resource.CPU_REQUEST, request)
+        named, request = pod.scheduled_cpus, pod.spec_amounts.get(Resource.CPU_REQUEST, request)
     if named >= request // 1000:
         return ask
     return _refused(ask, f"exclusiveNeedsResource is on, so it needs {request // 1000} of {RESOURCE}, and has {named}")

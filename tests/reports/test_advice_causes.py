@@ -6,7 +6,7 @@ from tests.support.scenarios.advice import advice, by_pod, causes
 from tests.support.standins.counters import BURSTY, CALM, CROWDED, RECLAIMED, SATURATED, Workloads
 
 MIB = 2**20
-JOB = {"labels": {"app": "report", "batch.kubernetes.io/job-name": "report-29000001"}}
+JOB = {"labels": {"app": "report", "job-name": "report-29000001"}}
 WRITER = CALM | {"io_wait": 0.67, "writes": 20, "written": 80_000}
 
 
@@ -158,11 +158,15 @@ async def test_the_hog_of_the_same_disk_and_the_pod_over_its_memory_request_are_
 async def test_a_limit_has_a_figure_only_if_the_threads_bear_it_out(world, load):
     await load.run("one-thread", SATURATED | {"held": 1.47})
     await load.run("unsure", SATURATED | {"held": 1.47})
+    await load.run("backlog", SATURATED | {"held": 3.8})
     load.threads("one-thread", "RS")
+    load.threads("backlog", "RRRR")
     load.threads("unsure", "SS")
     await load.wait(300)
     assert {name: one.cure for name, one in by_pod(world).items()} == {
-        "one-thread": "raise the container's CPU request and limit to 1100m, which covers its 1 busy thread",
+        "one-thread": "raise the container's CPU request and limit; a limit of 1100m covers its 1 busy thread, and "
+        "less may do if that only works off a backlog",
+        "backlog": "raise the container's CPU request and limit",
         "unsure": "raise the container's CPU request and limit",
     }
 
@@ -174,7 +178,7 @@ async def test_a_container_that_always_borrows_is_told_to_raise_its_request(worl
     await load.wait(360)
     [one] = advice(world).advice
     assert (one.pod, one.settings) == ("steady", {})
-    assert one.cure.startswith("raise the container's CPU request, and its limit with it, to 700m")
+    assert one.cure.startswith("raise the container's CPU request to 700m")
 
 
 async def test_a_muted_pod_is_not_judged_and_an_idle_grant_comes_last(world, load):
@@ -189,3 +193,22 @@ async def test_a_muted_pod_is_not_judged_and_an_idle_grant_comes_last(world, loa
     assert [(one.pod, one.cause) for one in report.advice] == [("report", "cpu-limit"), ("idle", "idle-grant")]
     assert report.advice[-1].evidence.endswith("which wastes 2.0 of them")
     assert report.judged == 2
+
+
+async def test_many_equal_hogs_are_not_taken_for_nobody(world, load):
+    await load.run("victim", CROWDED, cpu=500)
+    for number in range(6):
+        await load.run(f"hog-{number}", {"used": 1.2}, cpu=100, limit=0, qos="burstable")
+    await load.wait(180)
+    assert [one.name[:8] for one in by_pod(world)["victim"].culprits] == ["shop/hog"] * 3
+
+
+async def test_no_rule_is_printed_that_could_lose_to_the_users_own_and_an_earlier_rounds_is_replaced(world, load):
+    printed = {"name": "shop.deployment-again.main.elastic-cpu-quota", "match": {"labels": {"app": "again"}}}
+    await world.configure(printed | {"elasticCpuQuota": "200%"}, {"name": "lend", "elasticCpuQuota": "200%"})
+    for name in ("web", "again"):
+        await load.run(name, BURSTY)
+    await load.wait(240)
+    found = by_pod(world)
+    assert (found["web"].settings, list(found["again"].settings)) == ({}, ["elasticCpuQuota"])
+    assert found["web"].cure.endswith("%, in rule lend or in one that comes before it, since that sets it now")

@@ -22,8 +22,8 @@ FIVE = {
     "limited": ("cpu-limit", {}),
     "crowded": ("neighbours", {"cpuset": "exclusive"}),
     "cache": ("reclaim", {"memoryMin": "100%"}),
-    "slow": ("slow-start", {"startupCpuQuota": "2", "startupDuration": "60s"}),
     "bursty": ("bursts", {"elasticCpuQuota": "600%"}),
+    "slow": ("slow-start", {"startupCpuQuota": "2", "startupDuration": "30s"}),
 }
 
 
@@ -70,7 +70,7 @@ async def test_six_workloads_get_five_answers_in_observe_mode_and_the_printed_ru
     assert by_annotation == {"cache", "crowded"}, "a quota beyond the limit needs a rule"
 
     rules = await command(world, caplog, "--rules")
-    assert "it needs a readiness or start-up probe" in rules
+    assert "needs a readiness or start-up probe" in rules
     checked = CliRunner().invoke(cli, ["check-config", "-"], input=rules)
     assert (checked.exit_code, checked.output) == (0, "- is valid: mode enforce, 4 rules\n")
     world.config_path.write_text(rules)
@@ -94,6 +94,7 @@ async def test_too_little_evidence_gives_silence_and_old_evidence_passes(world, 
     assert (report.advice, report.too_new) == ([], 2), "it may still be starting"
     await load.wait(90)
     assert list(causes(advice(world))) == ["limited"]
+    await load.wait(420)  # It is no start-up.
     load.rates["limited"] = CALM
     await load.wait(360)
     assert advice(world).advice == []
@@ -118,7 +119,7 @@ async def test_throttling_of_the_pods_cgroup_and_reclaim_at_a_limit_need_a_highe
     last = {"leftovers": ("neighbours", {})}
     assert causes(report) == {"shared": ("cpu-limit", {}), "full": memory, "full-pod": memory} | last
     assert report.advice[-1].pod == "leftovers"
-    assert report.advice[0].evidence.startswith("its pod's cgroup was throttled in 1500 of 1500 periods over 15")
+    assert report.advice[0].evidence.startswith("its pod's cgroup was throttled in 2400 of 2400 periods over 240s")
     assert report.advice[0].cure.startswith("raise the pod's CPU request and limit")
 
 
@@ -232,7 +233,7 @@ async def test_only_what_this_node_and_config_would_give_is_advised(make_world, 
     await load.run("fraction", CROWDED, cpu=500)
     for name, rates in {"bursty": BURSTY | {"held": 0.03}, "ignored": RECLAIMED, "protected": RECLAIMED}.items():
         await load.run(name, rates)
-    await load.wait(240)
+    await load.wait(360)
     found = {one.pod: one for one in advice(world).advice}
     given = {name: one.settings for name, one in found.items() if one.settings}
     assert given == {"first": {"cpuset": "exclusive"}, "protected": {"memoryMin": "100%"}}

@@ -33,7 +33,7 @@ crd:
 admission:
   enabled: true
   waitImage: ""  # default: the daemon's. The pod's own namespace must be able to pull it
-  waitTimeoutSeconds: 0  # after this long the pod starts without the daemon; 0 is never
+  waitTimeoutSeconds: 0  # after this long the pod starts without the daemon, and after a reboot is Ready too; 0 is never
   requiredPlugins: false  # also adds containerd's annotation, from which no pod can be released
   runtimeClasses: []  # those of yours whose containers run on the host's kernel, besides runc, crun and nvidia
 

@@ -1,8 +1,11 @@
 """The API calls that uninstall a DaemonSet: they have each node give back, and remove what the daemons published."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections import deque
+from collections.abc import Awaitable, Callable, Collection
+from functools import partial
 
+from boltons.iterutils import chunked_iter
 from msgspec import Struct
 
 from runtimehook.clients.kubernetes.api import Api
@@ -13,6 +16,7 @@ from runtimehook.model.workload.annotations import RELEASED
 
 _UNINSTALLED = Condition(True, "Uninstalled", "runtimehook has been uninstalled, and applies nothing")
 _MANAGER = "runtimehook"  # The API server takes it from the User-Agent.
+_AT_ONCE = 200  # patches
 _ARGUMENTS = ["give-back"]
 # All pods are replaced at once, since an unreachable node would hold up a rolling update. The command serves no probes.
 _GIVE_BACK_PATCH = {
@@ -68,23 +72,28 @@ class DaemonSet(Struct, frozen=True):
 
     async def release_pods(self, nodes: Collection[str], waits: Callable[[Json], bool]) -> list[Json]:
         """Removes our conditions from these nodes' pods, and releases every pod that `waits`. Returns the latter."""
-        patches, waiting = [], []
+        patches, waiting = deque[Callable[[], Awaitable[object]]](), []
         async for found in self.api.objects("pods", {}):
             pod, node = pod_of(found), found["spec"].get("nodeName")
             if node and node not in nodes:
                 continue
+            # The releases go first, in case Helm's timeout ends the hook.
+            add = patches.appendleft if (is_waiting := waits(found) and not pod.ended) else patches.append
             if pod.held_up:
-                patches.append(self.api.set_held_up(pod, None))
+                patches.append(partial(self.api.set_held_up, pod, None))
             # An open gate stays, so that an uninstall takes no pod out of its Service.
             gates = {} if pod.ended else dict.fromkeys(pod.gates, _UNINSTALLED)
             if gates != pod.conditions:
-                patches.append(self.api.set_pod_conditions(pod, gates))
-            if waits(found) and not pod.ended:
-                patches.append(self.api.annotate(pod, RELEASED, "true"))
+                add(partial(self.api.set_pod_conditions, pod, gates))
+            if is_waiting:
+                add(partial(self.api.annotate, pod, RELEASED, "true"))
                 waiting.append(found)
-        for result in await asyncio.gather(*patches, return_exceptions=True):
-            if isinstance(result, BaseException) and not (isinstance(result, ApiFailure) and result.about_one_object):
-                raise result
+        for some in chunked_iter(patches, _AT_ONCE):
+            for result in await asyncio.gather(*(patch() for patch in some), return_exceptions=True):
+                if isinstance(result, BaseException) and not (
+                    isinstance(result, ApiFailure) and result.about_one_object
+                ):
+                    raise result
         return waiting
 
 

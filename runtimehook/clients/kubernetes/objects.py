@@ -54,6 +54,11 @@ def owner_of(metadata: Json) -> str:
     return f"{owner['kind']}/{owner['name']}"
 
 
+def runs_once(spec: Json) -> bool:
+    """Whether the pod runs to completion, as batch work does."""
+    return spec.get("restartPolicy", "Always") != "Always"
+
+
 def _containers(spec: Json) -> list[tuple[Json, bool]]:
     """Returns a pod's containers in starting order, each with whether it keeps running beside the later ones."""
     init = ((one, one.get("restartPolicy") == "Always") for one in spec.get("initContainers", ()))
@@ -173,6 +178,7 @@ def pod_of(found: Json, wanted_labels: LabelKeys = None) -> ApiPod:
         conditions={kind: ours for kind in POD_CONDITIONS if (ours := condition_of(found, kind))},
         held_up=condition_of(found, HELD_UP),
         ready=frozenset(ready[-MOST_CONTAINERS:]) - {""},
+        runs_once=runs_once(spec),
         pod_level=(pod_level := any(spec.get("resources", {}).values())),
         shared_resources=_shared_resources(spec) if pod_level else frozenset(),
         spec_amounts=_spec_amounts(spec, status) if pod_level else {},

@@ -110,6 +110,10 @@ class HeldUpController:
         found = self._watch.objects.get(_key(slot))
         return slot.run.id in found.ready if found and self._watch.current else None
 
+    def runs_once(self, slot: Slot) -> bool:
+        found = self._watch.objects.get(_key(slot))
+        return bool(found and found.runs_once)
+
     def standing(self, slot: Slot) -> Iterator[str]:
         for (name, _), verdict in self._standing(_key(slot)):
             if name == slot.name:

@@ -23,7 +23,7 @@ from runtimehook.model.records import Borrowing
 from runtimehook.model.workload.pods import State, cpu_request
 from runtimehook.plan.cpus.lending import FULL, Lending, Member, Step, decided, observed
 from runtimehook.plan.entries import Slot
-from runtimehook.plan.ledger.changes import LedgerOpened, TargetChanged
+from runtimehook.plan.ledger.changes import LedgerOpened, Resized, TargetChanged
 from runtimehook.plan.ledger.ledger import Ledger
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,7 @@ _COUNTED = 2
 _REPORTS, _FIRST_REPORT_AFTER = Rate(burst=3, seconds_each=1200), 5.0
 # Seconds until the next sample after a cut on a full node, so that every loan is back within a second of its filling.
 _AFTER_CUT = 0.12
+_AFTER_RESIZE = 10.0  # seconds in which kubelet writes the pod's new quota
 _Reading = tuple[float, CpuCounters]
 
 
@@ -47,6 +48,7 @@ class _Tab(Struct):
     counted: _Reading | None = None  # when `borrowed` was last brought up to date
     measured: _Reading | None = None  # when the law last had the member's use
     reports_full_at: float = 0
+    paused_until: float = 0
 
 
 class LoanController:
@@ -59,6 +61,7 @@ class LoanController:
         sampler.listeners.append(self._sample)
         ledger.subscribe(TargetChanged, lambda change: self._review(change.slot))
         ledger.subscribe(LedgerOpened, self._opened)
+        ledger.subscribe(Resized, self._resized)
 
     def borrowed(self, slot: Slot) -> float | None:
         """Returns the seconds of CPU time that a member has used above its limit, at the least."""
@@ -73,6 +76,15 @@ class LoanController:
     def _opened(self, _: LedgerOpened) -> None:
         for slot in self._ledger.slots():
             self._review(slot)
+
+    def _resized(self, change: Resized) -> None:
+        """cgroup v1 refuses kubelet's new quota for a pod while one of its containers has a higher one."""
+        if not self._ledger.node.cgroup_v2:
+            members = self._tabs.keys() & change.sandbox.slots.values()
+            for slot in members:
+                self._tabs[slot].paused_until = counters.now() + _AFTER_RESIZE
+            self._unlent |= members
+            self._ledger.lend(dict.fromkeys(members, 0))
 
     def _review(self, slot: Slot) -> None:
         ledger, run = self._ledger, slot.run
@@ -134,7 +146,9 @@ class LoanController:
 
     async def _lend(self) -> None:
         """Those that have borrowed most go first, because a take-back of hundreds of loans takes a moment."""
-        due, self._unlent = self._unlent & self._tabs.keys(), set()
+        due = self._unlent & self._tabs.keys()
+        self._unlent = {slot for slot in due if counters.now() < self._tabs[slot].paused_until}
+        due -= self._unlent
         async for slots in in_slices(sorted(due, key=lambda slot: -self._tabs[slot].borrowed)):
             self._ledger.lend({slot: self._loan(slot) for slot in slots if slot in self._tabs and not self._stopped})
 

@@ -22,7 +22,7 @@ from runtimehook.host.cgroup import counters
 from runtimehook.host.machine import Host
 from runtimehook.model.advice import Counters, Problem
 from runtimehook.model.workload.annotations import wants_advice
-from runtimehook.model.workload.pods import State
+from runtimehook.model.workload.pods import State, is_job
 from runtimehook.plan.entries import Run, Sandbox, Slot
 from runtimehook.plan.ledger.changes import LedgerOpened, TargetChanged
 from runtimehook.plan.ledger.ledger import Ledger
@@ -35,6 +35,8 @@ _HAVE_CULPRITS = {Problem.NEIGHBOURS, Problem.RECLAIM, Problem.DISK}
 
 class Listener(Protocol):
     def is_ready(self, slot: Slot) -> bool | None: ...
+
+    def runs_once(self, slot: Slot) -> bool: ...
 
     def standing(self, slot: Slot) -> Iterable[str]:
         """Returns the causes and settings that the container's pod shows."""
@@ -133,7 +135,7 @@ class Sampler:
         """Takes the end of a run. Its cgroup has gone, so only the pod's still knows whether it was killed."""
         run = slot.run
         if history and history.run_id and (history.run_id != run.id or not run.state.live):
-            history = histories.ended(history, history.run_id in self._was_ready)
+            history = histories.ended(history, history.run_id in self._was_ready or self._is_job(slot))
         elif run.state is not State.EXITED or run in self._ended or not run.started_at:
             return history
         if run.state is State.EXITED:
@@ -165,24 +167,21 @@ class Sampler:
         history = histories.sampled(history, sample, ledger.limits.enforce and ledger.plan(slot).has_startup_quota)
         if gained.oom_kills:
             history = histories.killed(history, sample.seconds, counters.read_kills(self._cgroups, run.cgroup)[1])
-            self._claim_kills(slot, gained.oom_kills)
+            if slot.sandbox in self._kills:
+                self._kills[slot.sandbox] += gained.oom_kills
         if any((gained.own.throttled, gained.pod.throttled, gained.refaulted, gained.high_hits)):
             history = replace(history, bounds=counters.read_bounds(self._cgroups, run.cgroup, pod))
         return histories.with_given(history, given_to(ledger, slot))
 
     def _begin(self, slot: Slot, history: History | None, sample: Counters) -> History:
         run, given = slot.run, given_to(self._ledger, slot)
-        if (pod := pod_cgroup(slot)) and slot.sandbox not in self._kills:
-            self._kills[slot.sandbox] = counters.read_kills(self._cgroups, pod)[0] - sample.oom_kills
         is_new = sample.seconds - run.started_at <= 2 * START_INTERVAL
         # The pod's cgroup has also counted the sandbox's start, the init containers and any earlier run.
         origin = Counters(run.started_at, pod=sample.pod) if is_new else sample
-        self._claim_kills(slot, origin.oom_kills)
+        if pod := pod_cgroup(slot):
+            earlier = counters.read_kills(self._cgroups, pod)[0] - (sample - origin).oom_kills
+            self._kills[slot.sandbox] = min(self._kills.get(slot.sandbox, earlier) + origin.oom_kills, earlier)
         return histories.began(history and histories.with_given(history, given), given, run.id, origin, is_new)
-
-    def _claim_kills(self, slot: Slot, count: int) -> None:
-        if slot.sandbox in self._kills:
-            self._kills[slot.sandbox] += count
 
     def _needs_threads(self, slot: Slot) -> bool:
         """Whether it is always throttled, so that its threads can size a limit, or may have a culprit on its CPUs."""
@@ -192,6 +191,10 @@ class Sampler:
         waits = (window.cpu_wait - window.own.throttled * history.bounds.period) * 200
         is_always = is_throttled(window.own, THRESHOLDS.least_throttled_periods, THRESHOLDS.flat_out_percent)
         return is_always or waits > window.seconds * THRESHOLDS.stall_percent
+
+    def _is_job(self, slot: Slot) -> bool:
+        """Only the API server knows that of a pod which Argo, Tekton or Spark has made."""
+        return is_job(slot.sandbox.pod.labels) or bool(self._listener and self._listener.runs_once(slot))
 
     def _node(self) -> Evidence:
         cpus, has_pressure = len(self._ledger.node.topology.online), self._has_pressure is not False
@@ -205,6 +208,7 @@ class Sampler:
         known = replace(
             node,
             is_ready=self._listener.is_ready(slot) if self._listener else None,
+            is_job=self._is_job(slot),
             runnable=self._survey.threads(_path(slot)).runnable,
             standing=frozenset(standing),
         )

@@ -67,6 +67,7 @@ def _only_on_v2(folder: str, pod: str | None) -> Counters:
     cpu, memory, io = (read_pressure(f"{folder}/{one}.pressure") or [0] for one in ("cpu", "memory", "io"))
     # A pod's memory.events would include its other containers' events.
     own, above = read_table(f"{folder}/memory.events"), read_table(f"{pod}/memory.events.local") if pod else {}
+    disks = _disks(folder).values()
     return Counters(
         0,
         # `some` also counts a container's threads that wait for each other. `full`, from Linux 5.13, does not.
@@ -76,7 +77,8 @@ def _only_on_v2(folder: str, pod: str | None) -> Counters:
         max_hits=own.get("max", 0) + above.get("max", 0),
         high_hits=own.get("high", 0) + above.get("high", 0),
         oom_kills=own.get("oom_kill", 0),
-        io_operations=sum(operations for _, operations in _disks(folder).values()),
+        io_operations=sum(operations for _, operations in disks),
+        io_bytes=sum(size for size, _ in disks),
     )
 
 

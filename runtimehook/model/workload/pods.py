@@ -51,6 +51,7 @@ class Pod(Struct, frozen=True, omit_defaults=True, rename="camel", dict=True):
     watched: bool = False
     priority_class: str = ""
     exclusive_cpus: dict[str, int] = {}  # the extended resource, by container
+    scheduled_cpus: int = 0  # the same, as the scheduler and a ResourceQuota count the whole pod
     # Whether the spec has pod-level resources (None if the spec is not known), and those that its containers share.
     pod_level: bool | None = None
     shared_resources: frozenset[Resource] = frozenset()

@@ -76,6 +76,7 @@ def _whole_percent(rate: int, period: int) -> int:
 def _bandwidth(sandbox: Sandbox, runs: list[tuple[Run, Values, Plan]], may_lift: bool) -> _Bandwidth:
     quota = extra = kubelets = burst = lent = 0
     raised = for_good = False
+    paid, pods_loans = sandbox.account.amounts.cpu_limit, [0]
     for run, wanted, plan in runs:
         original = run.container.resources
         burst += wanted.cpu_burst or 0
@@ -90,10 +91,14 @@ def _bandwidth(sandbox: Sandbox, runs: list[tuple[Run, Values, Plan]], may_lift:
         loan = ours - _rate(plan.own_quota(run.container), wanted.cpu_period or original.period) if plan.ceiling else 0
         raised, for_good, lent = raised or ours > own, for_good or ours - loan > own, lent + max(loan, 0)
         quota, extra = quota + ours, extra + ours - own
+        if paid and original.cpu_limit >= paid:
+            pods_loans.append(max(loan, 0))
         # kubelet rounds a container's quota up to the kernel's least, but sums the limits themselves for the pod.
         kubelets += original.cpu_limit if original.quota > MIN_QUOTA else 0
-    if paid := sandbox.account.amounts.cpu_limit:
-        # Each container that inherits the pod's limit has the whole of it, so their sum is not the pod's.
+    if paid:
+        # Each container that inherits the pod's limit has the whole of it, and of its loan. Their sum is not the pod's.
+        repeated = sum(pods_loans) - max(pods_loans)
+        extra, lent = extra - repeated, lent - repeated
         quota, kubelets = UNLIMITED if quota >= UNLIMITED else paid * _SECOND // 1000 + max(extra, 0), paid
     waiting = any(slot.waiting_resize for slot in sandbox.slots.values())
     unlent = (quota if quota >= UNLIMITED else quota - lent) if for_good else 0
@@ -203,8 +208,7 @@ class Ancestors:
             need = kubelets
         quota = share(Setting.CPU_QUOTA, need, floor=kubelets)
         if (aim := aims.get(Setting.CPU_QUOTA)) and bandwidth.raised and bandwidth.unlent < bandwidth.quota:
-            found = cast(int, aim.found)
-            unlent = max(found, kubelets, _whole_percent(bandwidth.unlent, period)) if bandwidth.unlent else found
+            unlent = max(cast(int, aim.found), kubelets, _whole_percent(bandwidth.unlent, period))
             aims[Setting.CPU_QUOTA] = aim._replace(unlent=unlent) if may_lower and unlent < quota else aim
         # The kernel refuses a quota below the burst, so the burst stays below any that kubelet may write.
         share(Setting.CPU_BURST, 0 if quota == UNLIMITED else min(bandwidth.burst, kubelets, quota))

@@ -90,6 +90,12 @@ def _give_period(draft: Draft, quota: int) -> int | None:
     return period
 
 
+def _is_confined_by_others(draft: Draft) -> bool:
+    """Its CPUs could then be full while the shared ones look idle, and no loan would be taken back."""
+    bounds = [one for one in (draft.found_cpus, draft.placement and draft.placement.cpus) if one]
+    return any(not draft.node.topology.balanced - draft.supply.closed <= one for one in bounds)
+
+
 def _give_ceiling(draft: Draft, usual: int, period: int) -> None:
     setting, limit = Setting.ELASTIC_CPU_QUOTA, draft.container.resources.cpu_limit
     if not isinstance(wish := draft.wish(setting), int | Percent):
@@ -97,7 +103,7 @@ def _give_ceiling(draft: Draft, usual: int, period: int) -> None:
     cpus = draft.outcomes.get(Setting.CPUSET)
     is_confined = cpus and cpus.state == "given" and cpus.source != SHARED_POOL and cpus.asked.lower() != "shared"
     millicores = min(amount_of(wish, limit), _MOST_MILLICORES)
-    if draft.placed or draft.container.pinned or is_confined:
+    if draft.placed or draft.container.pinned or is_confined or _is_confined_by_others(draft):
         draft.skip(setting, "it has exclusive CPUs" if draft.grant else "it does not run on all the shared CPUs")
     elif UNLIMITED in (usual, limit):
         draft.skip(setting, "it has no CPU limit")

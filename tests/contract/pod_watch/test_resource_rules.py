@@ -4,8 +4,15 @@ import shutil
 
 import pytest
 
+from runtimehook.clients.kubernetes.objects import pod_of
+from runtimehook.model.cluster import RESOURCE
+from runtimehook.model.settings import Ask
+from runtimehook.model.wishes import Keyword
 from runtimehook.model.workload.fail_closed import WAIT_CONTAINER
+from runtimehook.model.workload.pods import Container, Pod
+from runtimehook.plan.cluster.node import merged
 from runtimehook.policy import objects
+from runtimehook.policy.vocabulary import within_resource
 from runtimehook.report import status
 from runtimehook.store.durable import RulesFile
 from tests.support import process
@@ -192,6 +199,15 @@ async def test_an_admitted_pod_waits_until_the_daemon_has_its_rule(world):
     await eventually(lambda: world.api.condition("db", "Required"), equals=("True", "Met", "main: cpuset"))
 
 
+@pytest.mark.parametrize(("added", "mode"), [("resource", "enforce"), ("resource,gate,wait", "observe")])
+async def test_a_pod_that_no_rule_must_pin_does_not_wait_for_rules_that_are_forbidden(world, added, mode):
+    await world.configure(cluster=ALL, mode=mode)
+    forbid_rules(world)
+    await eventually(lambda: report(world).rules_note)
+    _, waiter = await admitted_pod(world, {"runtimehook.io/added": added})
+    await eventually(lambda: released(world, waiter))
+
+
 @pytest.mark.parametrize("winner", [{"ignore": True}, {"cpuset": "shared"}])
 async def test_where_another_rule_wins_the_added_parts_change_nothing_and_hold_nothing_back(world, winner):
     world.api.apply(resource_rule("a", **winner), resource_rule("db", **PINS))
@@ -222,6 +238,16 @@ async def test_exclusive_needs_resource_binds_an_annotation_that_is_added_later(
         lambda: world.api.condition("app")[2] or "", contains="2-3" if named == 2 else "exclusiveNeedsResource"
     )
     assert world.read(container, "cpuset.cpus") == cpus
+
+
+def test_exclusive_needs_resource_counts_init_containers_as_a_resource_quota_does():
+    one = {"resources": {"limits": {RESOURCE: "1"}}}
+    spec = {"resources": {"requests": {"cpu": "2"}}, "containers": [{"name": "a"}, {"name": "b"}]}
+    spec["resources"]["limits"], spec["initContainers"] = {"cpu": "2"}, [{"name": name, **one} for name in "xy"]
+    found = pod_of({"metadata": {"name": "app", "namespace": "default", "uid": "a-b"}, "spec": spec})
+    pod = merged(Pod("", "a-b", "default", "app"), found)
+    ask = within_resource(Ask("exclusive", "annotation", Keyword.EXCLUSIVE), Container("a"), pod)
+    assert ask.refusal.endswith(f"it needs 2 of {RESOURCE}, and has 1")
 
 
 async def test_exclusive_needs_resource_limits_the_resource_itself_and_no_rule(world):

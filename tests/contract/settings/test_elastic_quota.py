@@ -119,6 +119,48 @@ async def test_a_resize_moves_the_limit_and_the_ceiling(world, load, millicores)
 
 
 @needs_outcomes
+async def test_after_a_resize_to_just_its_ceiling_systemd_has_the_new_limit(world, load):
+    pod, container = await lent(world, load)
+    await world.kubelet.resize(pod, resources(cpu=1500), {container: resources(cpu=1500)})
+    await load.samples(1)
+    aim = world.engine.context.slices.read(pod.cgroup).aims["cpuQuota"]
+    assert (aim.target, aim.unlent) == (450000, 150000)
+
+
+@needs_outcomes
+async def test_on_cgroup_v1_a_pod_has_no_loan_while_kubelet_writes_its_new_quota(make_world, monkeypatch):
+    world = await make_world(v2=False)
+    await world.configure(RULE)
+    pod, load = await world.kubelet.pod(cpu=1000), NodeLoad(world, monkeypatch)
+    resized, sibling = [await world.kubelet.run(pod, name, cpu=500) for name in ("a", "b")]
+    await load.quiet()
+    await world.kubelet.update(resized, resources(cpu=600))
+    await load.samples(1)
+    assert [load.quota(one) for one in (resized, sibling)] == [0.6, 0.5]
+    await load.samples(50)
+    assert [load.quota(one) for one in (resized, sibling)] == [1.8, 1.5]
+
+
+async def test_containers_that_inherit_their_pods_limit_share_one_ceiling(world, load):
+    await world.configure(RULE)
+    pod = await world.kubelet.pod(cpu=1000, resources=resources(cpu=1000))
+    containers = [await world.kubelet.run(pod, name, cpu=1000) for name in "abc"]
+    await load.quiet()
+    assert quotas(world, pod, containers[0]) == ["300000 100000"] * 2
+
+
+@needs_outcomes
+async def test_a_container_that_another_agent_has_confined_gets_no_loan(world, load):
+    await world.configure(RULE)
+    await start(world, "first")
+    world.tree.write("/kubepods.slice", "cpuset.cpus", "2-7")
+    pod, container = await start(world)
+    await load.quiet()
+    assert quotas(world, pod, container) == LIMIT
+    assert "does not run on all the shared CPUs" in await world.reason(container, "elasticCpuQuota")
+
+
+@needs_outcomes
 async def test_a_resize_of_memory_alone_leaves_the_limit_to_come_back_to(world, load):
     await world.configure(RULE)
     pod = await world.kubelet.pod(cpu=500, resources=resources(cpu=500, memory=64))

@@ -21,7 +21,7 @@ RECLAIM = "while sleep 1; do echo 64M >/sys/fs/cgroup/kubepods.slice/kubepods-bu
 ANSWERS = {
     "bursty": ("bursts", "elasticCpuQuota"),
     "slow": ("slow-start", "startupCpuQuota"),
-    "limited": ("cpu-limit", r"request and limit to \d+m"),
+    "limited": ("cpu-limit", r"request and limit; a limit of \d+m"),
     "crowded": ("neighbours", "cpuset: exclusive"),
     "cache": ("reclaim", "memoryMin"),
     "booting": ("slow-start", "startupCpuQuota"),
@@ -161,7 +161,7 @@ def test_twelve_workloads_get_the_right_answers_and_the_printed_rules_cure_them(
     rig.node.wait(lambda: "after the change" in kubectl(*why), "the symptom after the cure", timeout=180, interval=5)
     print(kubectl(*why))
 
-    limit = int(re.search(r"to (\d+)m", rows["limited"]["cure"])[1])
+    limit = int(re.search(r"of (\d+)m", rows["limited"]["cure"])[1])
     half, whole = resize(rig, "limited", limit // 2), resize(rig, "limited", limit)
     print(f"Of 100 periods, {half} were throttled at half the advised limit of {limit}m, and {whole} at that limit.")
     assert (half > 50, whole < 5) == (True, True)

@@ -9,6 +9,7 @@ from testnode import NodeError
 from testnode.cluster.control_plane import Cluster
 
 from runtimehook import VERSION
+from runtimehook.clients.kubernetes.objects import pod_of
 from runtimehook.manifests import parts
 from runtimehook.manifests.pods import read_manifest
 from runtimehook.model.cluster import RESOURCE
@@ -148,7 +149,10 @@ def test_each_shape_of_pod_gets_the_parts_that_suit_it(cluster):
         ),
     )
     init = [{"name": "setup", "image": "any", "resources": TWO}]
+    larger = {"requests": {"cpu": "2"}, "limits": {"cpu": "4"}}
     shapes = [
+        (pod("only-init", {"limits": {"cpu": "500m"}}, initContainers=init), ["resource", "wait"], "Burstable"),
+        (pod("within-pod") | {"spec": pod()["spec"] | {"resources": larger}}, ALL, "Burstable"),
         (pod("burstable", {"requests": {"cpu": "1"}}), ALL, "Burstable"),
         (pod("tiny", {"limits": {"cpu": "1", "memory": "16Mi"}}), ALL, "Guaranteed"),
         (pod("with-lists", initContainers=init, readinessGates=[{"conditionType": "a"}]), ALL, "Guaranteed"),
@@ -176,6 +180,7 @@ def test_each_shape_of_pod_gets_the_parts_that_suit_it(cluster):
     assert found == {shape["metadata"]["name"]: (added, qos) for shape, added, qos in shapes}
     assert [one["name"] for one in made["with-lists"]["spec"]["initContainers"]] == ["runtimehook-wait", "setup"]
     assert made["with-lists"]["spec"]["initContainers"][1]["resources"]["limits"][RESOURCE] == "2"
+    assert not pod_of(made["within-pod"]).shared_resources, "the wait container must not inherit the pod's limit"
     assert made["tiny"]["spec"]["initContainers"][0]["resources"]["limits"] == {"cpu": "1", "memory": "64Mi"}
 
 

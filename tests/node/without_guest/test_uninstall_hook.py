@@ -41,6 +41,7 @@ def test_the_hook_cleans_the_cluster_with_its_own_rights_and_names_each_node_tha
         apply_rules(cluster, resource_rule("db", {"labels": {"app": "db"}}, **PINS))
         main = [{"name": "main", "image": "any", "resources": {"limits": {"cpu": "2"}}}]
         create(cluster, "Pod", "admitted", {}, labels={"app": "db"}, nodeName="done", containers=main)
+        create(cluster, "Pod", "pending", {}, labels={"app": "db"}, containers=main)
         by_hand = {"containers": main, "initContainers": [{"name": "runtimehook-wait", "image": "any"}]}
         create(cluster, "Pod", "by-hand", {}, nodeName="done", **by_hand)
         cluster.kubectl("create", "-f", "-", input=json.dumps(workload("StatefulSet", "idle", by_hand, replicas=0)))
@@ -72,6 +73,7 @@ def test_the_hook_cleans_the_cluster_with_its_own_rights_and_names_each_node_tha
         assert "in default, remove from Pod/done: runtimehook's readiness gate." in done.stdout
         assert "in default, remove from StatefulSet/idle: the init container runtimehook-wait." in done.stdout
         assert "the pod default/by-hand cannot start again: its runtimehook-wait container was written" in done.stdout
+        assert "delete the pod default/pending, whose replacement will start: it is not scheduled" in done.stdout
         assert "admitted" not in done.stdout
         released = json.loads(cluster.kubectl("get", "pod", "admitted", "-o", "json"))
         assert released["metadata"]["annotations"]["runtimehook.io/released"] == "true"

@@ -1,5 +1,6 @@
 """Makes the stand-in cgroups' counters grow as a workload would, on a clock that the test moves."""
 
+import math
 import posixpath
 from collections import Counter, defaultdict
 
@@ -50,12 +51,12 @@ def write_counters(tree, cgroup, totals):
 
 class Workloads:
     def __init__(self, world, monkeypatch):
-        self.world, self.ahead, real = world, 0, counters.now
+        self.world, self.ahead, began = world, 0, math.ceil(counters.now())
         self.rates, self.pods, self._cgroups, self._totals = {}, {}, {}, defaultdict(Counter)
         self.containers, self._asked = {}, {}
         self.idle, self.steal = 0.8, 0  # the share of each CPU's time
-        self._times = Counter(idle=real() * self.idle)
-        monkeypatch.setattr(counters, "now", lambda: real() + self.ahead)
+        self._times = Counter(idle=began * self.idle)
+        monkeypatch.setattr(counters, "now", lambda: began + self.ahead)
 
     async def run(self, name, rates, cpu=200, limit=None, namespace="shop", on_pod=None, earlier=None, **pod):
         """A pod with one container. `on_pod` has the rates of its own cgroup, and `earlier` its counts so far."""
@@ -83,7 +84,8 @@ class Workloads:
         if self.world.engine:
             await eventually(lambda: (slot := self.world.ledger.by_id.get(container)) and slot.run.cgroup)
             await eventually(lambda: self.world.ledger.by_id[container].run.started_at)
-            self.world.ledger.by_id[container].run.started_at += self.ahead
+            self.world.ledger.by_id[container].run.started_at = counters.now()
+            self.world.engine.context.sampler._notice(self.world.ledger.by_id[container])
         await self.second(0)
         return container
 

@@ -8,7 +8,7 @@ import yaml
 from click.testing import CliRunner
 
 from runtimehook.advice import workloads as workloads_module
-from runtimehook.advice.rules import config_text
+from runtimehook.advice.rules import config_text, objects_text
 from runtimehook.kubectl import listing
 from runtimehook.kubectl.main import plugin
 from runtimehook.model.advice import NOT_JUDGED
@@ -58,6 +58,16 @@ def knative(revision):
     return api_pod(f"{name}-x", "node-7", owner=f"{name}-deployment", labels=labels)
 
 
+def workflow(name):
+    pod = owned(f"{name}-step", "Workflow", name, {"workflows.argoproj.io/workflow": name, "team": "data"})
+    pod["spec"]["restartPolicy"] = "Never"
+    return pod
+
+
+def rollout(revision):
+    return owned(revision, "ReplicaSet", f"web-{revision}", {"app": "web", "rollouts-pod-template-hash": revision})
+
+
 def of_unknown_operator(name, **labels):
     return owned(name, "Widget", "orders", {"acme.example/widget": "orders", "acme.example/kind": "widget"} | labels)
 
@@ -66,19 +76,29 @@ def of_unknown_operator(name, **labels):
     ("now", "next_pod"),
     [
         (knative("00001"), knative("00002")),
+        (knative("v2"), knative("v3")),
+        (workflow("etl-xkqzt"), workflow("etl-7bq2m")),
+        (rollout("6b8c9d7f4"), rollout("5f7c4d9b8")),
         (of_unknown_operator("orders-1", member="orders-1"), of_unknown_operator("orders-2", member="orders-2")),
         (of_unknown_operator("orders-1", app="node-7"), of_unknown_operator("orders-2", app="node-9")),
         (of_unknown_operator("orders-1", app="primary"), of_unknown_operator("orders-1", app="replica")),
         (of_unknown_operator("orders-1", app="orders-7f9c4d8b"), of_unknown_operator("orders-2", app="orders-01ab3")),
-        (of_unknown_operator("orders-1", specHash="orders"), of_unknown_operator("orders-2", specHash="other")),
+        (of_unknown_operator("orders-1", specHash="order"), of_unknown_operator("orders-2", specHash="other")),
     ],
-    ids=["Knative", "pod", "node", "role", "hash", "revision"],
+    ids=["Knative", "named revision", "Workflow", "Rollout", "pod", "node", "role", "hash", "revision"],
 )
 def test_a_rule_matches_the_workloads_next_pod_and_no_other_workloads(now, next_pod):
     other = owned("other", "Widget", "carts", {"acme.example/widget": "carts", "acme.example/kind": "widget"})
     [row] = rows = rows_for([now, other], bursts(now["metadata"]["name"]))
     assert matched(rows, [next_pod, other]) == [next_pod["metadata"]["name"]]
     assert len(row.match["labels"]) == 1
+    later = rows_for([next_pod, other], bursts(next_pod["metadata"]["name"]))
+    assert objects_text(later) == objects_text(rows), "the next round must print the same object"
+
+
+def test_workloads_whose_names_differ_only_by_a_number_are_told_apart():
+    pods = [api_pod(name, "a", owner=name, labels={"app": name, "team": "x"}) for name in ("shop-1001", "shop-1002")]
+    assert matched(rows_for(pods, bursts("shop-1001")), pods) == ["shop-1001"]
 
 
 def test_a_rule_does_not_take_the_one_pod_of_another_workload_that_has_the_same_role():

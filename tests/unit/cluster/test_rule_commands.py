@@ -174,6 +174,11 @@ def test_where_release_cannot_work_it_fails_and_gives_the_step_that_does(run_rel
     assert (result.exit_code, result.stdout, step in result.stderr) == (1, "", True), result.stderr
 
 
+def test_release_promises_no_reboot_to_a_pod_that_containerds_validator_has_not_refused_yet(run_release):
+    result, _ = run_release(refused(""))
+    assert (result.stdout, "refuses its next start until the daemon is back" in result.stderr) == ("", True)
+
+
 def test_release_leaves_a_pod_alone_that_does_not_wait(run_release):
     result, patches = run_release(running("db"))
     assert (result.exit_code, patches, "nothing to release" in result.stdout) == (0, [], True)

@@ -95,21 +95,27 @@ spec:
     - name: guarded
       expression: >-
         size(variables.pinned) > 0 && variables.requires && variables.annotations[?'runtimehook.io/released'].orValue('') != 'true'
+    # The gate is about the containers that keep running, so it might never open if only an init container is pinned.
+    - name: pinsALastingOne
+      expression: >-
+        variables.pinned.exists(one, one.?restartPolicy.orValue('') == 'Always' ||
+          variables.spec.containers.exists(other, other.name == one.name))
     - name: parts
       expression: >-
         (size(variables.counted) > 0 ? ['resource'] : []) +
-        (variables.guarded && {{ $config.reports }} &&
+        (variables.guarded && {{ $config.reports }} && variables.pinsALastingOne &&
           !variables.spec.?readinessGates.orValue([]).exists(one, one.conditionType == 'runtimehook.io/Required') ? ['gate'] : []) +
         (variables.guarded &&
           !(variables.containers + variables.spec.?volumes.orValue([])).exists(one, one.name == 'runtimehook-wait') ? ['wait'] : []) +
         (variables.guarded && {{ $values.requiredPlugins | default false }} &&
           !variables.annotations.exists(key, key.startsWith('required-plugins.noderesource.dev')) ? ['required-plugins'] : [])
     # A copy of a pinned container's CPU and memory keeps the QoS class and the pod's total, and passes the same LimitRange.
+    # Under pod-level resources it needs only the CPU, without which kubelet would take the pod's limit for its request.
     - {name: model, expression: "variables.pinned[size(variables.pinned) - 1].?resources.orValue({})"}
     - name: waitResources
       expression: >-
-        variables.podLevel ? {} : variables.model.transformMap(side, amounts, side in ['requests', 'limits'],
-          amounts.transformMap(key, amount, key in ['cpu', 'memory'],
+        variables.model.transformMap(side, amounts, side in ['requests', 'limits'],
+          amounts.transformMap(key, amount, key == 'cpu' || key == 'memory' && !variables.podLevel,
             key == 'memory' && quantity(variables.model.?limits.memory.orValue('64Mi')).isLessThan(quantity('64Mi')) ? '64Mi' : amount))
   mutations:
     - patchType: JSONPatch

@@ -56,7 +56,7 @@ def owner_of(metadata: Json) -> str:
 
 def runs_once(spec: Json) -> bool:
     """Whether the pod runs to completion, as batch work does."""
-    return spec.get("restartPolicy", "Always") != "Always"
+    return spec.get("restartPolicy") in ("Never", "OnFailure")
 
 
 def _containers(spec: Json) -> list[tuple[Json, bool]]:

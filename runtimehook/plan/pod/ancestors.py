@@ -73,6 +73,13 @@ def _whole_percent(rate: int, period: int) -> int:
     return _quota(ceil_div(rate, _PERCENT_OF_CPU) * _PERCENT_OF_CPU, period)
 
 
+def _highest_rate(run: Run, wanted: Values, own: int) -> int:
+    """The pod's quota stays up until the container has its lower one. Another agent's that we restored is not ours."""
+    sent = NOTHING if run.applied.sent.cpu_quota == run.applied.found.cpu_quota else run.applied.sent
+    period = run.container.resources.period
+    return max(_rate(one.cpu_quota, one.cpu_period or period) if one.cpu_quota else own for one in (wanted, sent))
+
+
 def _bandwidth(sandbox: Sandbox, runs: list[tuple[Run, Values, Plan]], may_lift: bool) -> _Bandwidth:
     quota = extra = kubelets = burst = lent = 0
     raised = for_good = False
@@ -83,9 +90,7 @@ def _bandwidth(sandbox: Sandbox, runs: list[tuple[Run, Values, Plan]], may_lift:
         if original.quota == UNLIMITED:
             continue  # either the pod has no quota, or this is an ephemeral container, which must not lift it
         own = _rate(original.quota, original.period)
-        # The pod's quota stays up until the container has its lower one. Another agent's that we restored is not ours.
-        sent = NOTHING if run.applied.sent.cpu_quota == run.applied.found.cpu_quota else run.applied.sent
-        ours = max(_rate(v.cpu_quota, v.cpu_period or original.period) if v.cpu_quota else own for v in (wanted, sent))
+        ours = _highest_rate(run, wanted, own)
         if ours == UNLIMITED and not may_lift:
             ours = own
         loan = ours - _rate(plan.own_quota(run.container), wanted.cpu_period or original.period) if plan.ceiling else 0

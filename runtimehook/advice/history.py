@@ -118,7 +118,8 @@ def evidence(history: History, now: float, node: Evidence) -> Evidence:
         start = earlier  # The present run has yet to get further.
     if recent := [one for one in history.kills if now - one[0] < THRESHOLDS.remembered_seconds]:
         elapsed, ran = now - recent[0][0], recent[0][1]
-        kills = Kills(len(recent), history.peak, round(max(1 - (history.ran - ran) / elapsed, 0), 3) if elapsed else 1)
+        down = max(elapsed - (history.ran - ran), 0) / max(elapsed, FULL_WINDOW)
+        kills = Kills(len(recent), history.peak, round(down, 3))
     return replace(
         node,
         window=history.window,

@@ -150,8 +150,10 @@ def measured(seen: Evidence, cause: str) -> str:
     if cause == Problem.NEIGHBOURS:
         return f"it waited for a CPU {seen.share(cpu_wait(seen)):.0%} of the time {seen.when} without being throttled"
     if cause in (Problem.RECLAIM, Problem.MEMORY_LIMIT):
-        waited = f", waited for memory {seen.share(_memory_wait(seen)):.0%} of the time" * seen.has_pressure
-        return f"it read {show_bytes(window.refaulted)} of evicted memory again {seen.when}{waited}"
+        waited = f"waited for memory {seen.share(_memory_wait(seen)):.0%} of the time"
+        read = f"read {show_bytes(window.refaulted)} of evicted memory again"
+        parts = [read] if not seen.has_pressure else [waited, read] if window.refaulted else [waited]
+        return f"it {' and '.join(parts)} {seen.when}"
     if resource_of(cause) == "disk":
         waited = f"it waited for I/O {seen.share(window.io_wait):.0%} of the time {seen.when}"
         return f"{waited}, in {window.io_operations} operations"

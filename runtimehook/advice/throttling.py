@@ -66,7 +66,8 @@ def _enough(seen: Evidence, level: _Level) -> float:
     if busy := _busy_threads(seen, level):
         return busy * _OVER_THREADS
     threads = seen.bounds.threads if seen.bounds.threads and not level.is_pod else math.inf
-    return min(level.parallel * _OVER_ESTIMATE, threads * _OVER_THREADS, seen.node_cpus)
+    # Even one thread wants a whole CPU, which the counters understate while it also waits for others.
+    return min(max(level.parallel * _OVER_ESTIMATE, _OVER_THREADS), threads * _OVER_THREADS, seen.node_cpus)
 
 
 def _ceiling(seen: Evidence, level: _Level) -> list[dict[Setting, str]]:
@@ -106,6 +107,8 @@ def throttling(seen: Evidence) -> Symptom | None:
     quota = quota if level.is_pod else seen.given.limit or quota
     # A burst saves at most one period's quota. So it is the use while active that counts, not the use over idle hours.
     use = cpu.used / (max(cpu.periods, 1) * period * quota)
+    if not seen.given.ceiling:
+        use = min(use, 1)  # The runtime's own work in the cgroup, before it set the quota, is in no period.
     evidence = f"{level} {seen.when}, and used {use:.0%} of its {quota * 1000:.0f}m in those periods"
     if seen.since_start and cpu.throttled * period <= THRESHOLDS.usual_start_seconds:
         evidence += "; only a daemon can tell whether that was all at its start"

@@ -36,7 +36,8 @@ def confirmed(old: Verdict | None, found: Finding, given: Given, now: float) -> 
     if _says_the_same(old.shown, found):
         return Verdict(old.shown, worst, given)
     # These are events, and not figures that hover near a threshold.
-    superseded = old.shown.cause != found.cause and bool({old.shown.cause, found.cause} & _AT_ONCE)
+    is_news = old.shown.cause != found.cause or found.severity > old.shown.severity
+    superseded = is_news and bool({old.shown.cause, found.cause} & _AT_ONCE)
     doubted = in_doubt(replace(old, worst=worst, given=given), now)
     if superseded or has_lasted(doubted, now):
         return Verdict(found, worst if worst.cause == found.cause else found, given)

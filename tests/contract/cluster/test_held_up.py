@@ -383,3 +383,12 @@ async def test_a_workflows_step_is_batch_work_although_no_job_owns_it(world, loa
     await load.wait(90)
     assert held_up(world, "step")[:2] == ("True", "CpuLimit")
     assert "A rule can set elasticCpuQuota" in held_up(world, "step")[2]
+
+
+async def test_a_boot_that_ends_for_the_second_time_is_shown_at_once_as_held_up_all_the_time(world, load):
+    await run(load, "jvm", SATURATED, ready=False)
+    for share in ("0.8%", "100%"):
+        await load.wait(30)
+        await load.exit("jvm")
+        await eventually(lambda: held_up(world, "jvm")[2] or "", contains=f"held up for {share}")
+        await load.start("jvm", SATURATED)

@@ -17,6 +17,8 @@ from tests.support.scenarios.rules import resource_rule
 
 # This reclaims from above the pod, as a shortage on the node would. Of the twelve, only `cache` is Burstable.
 RECLAIM = "while sleep 1; do echo 64M >/sys/fs/cgroup/kubepods.slice/kubepods-burstable.slice/memory.reclaim; done"
+# The guest's disk is the host's page cache, and so too fast to wait for. This slows it down for all pods together.
+WRITE_LIMIT = 'echo "$(findmnt -no MAJ:MIN /) wbps={}" >/sys/fs/cgroup/kubepods.slice/io.max'
 # Each workload's cause, and what its cure must say.
 ANSWERS = {
     "bursty": ("bursts", "elasticCpuQuota"),
@@ -124,6 +126,8 @@ def test_twelve_workloads_get_the_right_answers_and_the_printed_rules_cure_them(
     kubectl = rig.cluster.kubectl
     create(rig, *sufferers.steady())
     folders = {name: folder_of(rig, name) for name in COUNTERS}
+    rig.node.run(WRITE_LIMIT.format(20_000_000))
+    request.addfinalizer(lambda: rig.node.run(WRITE_LIMIT.format("max")))
     rig.cluster.install_chart(config={"mode": "enforce"})
     rolled_out(rig)
     apply_rules(rig.cluster, resource_rule("high", {"labels": {"app": "frozen"}}, memoryHigh="32Mi"))

@@ -52,12 +52,12 @@ def steady():
         bursty(),
         deployment("limited", SPIN, "200m"),
         deployment("crowded", "while rest 0.5; do work 150; done", "1", on_cpu=7),
-        neighbour(deployment("noise", SPIN, "2", on_cpu=7)),
+        neighbour(deployment("noise", SPIN, "1", on_cpu=7)),
         deployment("cache", _CACHE, "2", requests={"cpu": "100m"}),
-        deployment("healthy", "while rest 1; do work 10; done", "1"),
+        deployment("healthy", "while rest 1; do work 10; done", "300m"),
         deployment("fan-out", _FAN_OUT, "200m"),
-        deployment("writer", _WRITER, "2"),
-        neighbour(deployment("hog", _DISK_HOG, "2")),
+        deployment("writer", _WRITER, "1"),
+        neighbour(deployment("hog", _DISK_HOG, "500m")),
     ]
 
 
@@ -69,7 +69,7 @@ def starting():
     return [
         deployment("slow", f"work 5000; {_SERVE}", "200m", startupProbe=_probe(100)),
         deployment("booting", f"work 12000; {_SERVE}", "200m", startupProbe=_probe(15)),
-        deployment("oom", "rest 30; exec tail /dev/zero", "2", memory="32Mi"),
-        deployment("frozen", "head -c 100m /dev/zero | tail", "2", memory="256Mi"),
+        deployment("oom", "rest 30; exec tail /dev/zero", "1", memory="32Mi"),
+        deployment("frozen", "exec tail /dev/zero", "1", memory="256Mi"),
         {"apiVersion": "batch/v1", "kind": "CronJob", "metadata": {"name": "cron"}, "spec": schedule},
     ]

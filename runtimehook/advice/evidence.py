@@ -28,6 +28,7 @@ class Thresholds(Struct, frozen=True):
 
 
 THRESHOLDS = Thresholds()
+KILLED_ONCE = "it was killed for memory once"
 
 
 class Start(Struct, frozen=True, omit_defaults=True):

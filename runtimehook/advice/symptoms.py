@@ -1,6 +1,6 @@
 """Judges from a container's counters what holds it up. These are pure functions."""
 
-from runtimehook.advice.evidence import THRESHOLDS, Evidence, Symptom
+from runtimehook.advice.evidence import KILLED_ONCE, THRESHOLDS, Evidence, Symptom
 from runtimehook.advice.throttling import seconds_throttled, slow_start, throttling
 from runtimehook.model.advice import Problem, resource_of
 from runtimehook.model.quantity import show_bytes
@@ -85,8 +85,8 @@ def _oom_kill(seen: Evidence) -> Symptom | None:
     kills, limit = seen.kills, seen.given.memory_limit
     if not kills.count:
         return None
-    times = "once" if kills.count == 1 else f"{kills.count} times"
-    evidence = f"it was killed for memory {times} {'since its start' if seen.since_start else 'within an hour'}, with "
+    killed = KILLED_ONCE if kills.count == 1 else f"it was killed for memory {kills.count} times"
+    evidence = f"{killed} {'since its start' if seen.since_start else 'within an hour'}, with "
     evidence += f"a peak of {show_bytes(kills.peak)} and " * bool(kills.peak)
     evidence += f"a limit of {show_bytes(limit)}" if limit else "no limit of its own"
     if limit and not 0 < kills.peak < limit * _AT_LIMIT:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from runtimehook.advice.evidence import Given
+from runtimehook.advice.evidence import KILLED_ONCE, Given
 from runtimehook.model.advice import Finding, Problem
 
 MOST_WRITES_AN_HOUR = 6  # to one pod
@@ -36,7 +36,7 @@ def confirmed(old: Verdict | None, found: Finding, given: Given, now: float) -> 
     if _says_the_same(old.shown, found):
         return Verdict(old.shown, worst, given)
     # These are events, and not figures that hover near a threshold.
-    is_news = old.shown.cause != found.cause or found.severity > old.shown.severity
+    is_news = old.shown.cause != found.cause or found.severity >= old.shown.severity
     superseded = is_news and bool({old.shown.cause, found.cause} & _AT_ONCE)
     doubted = in_doubt(replace(old, worst=worst, given=given), now)
     if superseded or has_lasted(doubted, now):
@@ -72,10 +72,10 @@ def may_write(earlier: Sequence[float], now: float, begins: bool) -> bool:
 
 
 def _says_the_same(shown: Finding, found: Finding) -> bool:
-    """Figures drift, also in a cure. Only a severity of another order, or another culprit, is news."""
+    """Figures drift, also in a cure. Only a severity of another order, another culprit or a second kill is news."""
 
     def words(one: Finding) -> object:
-        return one.cause, list(one.settings), bool(one.annotations)
+        return one.cause, list(one.settings), bool(one.annotations), one.evidence.startswith(KILLED_ONCE)
 
     low, high = sorted((shown.severity, found.severity))
     # The pod shows the name of a pod in its own namespace, and the UID of any other.

@@ -392,3 +392,13 @@ async def test_a_boot_that_ends_for_the_second_time_is_shown_at_once_as_held_up_
         await load.exit("jvm")
         await eventually(lambda: held_up(world, "jvm")[2] or "", contains=f"held up for {share}")
         await load.start("jvm", SATURATED)
+
+
+async def test_an_oom_loop_costs_two_writes_of_which_the_second_says_that_it_is_a_loop(world, load):
+    await run(load, "leaky", CALM)
+    for _ in range(6):
+        await load.wait(60)
+        await load.exit("leaky", killed_at=2**27)
+        await load.start("leaky", CALM)
+    assert "it was killed for memory 2 times" in held_up(world, "leaky")[2]
+    assert writes(world, "leaky") == 2

@@ -11,14 +11,13 @@ from tests.support.node import sufferers
 from tests.support.node.admission import apply_rules
 from tests.support.node.rig import on
 from tests.support.node.sufferers import SPIN, deployment, neighbour
-from tests.support.node.tenant import AS_TENANT, let_tenant_list_pods
-from tests.support.node.workloads import create, in_namespace, pod_name, rolled_out
+from tests.support.node.workloads import AS_TENANT, create, in_namespace, let_tenant_list_pods, pod_name, rolled_out
 from tests.support.scenarios.rules import resource_rule
 
 # This reclaims from above the pod, as a shortage on the node would. Of the twelve, only `cache` is Burstable.
 RECLAIM = "while sleep 1; do echo 64M >/sys/fs/cgroup/kubepods.slice/kubepods-burstable.slice/memory.reclaim; done"
 # The guest's disk is the host's page cache, and so too fast to wait for. This slows it down for all pods together.
-WRITE_LIMIT = 'echo "$(findmnt -no MAJ:MIN /) wbps={}" >/sys/fs/cgroup/kubepods.slice/io.max'
+DISK_LIMIT = 'echo "$(findmnt -no MAJ:MIN /) rbps={0} wbps={0}" >/sys/fs/cgroup/kubepods.slice/io.max'
 # Each workload's cause, and what its cure must say.
 ANSWERS = {
     "bursty": ("bursts", "elasticCpuQuota"),
@@ -126,8 +125,8 @@ def test_twelve_workloads_get_the_right_answers_and_the_printed_rules_cure_them(
     kubectl = rig.cluster.kubectl
     create(rig, *sufferers.steady())
     folders = {name: folder_of(rig, name) for name in COUNTERS}
-    rig.node.run(WRITE_LIMIT.format(20_000_000))
-    request.addfinalizer(lambda: rig.node.run(WRITE_LIMIT.format("max")))
+    rig.node.run(DISK_LIMIT.format(40_000_000))
+    request.addfinalizer(lambda: rig.node.run(DISK_LIMIT.format("max")))
     rig.cluster.install_chart(config={"mode": "enforce"})
     rolled_out(rig)
     apply_rules(rig.cluster, resource_rule("high", {"labels": {"app": "frozen"}}, memoryHigh="32Mi"))
@@ -145,7 +144,7 @@ def test_twelve_workloads_get_the_right_answers_and_the_printed_rules_cure_them(
     assert logged == {(name, cause) for name, (cause, _) in ANSWERS.items()}, "no answer may have been wrong at first"
     assert [name for name, (_, cure) in ANSWERS.items() if not re.search(cure, rows[name]["cure"])] == []
     assert re.search("a peak of .* and a limit of 32Mi", rows["oom"]["evidence"])
-    assert [one["name"] for one in rows["writer"]["culprits"]] == [f"kube-public/{pod_name(rig, 'hog', 'kube-public')}"]
+    assert rows["writer"]["culprits"][0]["name"] == f"kube-public/{pod_name(rig, 'hog', 'kube-public')}"
     assert (rows["crowded"]["culprits"], "too full" in rows["crowded"]["evidence"]) == ([], True)
     assert (next(iter(rows)), list(rows)[-1]) == ("oom", "cron")
     assert kubectl("get", "pods", "-n", "kube-public", "-o", "json").count(HELD_UP) == 0

@@ -13,7 +13,7 @@ from runtimehook.model.cluster import HELD_UP
 from tests.support.node.judge import cpus_in
 from tests.support.node.readme import PINNED, blocks, first_instruction
 from tests.support.node.rig import DAEMON, copy_project, on
-from tests.support.node.tenant import AS_TENANT, let_tenant_list_pods
+from tests.support.node.workloads import AS_TENANT, let_tenant_list_pods
 
 
 @on(frontend="cluster", gate="stable")

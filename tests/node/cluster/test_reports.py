@@ -12,8 +12,7 @@ from runtimehook.model.cluster import HELD_UP, READY, REQUIRED
 from tests.support import PROJECT
 from tests.support.node.judge import cpus_in
 from tests.support.node.rig import on
-from tests.support.node.tenant import AS_TENANT, let_tenant_list_pods
-from tests.support.node.workloads import busybox, create, rolled_out
+from tests.support.node.workloads import AS_TENANT, busybox, create, let_tenant_list_pods, rolled_out
 
 RELEASE = "e5ebdfc"  # Its policy does not know HeldUp.
 

@@ -1,8 +1,10 @@
-"""Workloads on the test cluster."""
+"""Workloads on the test cluster, and a tenant who may look at them."""
 
 import json
 
 from tests.support.node.rig import DAEMON
+
+AS_TENANT = "--as=tenant"
 
 
 def workload(kind, name, spec, **more):
@@ -52,3 +54,10 @@ def pod_name(rig, app, namespace="default"):
     return rig.node.wait(
         lambda: len(names := rig.cluster.kubectl(*pods).split()) == 1 and names[0], f"one pod of {app}"
     )
+
+
+def let_tenant_list_pods(cluster, namespace):
+    """Makes a user who may only list that namespace's pods."""
+    for kind, *flags in (("role", "--verb=list", "--resource=pods"), ("rolebinding", "--role=tenant", "--user=tenant")):
+        manifest = cluster.kubectl("create", kind, "tenant", *flags, "--dry-run=client", "-o", "json", "-n", namespace)
+        cluster.kubectl("apply", "-f", "-", input=manifest)

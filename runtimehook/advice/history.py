@@ -100,7 +100,7 @@ def killed(history: History, now: float, peak: int) -> History:
     return replace(history, kills=(*history.kills, (now, history.ran))[-_MOST_KILLS:], peak=peak)
 
 
-def ended(history: History, was_working: bool) -> History:
+def ended(history: History, now: float, was_working: bool) -> History:
     """Takes the end of the run. What it did after its last sample is not known, because its cgroup has gone.
 
     A Job's work is no start-up, and nor is that of a container which has been ready. Their runs add up.
@@ -108,7 +108,7 @@ def ended(history: History, was_working: bool) -> History:
     start, earlier = history.start, history.earlier_start
     if start and start.goes_on and not was_working:
         history = replace(history, start=Start(start.counters, 1 + (earlier.unfinished if earlier else 0)))
-    return replace(history, run_id="")
+    return replace(history, run_id="", ran=history.ran + now - history.last.seconds)
 
 
 def evidence(history: History, now: float, node: Evidence) -> Evidence:

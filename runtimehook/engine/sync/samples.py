@@ -135,7 +135,8 @@ class Sampler:
         """Takes the end of a run. Its cgroup has gone, so only the pod's still knows whether it was killed."""
         run = slot.run
         if history and history.run_id and (history.run_id != run.id or not run.state.live):
-            history = histories.ended(history, history.run_id in self._was_ready or self._is_job(slot))
+            was_working = history.run_id in self._was_ready or self._is_job(slot)
+            history = histories.ended(history, counters.now(), was_working)
         elif run.state is not State.EXITED or run in self._ended or not run.started_at:
             return history
         if run.state is State.EXITED:

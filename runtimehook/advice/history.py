@@ -45,12 +45,16 @@ class History(Struct, frozen=True):
         return self.open.seconds + now - self.last.seconds >= self.interval
 
 
-def began(history: History | None, given: Given, run_id: str, origin: Counters, is_new: bool) -> History:
-    """Takes a run that has not been sampled. `origin` has its counters at its start, or now unless it `is_new`."""
+def began(history: History | None, given: Given, run_id: str, origin: Counters, age: float | None) -> History:
+    """Takes a run's first sample. `age` is None if the run is too old for its start to be judged.
+
+    The window leaves out what came before, since that includes the runtime's own work in the container's cgroup.
+    """
     history = replace(history or History(given, run_id, origin), run_id=run_id, last=origin)
-    if not is_new or history.is_starting:
+    if age is None or history.is_starting:
         return history
-    return replace(history, start=Start(_NONE, goes_on=True), earlier_start=history.start)
+    # The pod's cgroup has also counted the sandbox's start, the init containers and any earlier run.
+    return replace(history, start=Start(Counters(age, origin.own), goes_on=True), earlier_start=history.start)
 
 
 def with_given(history: History, given: Given) -> History:

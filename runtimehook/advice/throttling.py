@@ -107,8 +107,6 @@ def throttling(seen: Evidence) -> Symptom | None:
     quota = quota if level.is_pod else seen.given.limit or quota
     # A burst saves at most one period's quota. So it is the use while active that counts, not the use over idle hours.
     use = cpu.used / (max(cpu.periods, 1) * period * quota)
-    if not seen.given.ceiling:
-        use = min(use, 1)  # The runtime's own work in the cgroup, before it set the quota, is in no period.
     evidence = f"{level} {seen.when}, and used {use:.0%} of its {quota * 1000:.0f}m in those periods"
     if seen.since_start and cpu.throttled * period <= THRESHOLDS.usual_start_seconds:
         evidence += "; only a daemon can tell whether that was all at its start"

@@ -176,13 +176,14 @@ class Sampler:
 
     def _begin(self, slot: Slot, history: History | None, sample: Counters) -> History:
         run, given = slot.run, given_to(self._ledger, slot)
-        is_new = sample.seconds - run.started_at <= 2 * START_INTERVAL
-        # The pod's cgroup has also counted the sandbox's start, the init containers and any earlier run.
-        origin = Counters(run.started_at, pod=sample.pod) if is_new else sample
+        age = sample.seconds - run.started_at
+        is_new = age <= 2 * START_INTERVAL
+        origin = replace(sample, oom_kills=0) if is_new else sample
         if pod := pod_cgroup(slot):
             earlier = counters.read_kills(self._cgroups, pod)[0] - (sample - origin).oom_kills
             self._kills[slot.sandbox] = min(self._kills.get(slot.sandbox, earlier) + origin.oom_kills, earlier)
-        return histories.began(history and histories.with_given(history, given), given, run.id, origin, is_new)
+        history = history and histories.with_given(history, given)
+        return histories.began(history, given, run.id, origin, age if is_new else None)
 
     def _needs_threads(self, slot: Slot) -> bool:
         """Whether it is always throttled, so that its threads can size a limit, or may have a culprit on its CPUs."""

@@ -56,7 +56,7 @@ LOADS = {
 def an_hour_of(load, near, chance):
     """Yields the answer of each minute, once the window is full. Each minute's load is off by up to a tenth."""
     given = Given(limit=0.2, request=0.2)
-    history = replace(histories.began(None, given, "run", Counters(0), False), bounds=Bounds(quota=0.2))
+    history = replace(histories.began(None, given, "run", Counters(0), None), bounds=Bounds(quota=0.2))
     standing = frozenset()
     for minute in range(64):
         rates = load(near * chance.uniform(0.9, 1.1))

@@ -102,6 +102,7 @@ class Workloads:
     def make_older_than_the_daemon(self):
         self.ahead += 300
         self.world.engine.context.sampler.histories.clear()
+        self._take_new_runs()
 
     def unit(self, name, rates):
         self.world.tree.make(path := f"/system.slice/{name}")
@@ -133,12 +134,16 @@ class Workloads:
     async def second(self, seconds=1):
         """Time passes, and the daemon looks at the runs that are new or have ended."""
         self.grow(seconds)
-        if self.world.engine:
-            runs = self.world.engine.context.sampler.runs
-            for slot in list(runs._later):
-                runs._later_timers.cancel(slot)
-                del runs._later[slot]
-                await runs.run_once(slot)
+        for slot in self._take_new_runs() if self.world.engine else ():
+            await self.world.engine.context.sampler.runs.run_once(slot)
+
+    def _take_new_runs(self):
+        """Cancels the daemon's next looks at them, whose timers follow the real clock."""
+        runs = self.world.engine.context.sampler.runs
+        for slot in (slots := list(runs._later)):
+            runs._later_timers.cancel(slot)
+            del runs._later[slot]
+        return slots
 
     async def wait(self, seconds):
         """Time passes in steps of 30 s, with a resync after each."""

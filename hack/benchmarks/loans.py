@@ -55,7 +55,7 @@ async def cost(size, seconds):
         ours.daemon.send_signal(signal.SIGHUP)
         for case, idle, target in (("quiet", 0.9, 0.002), ("full", 0, 0.015)):
             load = asyncio.create_task(_keep_load(stages, idle))
-            await asyncio.sleep(size / 6)  # Each member's first report is written in this time.
+            await asyncio.sleep(size / 3)  # Each member's first report is written in this time.
             await ours.at_rest()
             quotas, before = _quotas(ours), [cpu_seconds(stage.daemon.pid) for stage in stages]
             await asyncio.sleep(seconds)

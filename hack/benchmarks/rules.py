@@ -61,7 +61,7 @@ async def rows(size, rounds):
         await asyncio.sleep(1)
         await many.at_rest()
         resident = footprint(many.daemon.pid).resident
-        figure = f"{resident:.0f} MiB, and {footprint(none.daemon.pid).resident:.0f} MiB with none"
+        figure = f"{resident:.1f} MiB, and {footprint(none.daemon.pid).resident:.1f} MiB with none"
         yield [Row(f"Resident with {count} rules and the pod watch", figure, "80 MiB", resident <= 80)]
         order, chance = [(stage, stage.kubelet(stage.ours), []) for stage in (many, none)], random.Random(0)
         for _ in range(max(rounds // 4, 1)):

@@ -147,7 +147,8 @@ class Wiring:
             isolator.queue,
             self.obstacles.queue,
             self.elastic.queue,
-            load.queue,
+            self.elastic.moves,
+            self.loans.queue,
             self.waiters.queue,
             requests.queue,
             recorder.reporting,
@@ -170,7 +171,7 @@ class Wiring:
     async def close(self) -> None:
         if self.loans.stop():  # Nothing would take a loan back after this daemon.
             await within(after(_FOR_LOANS), self._written())
+        self.load.close()
         for queue in self._queues:
             await queue.close()
         self._timers.close()
-        self.load.close()

@@ -29,7 +29,7 @@ from runtimehook.store.records import RecordStore
 log = logging.getLogger(__name__)
 # A call waits this long, at worst, each time that it needs the interpreter while a scrape's thread has it.
 _SWITCH_INTERVAL = 0.0005
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
 Serving = Callable[[Engine], AbstractAsyncContextManager[object]]
 
 
@@ -56,6 +56,7 @@ def _free_large_buffers_at_once() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 2**21)
         mallopt(_M_TRIM_THRESHOLD, 2**22)
+        mallopt(_M_ARENA_MAX, 1)  # Each thread would keep what it has freed in a heap of its own.
 
 
 async def _serve(common: Common, options: DaemonOptions, frontend: Frontend, serving: Serving) -> None:

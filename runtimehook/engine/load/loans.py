@@ -6,14 +6,13 @@ It only decides. The container writer and the slice writer bring each loan to th
 import logging
 from collections import deque
 from collections.abc import Hashable
-from itertools import islice
 
 from msgspec import Struct
 
 from runtimehook.clients.kubernetes.api import timestamp
 from runtimehook.clients.rate import Rate
 from runtimehook.engine.load.sampler import LoadSampler
-from runtimehook.engine.workqueue import in_slices
+from runtimehook.engine.workqueue import WorkQueue, in_slices
 from runtimehook.host.cgroup import counters
 from runtimehook.host.cgroup.hierarchy import Cgroups
 from runtimehook.model.advice import CpuCounters
@@ -27,8 +26,6 @@ from runtimehook.plan.ledger.changes import LedgerOpened, Resized, TargetChanged
 from runtimehook.plan.ledger.ledger import Ledger
 
 log = logging.getLogger(__name__)
-# Each sample counts what this many members have borrowed, in rotation. Reading all would cost too much on a quiet node.
-_COUNTED = 2
 # Each report is a write to the pod's status. The first waits until a new container's loan has settled.
 _REPORTS, _FIRST_REPORT_AFTER = Rate(burst=3, seconds_each=1200), 5.0
 # Seconds until the next sample after a cut on a full node, so that every loan is back within a second of its filling.
@@ -58,6 +55,7 @@ class LoanController:
         self._tabs: dict[Slot, _Tab] = {}
         self._rotation: deque[Slot] = deque()
         self._unlent: set[Slot] = set()  # The members that are new or have changed since the last sample.
+        self.queue: WorkQueue[None] = WorkQueue("loans", self._lend)
         sampler.listeners.append(self._sample)
         ledger.subscribe(TargetChanged, lambda change: self._review(change.slot))
         ledger.subscribe(LedgerOpened, self._opened)
@@ -113,7 +111,7 @@ class LoanController:
         self._unlent.add(slot)
         self._sampler.start()
 
-    async def _sample(self, shared: int, others: float | None) -> bool:
+    def _sample(self, shared: int, others: float | None) -> bool:
         if self._stopped or not self._tabs:
             self._state = Lending()
             return False
@@ -122,13 +120,15 @@ class LoanController:
             if step is not Step.NONE:
                 self._take(step, shared)
             if step is Step.CUT and 1 - others / shared < FULL:
-                self._sampler.queue.add_within(None, _AFTER_CUT)
-        await self._lend()
-        self._rotation.rotate(_COUNTED)
-        for slot in list(islice(self._rotation, _COUNTED)):
+                self._sampler.sample_in(_AFTER_CUT)
+        if self._unlent:
+            self.queue.add(None)
+        # Each sample counts what one member has borrowed. Reading all would cost too much on a quiet node.
+        self._rotation.rotate()
+        if self._ledger.holds(slot := self._rotation[0]):
+            self._count(slot, self._tabs[slot])
+        else:
             self._review(slot)  # The ledger says nothing of a container that it has dropped.
-            if tab := self._tabs.get(slot):
-                self._count(slot, tab)
         return True
 
     def _take(self, step: Step, shared: int) -> None:
@@ -144,7 +144,7 @@ class LoanController:
             below = len(self._tabs if self._state.all_back else self._state.held)
             log.info("loans changed", {"step": step.name.lower(), "members": len(self._tabs), "below_ceiling": below})
 
-    async def _lend(self) -> None:
+    async def _lend(self, _: None) -> None:
         """Those that have borrowed most go first, because a take-back of hundreds of loans takes a moment."""
         due = self._unlent & self._tabs.keys()
         self._unlent = {slot for slot in due if counters.now() < self._tabs[slot].paused_until}

@@ -50,6 +50,7 @@ class ElasticPoolController:
         sampler.listeners.append(self._sample)
         sampler.batch = self._batch
         self.queue: WorkQueue[str] = WorkQueue("elastic members", self._narrow_pod)
+        self.moves: WorkQueue[None] = WorkQueue("elastic pools", self._narrow_all)
         ledger.subscribe(PodChanged, self._pod_changed)
         ledger.subscribe(LedgerOpened, self._opened)
 
@@ -93,20 +94,24 @@ class ElasticPoolController:
             self._survey()
         return self._terms, CpuSet.union(map(self.cpus, self._sizings))
 
-    async def _sample(self, shared: int, others: float | None) -> bool:
+    def _sample(self, shared: int, others: float | None) -> bool:
         if not self._members:
             return self._outdated
         moved = [pool for pool in list(self._sizings) if others is not None and self._resize(pool, shared, others)]
         self._members.rotate(_CHECKED)
         at_rest = (one for one in islice(self._members, _CHECKED) if one.run.progress.free)
-        if not moved and any(map(self._narrow, at_rest)):
+        if not (moved or self.moves.busy(None)) and any(map(self._narrow, at_rest)):
             self._counts.drift["pool"] += 1
             log.info("an elastic pool's cpuset has been overwritten; repairing")
             moved = list(self._sizings)
-        async for slots in in_slices(self._members if moved else ()):
+        if moved:
+            self.moves.add(None)
+        return True
+
+    async def _narrow_all(self, _: None) -> None:
+        async for slots in in_slices(self._members):
             for slot in slots:
                 self._narrow(slot)
-        return True
 
     def _survey(self) -> None:
         """Finds the pools' members, and the cgroups whose CPU usage the load meter must read."""

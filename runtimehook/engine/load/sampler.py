@@ -1,8 +1,9 @@
 """Samples the load on the shared CPUs, for the elastic pools and for the elastic quota."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 
-from runtimehook.engine.workqueue import WorkQueue
+from runtimehook.engine.guard import guard
+from runtimehook.engine.workqueue import KeyedTimers
 from runtimehook.host.cgroup.load import LoadMeter
 from runtimehook.host.machine import Host
 from runtimehook.model.cpuset import EMPTY, CpuSet
@@ -11,11 +12,11 @@ from runtimehook.plan.ledger.ledger import Ledger
 
 # It takes the number of shared CPUs, and how many were busy with other work than batch, or None at the first sample.
 # It returns whether it wants more samples.
-Listener = Callable[[int, float | None], Awaitable[bool]]
+Listener = Callable[[int, float | None], bool]
 
 
 class LoadSampler:
-    """Runs only while a listener wants it to."""
+    """Runs only while a listener wants it to. It has no work queue, whose task would cost as much as a sample."""
 
     def __init__(self, ledger: Ledger, host: Host) -> None:
         self._ledger, self._host = ledger, host
@@ -23,23 +24,32 @@ class LoadSampler:
         self.listeners: list[Listener] = []
         # Gives the cgroups whose use is that of the elastic pools' members, and those pools' CPUs.
         self.batch: Callable[[], tuple[Mapping[str, int], CpuSet]] = lambda: ({}, EMPTY)
-        self.queue: WorkQueue[None] = WorkQueue("load", self._sample, longest_retry=SAMPLE_SECONDS)
+        self._timers, self._closed = KeyedTimers(), False
 
     def start(self) -> None:
-        if self._meter is None:
+        if self._meter is None and not self._closed:
             self._meter = LoadMeter(self._host.root, self._host.cgroups)
-            self.queue.add(None)
+            self.sample_in(0)
+
+    def sample_in(self, seconds: float) -> None:
+        self._timers.set(None, seconds, self.sample)
+
+    def sample(self) -> None:
+        if meter := self._meter:
+            self.sample_in(SAMPLE_SECONDS)
+            with guard({"in": "load"}):
+                shared = self._ledger.node.topology.balanced - self._ledger.grants.supply.closed
+                others = meter.others(shared, *self.batch())
+                wanted = [listener(len(shared), others) for listener in self.listeners]
+                if not any(wanted):
+                    self._stop()
 
     def close(self) -> None:
+        self._closed = True
+        self._stop()
+
+    def _stop(self) -> None:
+        self._timers.close()
         if self._meter:
             self._meter.close()
         self._meter = None
-
-    async def _sample(self, _: None) -> bool:
-        if meter := self._meter:
-            self.queue.add_within(None, SAMPLE_SECONDS)
-            shared = self._ledger.node.topology.balanced - self._ledger.grants.supply.closed
-            others = meter.others(shared, *self.batch())
-            if not any([await listener(len(shared), others) for listener in self.listeners]):
-                self.close()
-        return True

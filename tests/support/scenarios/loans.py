@@ -36,7 +36,7 @@ class NodeLoad:
             self._idle += max(8 - others - sum(uses.values()), 0) * 100 / 8
             rows = (f"cpu{cpu} 1 0 0 {self._idle:.0f} 0 0 0 0" for cpu in range(8))
             write_tree(world.tree.root, {"proc/stat": "\n".join(("cpu 0 0 0 0 0 0 0 0", *rows, "intr 1"))})
-            await world.engine.context.load.queue.run_once(None)
+            world.engine.context.load.sample()
         await world.settle()
 
     async def quiet(self):

@@ -30,4 +30,5 @@ class Load:
                     name, text = ("cpu.stat", f"usage_usec {used}") if world.tree.v2 else ("cpuacct.usage", used * 1000)
                     (world.tree.folder(path, "cpu") / name).write_text(f"{text}\n")
             write_tree(world.tree.root, files)
-            await world.engine.context.load.queue.run_once(None)
+            world.engine.context.load.sample()
+            await world.engine.context.elastic.moves.settled([None])

@@ -75,10 +75,10 @@ def check_that_a_tenant_gets_advice(rig):
 
     for right in ("get pods -n shop", "list events -n shop", "list nodes", "list pods -n kube-system"):
         assert rig.cluster.kubectl("auth", "can-i", *right.split(), AS_TENANT, check=False).strip() == "no"
-    assert re.search(r"Deployment/bursty .* bursts +cpuBurst: 100%", plugin("advise"))
+    assert re.search(r"Deployment/bursty .* bursts +elasticCpuQuota: 600%", plugin("advise"))
     bursty = rig.cluster.kubectl("get", "pods", "-n", "shop", "-l", "app=bursty", "-o", "jsonpath={..metadata.name}")
     print(why := plugin("why", bursty))
-    assert 'cpu-burst.runtimehook.io/main: "100%"' in why
+    assert "add a rule with elasticCpuQuota: 600%" in why
     assert 'cannot list resource "nodes"' in why
     cpuset = json.loads(plugin("why", "db", "-o", "json"))["containers"][0]["settings"]["cpuset"]
     assert (cpuset["state"], cpuset["wanted"]) == ("ok", rig.value(rig.folder("db"), "cpuset.cpus.effective"))

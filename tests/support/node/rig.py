@@ -128,10 +128,10 @@ class Lab:
         """Ends the block with a warning if the guest was lost to the emulator. No other failure is excused."""
         try:
             yield
-        except Exception:
+        except Exception as error:
             if not (self._node and self._node.machine.emulation_failed()):
                 raise
-            warnings.warn(f"the guest was lost, and is replaced:\n{self._node.machine.console()}", stacklevel=1)
+            warnings.warn(f"the guest was lost at {error!r}:\n{self._node.machine.console()}", stacklevel=1)
             self.close()
 
     def rig(self, setup):

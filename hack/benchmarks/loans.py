@@ -1,6 +1,7 @@
 """The elastic quota's law on the traces, and what its controller costs."""
 
 import asyncio
+import os
 import signal
 import time
 from contextlib import AsyncExitStack
@@ -36,10 +37,12 @@ async def _keep_load(stages, idle):
     began = time.monotonic()
     while True:
         ticks = (time.monotonic() - began) * 100 * idle
-        text = "".join(f"cpu{cpu} 1 2 3 {ticks:.0f} 0 6 7 0 0 0\n" for cpu in ("", *range(64)))
+        rows = {" ": ticks * 64} | dict.fromkeys(range(64), ticks)
+        text = "".join(f"cpu{cpu} 1 2 3 {count:09.0f} 0 6 7 0 0 0\n" for cpu, count in rows.items())
         for stage in stages:
-            (stage.tree.root / "proc/stat.new").write_text(text)
-            (stage.tree.root / "proc/stat.new").replace(stage.tree.root / "proc/stat")
+            descriptor = os.open(stage.tree.root / "proc/stat", os.O_WRONLY | os.O_CREAT)
+            os.write(descriptor, text.encode())  # in place, because the daemon keeps the file open
+            os.close(descriptor)
         await asyncio.sleep(0.02)
 
 
@@ -55,7 +58,7 @@ async def cost(size, seconds):
         ours.daemon.send_signal(signal.SIGHUP)
         for case, idle, target in (("quiet", 0.9, 0.002), ("full", 0, 0.015)):
             load = asyncio.create_task(_keep_load(stages, idle))
-            await asyncio.sleep(size / 3)  # Each member's first report is written in this time.
+            await asyncio.sleep(size / 2.5)  # Each member's first report is written in this time.
             await ours.at_rest()
             quotas, before = _quotas(ours), [cpu_seconds(stage.daemon.pid) for stage in stages]
             await asyncio.sleep(seconds)

@@ -17,7 +17,7 @@ from runtimehook.plan.ledger.ledger import Ledger
 
 log = logging.getLogger(__name__)
 _REPAIRS_IN_A_ROW = 3
-_QUOTA, _LOANS_AT_ONCE = {Setting.CPU_QUOTA}, 16
+_QUOTA, _LOANS_AT_ONCE = {Setting.CPU_QUOTA}, 8
 _LONGEST_PAUSE = 32  # This is counted in drift checks.
 
 

@@ -6,6 +6,7 @@ It only decides. The container writer and the slice writer bring each loan to th
 import logging
 from collections import deque
 from collections.abc import Hashable
+from itertools import islice
 
 from msgspec import Struct
 
@@ -26,6 +27,8 @@ from runtimehook.plan.ledger.changes import LedgerOpened, Resized, TargetChanged
 from runtimehook.plan.ledger.ledger import Ledger
 
 log = logging.getLogger(__name__)
+# Every so many samples count what so many members have borrowed, in rotation. More would cost too much on a quiet node.
+_COUNT_EVERY, _COUNTED = 8, 6
 # Each report is a write to the pod's status. The first waits until a new container's loan has settled.
 _REPORTS, _FIRST_REPORT_AFTER = Rate(burst=3, seconds_each=1200), 5.0
 # Seconds until the next sample after a cut on a full node, so that every loan is back within a second of its filling.
@@ -123,12 +126,12 @@ class LoanController:
                 self._sampler.sample_in(_AFTER_CUT)
         if self._unlent:
             self.queue.add(None)
-        # Each sample counts what one member has borrowed. Reading all would cost too much on a quiet node.
-        self._rotation.rotate()
-        if self._ledger.holds(slot := self._rotation[0]):
-            self._count(slot, self._tabs[slot])
-        else:
-            self._review(slot)  # The ledger says nothing of a container that it has dropped.
+        if self._state.samples % _COUNT_EVERY == 0:
+            self._rotation.rotate(_COUNTED)
+            for slot in list(islice(self._rotation, _COUNTED)):
+                self._review(slot)  # The ledger says nothing of a container that it has dropped.
+                if tab := self._tabs.get(slot):
+                    self._count(slot, tab)
         return True
 
     def _take(self, step: Step, shared: int) -> None:

@@ -38,8 +38,10 @@ class LoadSampler:
         if meter := self._meter:
             self.sample_in(SAMPLE_SECONDS)
             with guard({"in": "load"}):
-                shared = self._ledger.node.topology.balanced - self._ledger.grants.supply.closed
-                others = meter.others(shared, *self.batch())
+                topology, (terms, theirs) = self._ledger.node.topology, self.batch()
+                shared = topology.balanced - self._ledger.grants.supply.closed
+                is_whole = shared == topology.online and not (terms or theirs)
+                others = meter.busy(len(shared)) if is_whole else meter.others(shared, terms, theirs)
                 wanted = [listener(len(shared), others) for listener in self.listeners]
                 if not any(wanted):
                     self._stop()

@@ -297,3 +297,12 @@ async def test_status_why_and_the_metrics_show_the_ceiling_the_quota_and_what_wa
     await load.full()
     row = json.loads((await process.run(world, "status", "--json")).out)["pods"][0]["containers"][0]["settings"]
     assert (row["elasticCpuQuota"]["state"], row["elasticCpuQuota"]["kernel"]) == ("ok", "50000")
+
+
+async def test_beside_a_grant_only_the_shared_cpus_count(world, load):
+    pod, container = await lent(world, load, RULE)
+    await start(world, "pinned", 2000, ask={"cpuset": "exclusive"})
+    await load.quiet()
+    assert quotas(world, pod, container) == LENT
+    await load.samples(3, 8, idle_cpus=(2, 3))
+    assert quotas(world, pod, container) == LIMIT

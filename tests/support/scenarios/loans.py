@@ -12,9 +12,10 @@ class NodeLoad:
     """Writes what the kernel would count on the 8 CPUs. Only the test takes samples, and each is a second."""
 
     def __init__(self, world, monkeypatch):
-        self.world, self._seconds, self._idle, self._used, real = world, 0, 0, Counter(), counters.now
+        self.world, self._seconds, self._idle, self._used, real = world, 0, Counter(), Counter(), counters.now
         monkeypatch.setattr(sampler, "SAMPLE_SECONDS", 3600)
         monkeypatch.setattr(loans, "_AFTER_CUT", 3600)
+        monkeypatch.setattr(loans, "_COUNT_EVERY", 1)
         monkeypatch.setattr(load, "_clock", lambda: self._seconds)
         monkeypatch.setattr(counters, "now", lambda: real() + self._seconds)
 
@@ -22,7 +23,7 @@ class NodeLoad:
         quota, period = self.world.read(container, "cpu.max").split()
         return float(quota.replace("max", "inf")) / int(period)
 
-    async def samples(self, count, others=0, wants=None):
+    async def samples(self, count, others=0, wants=None, idle_cpus=()):
         """`others` is everybody else's load, and `wants` has the CPUs that each container would use with no quota."""
         world = self.world
         for _ in range(count):
@@ -33,9 +34,10 @@ class NodeLoad:
             for container, used in self._used.items():
                 totals = {"used": used, "periods": 10 * self._seconds}
                 write_counters(world.tree, world.runtime.containers[container].cgroup, totals)
-            self._idle += max(8 - others - sum(uses.values()), 0) * 100 / 8
-            rows = (f"cpu{cpu} 1 0 0 {self._idle:.0f} 0 0 0 0" for cpu in range(8))
-            write_tree(world.tree.root, {"proc/stat": "\n".join(("cpu 0 0 0 0 0 0 0 0", *rows, "intr 1"))})
+            idle = max(8 - others - sum(uses.values()), 0) * 100 / 8
+            self._idle.update({cpu: 100 if cpu in idle_cpus else idle for cpu in range(8)})
+            rows = {" ": self._idle.total(), **self._idle}.items()
+            write_tree(world.tree.root, {"proc/stat": "\n".join(f"cpu{n} 1 0 0 {t:.0f} 0 0 0 0" for n, t in rows)})
             world.engine.context.load.sample()
         await world.settle()
 

@@ -22,7 +22,7 @@ class Load:
             taken = min(len(world.engine.context.elastic.cpus("batch")), shared - others) if members else 0
             self.now, self.idle = self.now + 1, self.idle + (shared - others - taken) * 100 // shared
             rows = (f"cpu{cpu} 1 0 0 {self.idle} 0 0 0" for cpu in range(8))
-            files = {"proc/stat": "\n".join(("cpu 0 0 0 0 0 0 0", *rows, "intr 1"))}
+            files = {"proc/stat": "\n".join((f"cpu  8 0 0 {8 * self.idle} 0 0 0", *rows, "intr 1"))}
             for member in members:
                 cgroup = world.runtime.containers[member].cgroup
                 for path in lineage(cgroup):

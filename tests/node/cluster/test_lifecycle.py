@@ -147,7 +147,7 @@ def test_helm_uninstall_alone_gives_everything_back(rig):
     assert judge(rig, rig.value(database, "cpuset.cpus.effective"), "db-0") == NOBODY
     written = {path.rpartition("/")[2] for path in changes(before, kernel(rig))}
     assert written >= {"cpuset.cpus", "cpuset.cpus.exclusive", "cpu.max", "memory.min", "smp_affinity", "cpumask"}
-    conditions = {"RuntimehookReady", "runtimehook.io/Applied"}
+    conditions = {"RuntimehookReady", "runtimehook.io/Applied", "runtimehook.io/Required"}
     assert published(rig) == {"runtimehook.io/exclusive-cpus", *conditions}
     containers = [rig.container_id(name) for name in ("db-0", "cache-0", "pinned-0")]
 

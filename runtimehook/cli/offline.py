@@ -68,7 +68,7 @@ def load_config(file: ConfigFile) -> tuple[config.Config, Literal["config", "val
     if str(file.path) == "-" and not data.strip():  # The command before the pipe has probably failed.
         raise OperatorError("standard input is empty", "Pipe a config, rules or Helm values into this command.")
     try:
-        if re.search(rb"""(?m)(^|[{,]\s*)["']?kind["']?\s*: *["']?(ResourceRule|List)""", data):
+        if re.search(rb"""(?m)(^|\r|[{,]\s*)["']?kind["']?\s*: *["']?((?i:ResourceRule)|List)""", data):
             base = config.parse(helm_values.CHART_DEFAULTS.replace(b"observe", b"enforce"))
             return replace(base, rules=tuple(in_order(rules_among(read_objects(data))))), "objects"
         top = config.only_document(data)

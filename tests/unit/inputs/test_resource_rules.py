@@ -80,13 +80,15 @@ def test_explain_says_how_to_explain_an_operators_pods(tmp_path):
         ("name: a", "name: My_Rule", "no name for an object"),
         ("runtimehook.io/v1", "runtimehook.io/v1beta1", "must be runtimehook.io/v1"),
         ("kind: ResourceRule", "kind: ResourceRules", "must be ResourceRule"),
+        ("ResourceRule", "RESOURCERULE", "must be ResourceRule"),
         ("name: b", "name: a", "has this name already"),
     ],
 )
-def test_check_config_names_a_mistake_around_the_spec(tmp_path, old, new, named):
+@pytest.mark.parametrize("line_end", ["\n", "\r"])
+def test_check_config_names_a_mistake_around_the_spec(tmp_path, old, new, named, line_end):
     text = yaml.safe_dump_all([resource_rule("a", cpuBurst="1%"), resource_rule("b", cpuBurst="1%")])
     (file := tmp_path / "rules.yaml").write_text(text)
     assert "is valid: 2 ResourceRule(s)" in run("check-config", file).output
-    file.write_text(text.replace(old, new))
+    file.write_text(text.replace(old, new).replace("\n", line_end))
     result = run("check-config", file)
     assert (result.exit_code, named in result.output) == (1, True), result.output

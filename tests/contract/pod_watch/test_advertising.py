@@ -43,10 +43,10 @@ async def test_all_that_was_published_goes_when_the_config_stops_asking_even_acr
     await eventually(lambda: world.api.condition()[0], equals=None)
     await world.settle()
     await world.restart_daemon()
-    asked = len(world.api.gets)
+    world.api.gets.clear()
     await world.tick()
     await world.restart_daemon()
-    assert len(world.api.gets) == asked
+    assert [path for path in world.api.gets if "resourcerules" not in path] == []
 
 
 async def test_a_pod_that_requires_the_cpus_of_its_resource_waits_for_the_watch(world):

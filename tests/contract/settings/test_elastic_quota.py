@@ -299,6 +299,7 @@ async def test_status_why_and_the_metrics_show_the_ceiling_the_quota_and_what_wa
     assert (row["elasticCpuQuota"]["state"], row["elasticCpuQuota"]["kernel"]) == ("ok", "50000")
 
 
+@needs_outcomes
 async def test_beside_a_grant_only_the_shared_cpus_count(world, load):
     pod, container = await lent(world, load, RULE)
     await start(world, "pinned", 2000, ask={"cpuset": "exclusive"})

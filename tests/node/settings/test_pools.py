@@ -10,7 +10,9 @@ from tests.support.node.rig import on, pod, rule
 CPUS = "cpuset.cpus.effective"
 ELASTIC = {"batch": {"size": "75%", "elastic": {"min": 1, "idleBuffer": "5%"}}}
 LOAD = "until [ -e /tmp/go ]; do sleep 1; done; for n in 1 2 3 4 5; do while :; do :; done & done; wait"
-BUSY_START = "i=0; while [ $i -lt 20000 ]; do i=$((i+1)); done; echo throttled=$(grep nr_throttled cpu.stat)"
+# Under NRI, runc prepares the container at its limit, so only what is throttled from the first instruction counts.
+BUSY_START = """count() { set -- $(grep nr_throttled cpu.stat); echo $2; }; before=$(count)
+i=0; while [ $i -lt 20000 ]; do i=$((i+1)); done; echo throttled=$(($(count) - before))"""
 
 
 @pytest.mark.spoils
@@ -60,7 +62,7 @@ def test_a_busy_start_is_never_throttled_and_has_kubelets_quota_afterwards_at_ea
     rig.configure(rule("slow", startupCpuQuota="none", startupDuration="25s"))
     rig.add(pod("slow", script=BUSY_START, limits={"cpu": "200m", "memory": "64Mi"}))
     seen, folder = rig.first_output("slow"), rig.folder("slow")
-    assert (seen["cpu.max"], seen["throttled"]) == ("max 100000", "nr_throttled 0")
+    assert (seen["cpu.max"], seen["throttled"]) == ("max 100000", "0")
     assert rig.value(posixpath.dirname(folder), "cpu.max") == "max 100000"
     rig.kill_daemon()
     for path in (folder, posixpath.dirname(folder)):
@@ -68,5 +70,5 @@ def test_a_busy_start_is_never_throttled_and_has_kubelets_quota_afterwards_at_ea
     first = rig.container_id("slow")
     rig.node.run(f"kill -KILL {rig.pid('slow')}")
     rig.node.wait(lambda: rig.running("slow") not in (None, first), "its restart")
-    assert rig.first_output("slow")["throttled"] == "nr_throttled 0"
+    assert rig.first_output("slow")["throttled"] == "0"
     rig.expect(rig.folder("slow"), "cpu.max", "20000 100000")

@@ -390,6 +390,8 @@ class ClusterRig(Rig):
         status = {"capacity": {RESOURCE: None}, "conditions": [{"type": READY, "$patch": "delete"}]}
         self.cluster.kubectl("patch", "node/node", "--subresource=status", "--patch", json.dumps({"status": status}))
         self.node.run("rm -rf /run/runtimehook /var/lib/runtimehook")
+        for unit in ("kubepods-burstable.slice", "kubepods.slice"):  # The daemon's own pod was protected.
+            self.node.run(f"systemctl set-property --runtime {unit} MemoryMin=0")
 
     def ready(self, *arguments):
         """Waits for a pod, which need not exist yet. A failure shows why it is not Ready."""

@@ -7,6 +7,7 @@ from runtimehook.model.quantity import show_bytes
 from runtimehook.model.settings import Setting
 
 _LEAST_OF_A_JOB = 5  # seconds
+_READ_PER_REFAULT = 4  # Under pressure the kernel forgets many evictions, and then counts no refault for them.
 _AT_LIMIT = 0.9  # A peak below this share of the limit shows that the node ran out of memory, and not the container.
 
 
@@ -98,8 +99,8 @@ def _oom_kill(seen: Evidence) -> Symptom | None:
 
 def _memory_wait(seen: Evidence) -> float:
     """memory.pressure counts a refault only if the page had been in heavy use. Any other shows only in io.pressure."""
-    window = seen.window
-    return max(window.memory_wait, window.io_wait * window.refaulted / max(window.io_bytes, window.refaulted, 1))
+    window, reread = seen.window, seen.window.refaulted * _READ_PER_REFAULT
+    return max(window.memory_wait, window.io_wait * reread / max(window.io_bytes, reread, 1))
 
 
 def _memory(seen: Evidence) -> Symptom | None:

@@ -57,7 +57,7 @@ def seconds_throttled(seen: Evidence) -> float:
 def _busy_threads(seen: Evidence, level: _Level) -> int:
     """Returns how many threads are always busy, or 0 unless the counters and a look at the threads agree on that."""
     is_always = is_throttled(level.cpu, 1, THRESHOLDS.flat_out_percent) and not level.is_pod
-    agrees = level.parallel / 2 <= seen.runnable <= level.parallel * _OVER_ESTIMATE
+    agrees = level.parallel / 2 <= seen.runnable <= max(level.parallel * _OVER_ESTIMATE, 1)
     return seen.runnable if is_always and agrees and level.quota <= seen.runnable < seen.node_cpus else 0
 
 

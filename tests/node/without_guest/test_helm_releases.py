@@ -1,6 +1,5 @@
 """Installs, upgrades and rollbacks with Helm 3 and Helm 4, on a control plane with its controllers and no node."""
 
-import contextlib
 import json
 import shutil
 import subprocess
@@ -172,6 +171,6 @@ def test_the_old_recipe_for_rules_deletes_nothing(cluster, helm, cures, tmp_path
     pods = [api_pod(f"web-{n}", "a", owner=f"web-{n}") for n in range(cures or 0)]
     printed = "" if cures is None else objects_text(rows_for(pods, *(bursts(one["metadata"]["name"]) for one in pods)))
     (values := tmp_path / "values.yaml").write_text("config:\n" + textwrap.indent(printed, "  "))
-    with pytest.raises(NodeError) if printed else contextlib.nullcontext():
+    with pytest.raises(NodeError):
         helm("upgrade", "runtimehook", CHART, "--reuse-values", "--values", values, "--set", "config.mode=enforce")
     assert rules() == mine

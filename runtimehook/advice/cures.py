@@ -111,7 +111,10 @@ async def without_daemon(host: Host, runtime: Runtime, config: Config, node: Nod
     """Judges the counters since each container's start, with a ledger of its own that applies nothing."""
     ledger = Ledger(node, config.observing().limits, partial(settings_for, config))
     ledger.recovery.open()
-    listing, found, has_pressure = await runtime.list(), {}, True
+    listing, found = await runtime.list(), {}
+    idle = [idle for idle, _ in counters.read_cpu_times(host.root).values()]
+    known = Evidence(Counters(0), since_start=True, node_cpus=len(node.topology.online))
+    known = replace(known, idle=sum(idle) / max(len(idle), 1) / counters.now())
     for listed in (one for one in listing.containers if one.state is State.RUNNING):
         with suppress(NotFound, ProcessGone):
             if (sandbox := ledger.sandboxes.get(listed.pod_id)) is None:
@@ -122,28 +125,26 @@ async def without_daemon(host: Host, runtime: Runtime, config: Config, node: Nod
             cgroup, started = host.locate(seen.pid, seen.id), started_since_boot(host.root, seen.pid)
             slot = ledger.admission.admit(sandbox, Container.requested(seen.name, seen.requested, seen.id))
             if cgroup and started and wants_advice(sandbox.pod.annotations):
-                has_pressure = counters.has_pressure(host.cgroups, cgroup)
-                found[slot] = _since_start(host, ledger, slot, cgroup, started)
+                known = replace(known, has_pressure=counters.has_pressure(host.cgroups, cgroup))
+                found[slot] = _since_start(host, ledger, slot, cgroup, started, known)
     report = _report(ledger, found, config.mode, Daemon("run the daemon with mode: enforce", has_api=False))
     unseen = dict.fromkeys((Problem.SLOW_START, Problem.OOM_KILL, Problem.IDLE_GRANT), "it needs a running daemon")
-    not_judged = {str(cause): why for cause, why in unseen.items()} | blind_spots(ledger, has_pressure)
+    not_judged = {str(cause): why for cause, why in unseen.items()} | blind_spots(ledger, known.has_pressure)
     return replace(report, not_judged=not_judged), [sandbox.pod for sandbox in ledger.sandboxes.values()]
 
 
-def _since_start(host: Host, ledger: Ledger, slot: Slot, cgroup: Cgroup, started: float) -> list[Symptom] | None:
+def _since_start(
+    host: Host, ledger: Ledger, slot: Slot, cgroup: Cgroup, started: float, known: Evidence
+) -> list[Symptom] | None:
     if not (now := counters.read_counters(host.cgroups, cgroup, pod_cgroup(slot))):
         return None
-    idle = [idle for idle, _ in counters.read_cpu_times(host.root).values()]
-    seen = Evidence(
-        now - Counters(started),
-        counters.read_bounds(host.cgroups, cgroup, pod_cgroup(slot)),
-        given_to(ledger, slot),
+    seen = replace(
+        known,
+        window=now - Counters(started),
+        bounds=counters.read_bounds(host.cgroups, cgroup, pod_cgroup(slot)),
+        given=given_to(ledger, slot),
         is_job=is_job(slot.sandbox.pod.labels),
-        since_start=True,
         kills=Kills(now.oom_kills, counters.read_kills(host.cgroups, cgroup)[1]),
-        node_cpus=len(ledger.node.topology.online),
-        idle=sum(idle) / max(len(idle), 1) / now.seconds,
-        has_pressure=counters.has_pressure(host.cgroups, cgroup),
     )
     return judge(seen)
 

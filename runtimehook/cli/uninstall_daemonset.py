@@ -105,9 +105,9 @@ async def _release_pods(daemonset: DaemonSet, nodes: Collection[str]) -> None:
         namespace = pod["metadata"]["namespace"]
         if parts := written_parts(pod):
             left[namespace, owner_of(pod["metadata"])] = parts
-        for obstacle in release_obstacles(pod):
+        for obstacle in (obstacles := release_obstacles(pod)):
             output.say(f"warning: the pod {namespace}/{name_of(pod)} cannot start again: {obstacle}.")
-        if not (parts or release_obstacles(pod)) and (why := needs_replacing(pod)):
+        if not (parts or obstacles) and (why := needs_replacing(pod)):
             output.say(f"warning: delete the pod {namespace}/{name_of(pod)}, whose replacement will start: {why}.")
     for kind in _WORKLOADS:  # These may have no pod now.
         async for one in daemonset.api.objects(f"{kind.lower()}s", {}):

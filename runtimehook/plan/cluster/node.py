@@ -22,9 +22,12 @@ def merged(pod: Pod, found: ApiPod) -> Pod:
     pod = replace(pod, watched=True, priority_class=found.priority_class, exclusive_cpus=found.exclusive_cpus)
     if found.uid != found.api_uid:
         return pod
-    pod = replace(pod, scheduled_cpus=found.scheduled_cpus)
     pod = replace(
-        pod, pod_level=found.pod_level, shared_resources=found.shared_resources, spec_amounts=found.spec_amounts
+        pod,
+        scheduled_cpus=found.scheduled_cpus,
+        pod_level=found.pod_level,
+        shared_resources=found.shared_resources,
+        spec_amounts=found.spec_amounts,
     )
     kubelets = {key: value for key, value in pod.labels.items() if key in KUBELET_LABELS}
     # A forged stamp is known by the annotation that the sandbox was made with, so that one must stay.

@@ -40,10 +40,13 @@ def busy_loops(folder):
 
 def spiky(server, seconds, spike):
     """The client stands for another machine, so nothing may make it wait for a CPU."""
-    before = counted(server, "nr_throttled")
+    # The pod's cgroup has a quota and a period of its own, and the container's counter misses what that throttles.
+    levels = {"throttled": server, "pod_throttled": Path(server).parent}
+    before = {key: counted(folder, "nr_throttled") for key, folder in levels.items()}
     output = subprocess.check_output(["chrt", "--fifo", "1", "/opt/fanout", "ask", str(seconds), str(spike)])
     percentiles = statistics.quantiles(map(float, output.split()), n=100, method="inclusive")
-    return {"median": percentiles[49], "p99": percentiles[98], "throttled": counted(server, "nr_throttled") - before}
+    periods = {key: counted(folder, "nr_throttled") - before[key] for key, folder in levels.items()}
+    return {"median": percentiles[49], "p99": percentiles[98], **periods}
 
 
 def full(server, neighbour, seconds):

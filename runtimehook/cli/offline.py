@@ -1,6 +1,5 @@
 """The commands that need neither root nor a node."""
 
-import re
 import sys
 from pathlib import Path
 from typing import Literal
@@ -13,7 +12,7 @@ from runtimehook.cli.options import Common, common, json_flag
 from runtimehook.host.machine import Host
 from runtimehook.manifests import helm_values
 from runtimehook.manifests import pods as manifest
-from runtimehook.manifests.objects import read_objects
+from runtimehook.manifests.objects import documents, read_objects
 from runtimehook.manifests.rules import in_order, rules_among
 from runtimehook.model.cluster import NodeIdentity
 from runtimehook.model.errors import OperatorError, first_few, quote, suggest
@@ -68,7 +67,8 @@ def load_config(file: ConfigFile) -> tuple[config.Config, Literal["config", "val
     if str(file.path) == "-" and not data.strip():  # The command before the pipe has probably failed.
         raise OperatorError("standard input is empty", "Pipe a config, rules or Helm values into this command.")
     try:
-        if re.search(rb"""(?m)(^|\r|[{,]\s*)["']?kind["']?\s*: *["']?((?i:ResourceRule)|List)""", data):
+        kinds = (str(one.at("kind").value).lower() for one in documents(data) if isinstance(one.value, dict))
+        if any(kind.startswith(("resourcerule", "list")) for kind in kinds):
             base = config.parse(helm_values.CHART_DEFAULTS.replace(b"observe", b"enforce"))
             return replace(base, rules=tuple(in_order(rules_among(read_objects(data))))), "objects"
         top = config.only_document(data)

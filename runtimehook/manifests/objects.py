@@ -96,7 +96,13 @@ def _misspelling(path: str, name: str, value: str) -> str:
 
 
 def read_objects(data: bytes) -> Iterator[Object]:
-    """Yields the objects in a YAML or JSON file, read as kubectl reads it. Raises DocumentError."""
+    """Yields the objects in a YAML or JSON file. Raises DocumentError."""
+    for entry in documents(data):
+        yield from _objects(entry, "", "")
+
+
+def documents(data: bytes) -> Iterator[Entry]:
+    """Splits a file into documents as kubectl does."""
     data = re.sub(rb"(?m)^\xef\xbb\xbf", b"", data)  # each of several files that were joined may bring a BOM
     data = re.sub(rb"(?m)^---#", b"--- #", data)  # a separator to kubectl, though not to YAML
     if data.lstrip().startswith(b"{"):
@@ -104,8 +110,7 @@ def read_objects(data: bytes) -> Iterator[Object]:
         data = re.sub(rb'(?<=\})\s*(?=\{\s*"\w+"\s*:)', lambda gap: b"\n" * (gap[0].count(b"\n") or 1) + b"--- ", data)
         # JSON allows these surrogates and control characters, and YAML does not. No value that we read can have them.
         data = re.sub(rb"(?<=\\u)[dD][89a-fA-F]|\xc2[\x80-\x9f]", b"25", data)
-    for entry in document.stream(data, strict=False):
-        yield from _objects(entry, "", "")
+    return document.stream(data, strict=False)
 
 
 def _objects(entry: Entry, kind: str, version: str) -> Iterator[Object]:

@@ -84,11 +84,13 @@ def test_explain_says_how_to_explain_an_operators_pods(tmp_path):
         ("name: b", "name: a", "has this name already"),
     ],
 )
-@pytest.mark.parametrize("line_end", ["\n", "\r"])
-def test_check_config_names_a_mistake_around_the_spec(tmp_path, old, new, named, line_end):
+@pytest.mark.parametrize(
+    ("encoding", "line_end"), [("utf-8", "\n"), ("utf-8", "\r"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_check_config_names_a_mistake_around_the_spec(tmp_path, old, new, named, encoding, line_end):
     text = yaml.safe_dump_all([resource_rule("a", cpuBurst="1%"), resource_rule("b", cpuBurst="1%")])
-    (file := tmp_path / "rules.yaml").write_text(text)
+    (file := tmp_path / "rules.yaml").write_text(text, encoding, newline=line_end)
     assert "is valid: 2 ResourceRule(s)" in run("check-config", file).output
-    file.write_text(text.replace(old, new).replace("\n", line_end))
+    file.write_text(text.replace(old, new), encoding, newline=line_end)
     result = run("check-config", file)
     assert (result.exit_code, named in result.output) == (1, True), result.output

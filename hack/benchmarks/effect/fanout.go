@@ -1,7 +1,7 @@
 // A server whose requests fan out to threads, and an open-loop client for it.
 //
 //	fanout serve
-//	fanout ask SECONDS SPIKE    prints each request's latency in milliseconds
+//	fanout ask SECONDS SPIKE SEED    prints each request's latency in milliseconds
 package main
 
 import (
@@ -51,8 +51,8 @@ func atOnce(count int, job func(int)) {
 }
 
 // A request is sent when it is due, whatever the earlier ones do, and its latency counts from then.
-func ask(length time.Duration, spike int) {
-	chance, due := rand.New(rand.NewSource(1)), []time.Duration{}
+func ask(length time.Duration, spike int, seed int64) {
+	chance, due := rand.New(rand.NewSource(seed)), []time.Duration{}
 	for at := time.Duration(0); at < length; at += time.Duration(chance.ExpFloat64() * 1e9 / steadyRate) {
 		due = append(due, at)
 	}
@@ -82,10 +82,11 @@ func ask(length time.Duration, spike int) {
 }
 
 func main() {
-	if len(os.Args) == 4 && os.Args[1] == "ask" {
+	if len(os.Args) == 5 && os.Args[1] == "ask" {
 		seconds, _ := strconv.Atoi(os.Args[2])
 		spike, _ := strconv.Atoi(os.Args[3])
-		ask(time.Duration(seconds)*time.Second, spike)
+		seed, _ := strconv.ParseInt(os.Args[4], 10, 64)
+		ask(time.Duration(seconds)*time.Second, spike, seed)
 		return
 	}
 	http.HandleFunc("/", func(http.ResponseWriter, *http.Request) { atOnce(threads, func(int) { work() }) })

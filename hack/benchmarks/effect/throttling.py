@@ -45,26 +45,29 @@ def _start(rig):
 
 
 def measure(rig, runs):
-    """Returns each run's figures, by case and set-up. Each run takes the set-ups in a new order."""
+    """Returns each run's figures, by case and set-up. Each run takes the set-ups in a new order.
+
+    Each run also has its own arrivals. A run's p99 is the end of its largest spike, so one seed would repeat one event.
+    """
     folders, chance = _start(rig), random.Random(1)
     script, results = (
         Path(__file__).with_name("throttling_guest.py").read_text(),
         defaultdict(lambda: defaultdict(list)),
     )
 
-    def drive(case):
-        arguments = shlex.quote(json.dumps({"case": case, "seconds": _SECONDS, **folders}))
+    def drive(case, seed):
+        arguments = shlex.quote(json.dumps({"case": case, "seed": seed, "seconds": _SECONDS, **folders}))
         return json.loads(rig.node.run(f"python3 -S - {arguments}", input=script, timeout=300))
 
-    drive(_SPIKES[0])  # The emulator translates the programs.
-    for _ in range(runs):
+    drive(_SPIKES[0], 0)  # The emulator translates the programs.
+    for seed in range(1, runs + 1):
         for setup in chance.sample(list(SETUPS), len(SETUPS)):
             settings, quota, burst = SETUPS[setup]
             rig.configure(*[rule("server", **settings)] * bool(settings))
             for case in (case for case, setups in _CASES.items() if setup in setups):
                 rig.expect(folders["server"], "cpu.max", f"{quota} 100000")
                 rig.expect(folders["server"], "cpu.max.burst", str(burst))
-                results[case][setup].append(found := drive(case))
+                results[case][setup].append(found := drive(case, seed))
                 print(json.dumps({"case": case, "setup": setup, **found}), file=sys.stderr, flush=True)
     return results
 

@@ -38,12 +38,12 @@ def busy_loops(folder):
         yield release
 
 
-def spiky(server, seconds, spike):
+def spiky(server, seconds, spike, seed):
     """The client stands for another machine, so nothing may make it wait for a CPU."""
     # The pod's cgroup has a quota and a period of its own, and the container's counter misses what that throttles.
     levels = {"throttled": server, "pod_throttled": Path(server).parent}
     before = {key: counted(folder, "nr_throttled") for key, folder in levels.items()}
-    output = subprocess.check_output(["chrt", "--fifo", "1", "/opt/fanout", "ask", str(seconds), str(spike)])
+    output = subprocess.check_output(["chrt", "--fifo", "1", "/opt/fanout", "ask", *map(str, (seconds, spike, seed))])
     percentiles = statistics.quantiles(map(float, output.split()), n=100, method="inclusive")
     periods = {key: counted(folder, "nr_throttled") - before[key] for key, folder in levels.items()}
     return {"median": percentiles[49], "p99": percentiles[98], **periods}
@@ -82,7 +82,7 @@ def seconds_to_take_back(server, neighbour, runs_away):
         return wait_until(True, 0.02)
 
 
-def main(case, seconds, server, neighbour):
+def main(case, seed, seconds, server, neighbour):
     # This process must read the clock on time on a full node. Its children are scheduled as usual.
     os.sched_setscheduler(0, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(1))
     if case == "full":
@@ -90,7 +90,7 @@ def main(case, seconds, server, neighbour):
     if case == "filling":
         return {name: seconds_to_take_back(server, neighbour, name == "runaway") for name in ("idle", "runaway")}
     time.sleep(1)  # Starting this script was load too.
-    return spiky(server, seconds, case)
+    return spiky(server, seconds, case, seed)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ import time
 from contextlib import AsyncExitStack
 from statistics import mean
 
+import yaml
+
 from benchmarks.loan_traces import LAWS, TRACES, replay
 from benchmarks.measures import Row
 from benchmarks.stage import cpu_seconds, staged
@@ -47,14 +49,17 @@ async def _keep_load(stages, idle):
 
 
 async def cost(size, seconds):
-    """Two daemons run side by side, and only one has the rule."""
+    """Two daemons run side by side, and only one has the rule. Each has a grant, which makes a sample cost more."""
     rows = []
     async with AsyncExitStack() as stack:
         ours, control = stages = [await stack.enter_async_context(staged("nri", size, label="plain")) for _ in range(2)]
         for stage in stages:
+            await stage.populate(1, "exclusive", per_pod=1)
             for folder in stage.tree.mount.rglob("*/"):
                 write_counters(stage.tree, f"/{folder.relative_to(stage.tree.mount)}", {})
-        (ours.folder / "config.yaml").write_text("rules: [{elasticCpuQuota: 300%}]")
+        config = yaml.safe_load((file := ours.folder / "config.yaml").read_text())
+        config["rules"].append({"match": {"labels": {"bench": "plain"}}, "elasticCpuQuota": "300%"})
+        file.write_text(yaml.safe_dump(config))
         ours.daemon.send_signal(signal.SIGHUP)
         for case, idle, target in (("quiet", 0.9, 0.002), ("full", 0, 0.015)):
             load = asyncio.create_task(_keep_load(stages, idle))

@@ -43,8 +43,9 @@ class SteppedNode:
     def count_idle_time(self, ticks):
         """Every CPU is busy for as long as these counters stand still."""
         self.idle_ticks += ticks
+        total = f"cpu  0 0 0 {self.idle_ticks * len(promises.EVERYTHING)} 0"
         rows = (f"cpu{cpu} 0 0 0 {self.idle_ticks} 0" for cpu in promises.EVERYTHING)
-        write_tree(self.world.tree.root, {"proc/stat": "\n".join(("cpu", *rows))})
+        write_tree(self.world.tree.root, {"proc/stat": "\n".join((total, *rows))})
 
     def do(self, coroutine):
         """Runs a step. A step that waits for delayed writes gets them, the latest first."""

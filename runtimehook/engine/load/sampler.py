@@ -40,8 +40,7 @@ class LoadSampler:
             with guard({"in": "load"}):
                 topology, (terms, theirs) = self._ledger.node.topology, self.batch()
                 shared = topology.balanced - self._ledger.grants.supply.closed
-                is_whole = shared == topology.online and not (terms or theirs)
-                others = meter.busy(len(shared)) if is_whole else meter.others(shared, terms, theirs)
+                others = meter.others(shared, topology.online, terms, theirs)
                 wanted = [listener(len(shared), others) for listener in self.listeners]
                 if not any(wanted):
                     self._stop()

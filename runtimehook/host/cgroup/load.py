@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 
 from runtimehook.host.cgroup.hierarchy import Cgroups, CgroupsV2
@@ -12,9 +13,23 @@ from runtimehook.model.cpuset import CpuSet
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _MAX_OPEN = 256  # well within the usual limit of 1,024 descriptors
-_IDLE = re.compile(rb"\ncpu(\d+) \d+ \d+ \d+ (\d+) (\d+)")
-_TOTAL, _TOTAL_IDLE = -1, re.compile(rb"cpu +\d+ \d+ \d+ (\d+) (\d+)")
+_LINE = 256  # more bytes than a CPU's line in /proc/stat has
+_IDLE = rb" +\d+ \d+ \d+ (\d+) (\d+)"
+_TOTAL = re.compile(b"cpu" + _IDLE)
 _clock = time.monotonic
+
+
+@lru_cache(maxsize=4)
+def _lines_of(cpus: CpuSet) -> re.Pattern[bytes]:
+    return re.compile(rb"\ncpu(?:%b)%b" % (b"|".join(b"%d" % cpu for cpu in cpus), _IDLE))
+
+
+def _idle_seconds(stat: bytes, without: CpuSet) -> float | None:
+    """Subtracts from the kernel's total, because parsing every CPU's line costs more than the rest of a sample."""
+    if not (total := _TOTAL.match(stat)):
+        return None
+    apart = _lines_of(without).findall(stat) if without else ()
+    return (int(total[1]) + int(total[2]) - sum(int(idle) + int(iowait) for idle, iowait in apart)) / _TICKS
 
 
 class LoadMeter:
@@ -24,57 +39,44 @@ class LoadMeter:
         self._open: dict[str, int] = {}
         self._terms: Mapping[str, int] = {}
         self._time = 0.0
-        self._idle: dict[int, int] = {}
+        self._last_stat = b""
         self._used: dict[str, int] = {}
 
-    def busy(self, count: int) -> float | None:
-        """Returns how many of all the node's `count` CPUs were busy, or None at the first reading.
-
-        This reads only the kernel's total, at half the cost of `others`.
-        """
-        now, total, before = _clock(), _TOTAL_IDLE.match(self._read_start(self._stat)), self._idle.get(_TOTAL)
-        seconds, self._time = now - self._time, now
-        self._idle = {_TOTAL: int(total[1]) + int(total[2])} if total else {}
-        if before is None or not total or seconds <= 0:
-            return None
-        return max(count - (self._idle[_TOTAL] - before) / _TICKS / seconds, 0)
-
-    def others(self, cpus: CpuSet, terms: Mapping[str, int], theirs: CpuSet) -> float | None:
+    def others(self, cpus: CpuSet, online: CpuSet, terms: Mapping[str, int], theirs: CpuSet) -> float | None:
         """Returns how many of `cpus` were kept busy by work outside some cgroups, or None at the first reading.
 
         `terms` maps each cgroup's path to the sign with which its use counts. When a cgroup has just come or gone,
         its use is unknown, and all load on the CPUs `theirs` is put down to these cgroups.
         """
-        if terms is not self._terms:
+        if terms != self._terms:
             self.close()
             self._terms = terms
-        now, idle = _clock(), self._read_idle()
+        now, stat = _clock(), self._read_start(self._stat, _LINE * (len(online) + 1))
         used = {path: total for path in terms if (total := self._read_used(path)) is not None}
-        seconds, idle_before, used_before = now - self._time, self._idle, self._used
-        self._time, self._idle, self._used = now, idle, used
-        if not idle_before or _TOTAL in idle_before or seconds <= 0:
-            return None
+        seconds, stat_before, used_before = now - self._time, self._last_stat, self._used
+        self._time, self._last_stat, self._used = now, stat, used
         steady = used.keys() == used_before.keys()
-        counted = [cpu for cpu in (cpus if steady else cpus - theirs) if cpu in idle and cpu in idle_before]
+        counted = cpus if steady else cpus - theirs
+        apart = online - counted
+        idle, idle_before = _idle_seconds(stat, apart), _idle_seconds(stat_before, apart)
+        if idle is None or idle_before is None or seconds <= 0:
+            return None
         # The kernel times idleness exactly, and the rest only by sampling at each tick. Steal and interrupt time count
         # as busy on purpose: other workloads cannot use that time, so it must not pass for the idle buffer.
-        busy = len(counted) - sum(idle[cpu] - idle_before[cpu] for cpu in counted) / _TICKS / seconds
+        busy = len(counted) - max(idle - idle_before, 0) / seconds  # The total can fall when a CPU goes offline.
         own = sum(terms[path] * (total - used_before[path]) for path, total in used.items()) if steady else 0
         return max(busy - max(own, 0) / self._per_second / seconds, 0)
-
-    def _read_idle(self) -> dict[int, int]:
-        return {int(cpu): int(idle) + int(iowait) for cpu, idle, iowait in _IDLE.findall(read_value(self._stat))}
 
     def close(self) -> None:
         while self._open:
             os.close(self._open.popitem()[1])
 
-    def _read_start(self, file: str) -> bytes:
+    def _read_start(self, file: str, size: int = 128) -> bytes:
         """Keeps the file open, because an open costs twice as much as a read."""
         try:
             if file not in self._open and len(self._open) < _MAX_OPEN:
                 self._open[file] = os.open(file, os.O_RDONLY)
-            return os.pread(self._open[file], 128, 0) if file in self._open else read_value(file)
+            return os.pread(self._open[file], size, 0) if file in self._open else read_value(file)
         except OSError:  # The cgroup has been removed.
             return b""
 

@@ -170,7 +170,7 @@ async def test_it_samples_only_while_the_pool_has_members(world, monkeypatch):
     await world.kubelet.stop(member)
     readings.clear()
     await asyncio.sleep(0.05)
-    assert readings == []
+    assert len(readings) <= 1  # the sample at which the sampler learns that nobody wants more
 
 
 async def test_koordinators_be_pods_join_by_an_ordinary_rule(world):
@@ -206,10 +206,23 @@ def test_a_member_that_comes_or_goes_is_not_taken_for_other_load(tmp_path, monke
         monkeypatch.setattr(load, "_clock", lambda now=second: now)
         rows = (f"cpu{cpu} 0 0 0 {second * 100 * (cpu < 3)} 0" for cpu in range(8))  # the members fill 4-7
         files = {f"{name}/cpu.stat": f"usage_usec {second * 4 * 10**6 // len(members)}" for name in members}
-        write_tree(tmp_path, {"proc/stat": "\n".join(("cpu", *rows))})
+        write_tree(tmp_path, {"proc/stat": "\n".join((f"cpu  0 0 0 {second * 300} 0", *rows))})
         write_tree(tree.mount, files)
-        found.append(meter.others(CpuSet.parse("0-7"), {f"/{name}": 1 for name in members}, CpuSet.parse("4-7")))
+        terms, every = {f"/{name}": 1 for name in members}, CpuSet.parse("0-7")
+        found.append(meter.others(every, every, terms, CpuSet.parse("4-7")))
     assert found == [None, 1, 1, 1, 1]
+
+
+def test_a_new_grants_idle_time_is_left_out_at_once_on_a_node_with_a_thousand_cpus(tmp_path, monkeypatch):
+    Tree(tmp_path)
+    meter, every, found = load.LoadMeter(tmp_path, Host(tmp_path).cgroups), CpuSet.parse("0-999"), []
+    for second, granted in enumerate(("", "", "1,999", "999")):
+        monkeypatch.setattr(load, "_clock", lambda now=second: now)
+        idle = {cpu: 10**9 + second * 100 * (cpu in (1, 10, 999)) for cpu in every}
+        rows = (f"cpu{cpu} {10**9} 0 {10**9} {ticks} 0 0 0" for cpu, ticks in {" ": sum(idle.values()), **idle}.items())
+        write_tree(tmp_path, {"proc/stat": "\n".join(rows)})
+        found.append(meter.others(every - CpuSet.parse(granted), every, {}, CpuSet()))
+    assert found == [None, 997, 997, 997]
 
 
 def test_steal_and_interrupt_time_count_as_other_load(tmp_path, monkeypatch):
@@ -218,6 +231,6 @@ def test_steal_and_interrupt_time_count_as_other_load(tmp_path, monkeypatch):
     for second in range(2):
         monkeypatch.setattr(load, "_clock", lambda now=second: now)
         idle, irq, softirq, steal = (second * ticks for ticks in (50, 10, 15, 25))
-        write_tree(tmp_path, {"proc/stat": f"cpu\ncpu0 0 0 0 {idle} 0 {irq} {softirq} {steal}"})
-        found.append(meter.others(CpuSet.parse("0"), {}, CpuSet()))
+        write_tree(tmp_path, {"proc/stat": f"cpu  0 0 0 {idle} 0 {irq} {softirq} {steal}"})
+        found.append(meter.others(CpuSet.parse("0"), CpuSet.parse("0"), {}, CpuSet()))
     assert found == [None, 0.5]

@@ -13,7 +13,7 @@ import random
 from collections import deque
 from typing import NamedTuple
 
-from runtimehook.plan.cpus.lending import BUFFER, Lending, Member, Step, decided, observed
+from runtimehook.plan.cpus.lending import BUFFER, SAMPLE_SECONDS, Lending, Member, Step, decided, observed, pace
 
 SHARED, PERIODS, MEMBER = 16, 6000, Member(1, 1, 3)
 _BACKLOG = 20
@@ -93,21 +93,22 @@ class Koordinator:
 
 
 class Elastic:
-    """Samples after two periods and after three by turns, which makes four samples a second."""
+    """Samples at the end of the period in which the law wants its next sample."""
 
     def __init__(self):
-        self._state, self._idle, self._used = Lending(), [], []
+        self._state, self._idle, self._used, self._due = Lending(), [], [], SAMPLE_SECONDS
 
     def quotas(self, period, idle, used, throttled):
         members = dict.fromkeys(range(len(used)), MEMBER)
         self._idle.append(idle)
         self._used.append(used)
-        if period % 5 in (1, 4):
-            self._state, step = observed(self._state, sum(self._idle) / len(self._idle) / SHARED)
+        if (period + 1) / 10 >= self._due:
+            self._state, step = observed(self._state, share := sum(self._idle) / len(self._idle) / SHARED)
             self._idle = []
             if step is not Step.NONE:
                 use = {key: sum(one) / len(one) for key, one in enumerate(zip(*self._used, strict=True))}
                 self._state, self._used = decided(self._state, step, SHARED, members, use), []
+            self._due += pace(self._state, step, share) * SAMPLE_SECONDS
         return [self._state.quota(key, MEMBER) for key in members]
 
 

@@ -17,7 +17,7 @@ from runtimehook.plan.ledger.ledger import Ledger
 
 log = logging.getLogger(__name__)
 _REPAIRS_IN_A_ROW = 3
-_QUOTA, _LOANS_AT_ONCE = {Setting.CPU_QUOTA}, 8
+_QUOTA, _CPUSET, _LOANS_AT_ONCE = {Setting.CPU_QUOTA}, {Setting.CPUSET}, 8
 _LONGEST_PAUSE = 32  # This is counted in drift checks.
 
 
@@ -64,15 +64,17 @@ class DriftDetector:
         self._slices.flush()
         paths, slots = self._slices.paths() if self._ledger.grants.is_open else set(), set(self._ledger.slots())
         self._conflicts = {key: one for key, one in self._conflicts.items() if key in paths or key in slots}
-        if skipped := self._loans_to_skip():
+        skipped, lent_pods = self._loans_to_skip(), set[str]()
+        if skipped:
             slots -= skipped
             pods = {slot.sandbox.cgroup for slot in skipped} - {slot.sandbox.cgroup for slot in slots}
-            paths -= {path for path in pods if self._slices.held.get(path, {}).keys() == _QUOTA}
+            lent_pods = {path for path in pods if self._slices.held.get(path, {}).keys() - _CPUSET == _QUOTA}
+            paths -= lent_pods - self._slices.cpusets.keys()
         # The pods' cgroups come first, because a container may only have inherited a wrong cpuset.
         async for some in in_slices(paths):
             for path in some:
                 with guard({"cgroup": path}):
-                    self._check_slice(path)
+                    self._check_slice(path, only_cpuset=path in lent_pods)
         async for others in in_slices(slots):
             self.check_containers(others)
 
@@ -97,11 +99,11 @@ class DriftDetector:
                 self._ledger.doubt([slot])
                 self._updates.add(slot)
 
-    def _check_slice(self, path: str) -> None:
+    def _check_slice(self, path: str, only_cpuset: bool) -> None:
         if not self._slices.queue.at_rest(path):
             self._conflicts.pop(path, None)
             return
-        reading = self._slices.read(path)
+        reading = self._slices.read(path, only_cpuset)
         drifted = dict.fromkeys(reading.writes if reading else (), "")
         # Without drift, the writer may still have to forget a cgroup that has gone, or give way to another agent.
         if self._must_repair(path, "ancestor", drifted) or (not drifted and (not reading or reading.unsettled)):

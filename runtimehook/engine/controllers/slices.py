@@ -119,12 +119,12 @@ class SliceWriter:
         if self._write_files(path):
             self.queue.add(path)
 
-    def read(self, path: str) -> Reading | None:
+    def read(self, path: str, only_cpuset: bool = False) -> Reading | None:
         """Returns None if the cgroup has been removed. It changes nothing."""
         ledger, held, wanted = self._ledger, self.held.get(path, {}), self.cpusets.get(path)
         kernel, aims = NOTHING, {}
         # A grant writes many cgroups that have only a cpuset of ours.
-        if others := {*ledger.ancestors.settings(path), *held} - _CPUSET:
+        if not only_cpuset and (others := {*ledger.ancestors.settings(path), *held} - _CPUSET):
             kernel = self._cgroups.read(at(path), others.union(BANDWIDTH if held.keys() & BANDWIDTH else ()))
             aims = ledger.ancestors.aims(path, kernel, held, may_lower=ledger.grants.is_open)
         if wanted is not None:

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from runtimehook.clients.kubernetes.api import timestamp
 from runtimehook.clients.rate import Rate
-from runtimehook.engine.load.sampler import LoadSampler
+from runtimehook.engine.load.sampler import NEVER, LoadSampler
 from runtimehook.engine.workqueue import WorkQueue, in_slices
 from runtimehook.host.cgroup import counters
 from runtimehook.host.cgroup.hierarchy import Cgroups
@@ -21,7 +21,7 @@ from runtimehook.model.figures import Counts
 from runtimehook.model.quantity import UNLIMITED
 from runtimehook.model.records import Borrowing
 from runtimehook.model.workload.pods import State, cpu_request
-from runtimehook.plan.cpus.lending import FULL, Lending, Member, Step, decided, observed
+from runtimehook.plan.cpus.lending import Lending, Member, Step, decided, observed, pace
 from runtimehook.plan.entries import Slot
 from runtimehook.plan.ledger.changes import LedgerOpened, Resized, TargetChanged
 from runtimehook.plan.ledger.ledger import Ledger
@@ -31,8 +31,6 @@ log = logging.getLogger(__name__)
 _COUNT_EVERY, _COUNTED = 8, 6
 # Each report is a write to the pod's status. The first waits until a new container's loan has settled.
 _REPORTS, _FIRST_REPORT_AFTER = Rate(burst=3, seconds_each=1200), 5.0
-# Seconds until the next sample after a cut on a full node, so that every loan is back within a second of its filling.
-_AFTER_CUT = 0.12
 _AFTER_RESIZE = 10.0  # seconds in which kubelet writes the pod's new quota
 _Reading = tuple[float, CpuCounters]
 
@@ -114,16 +112,15 @@ class LoanController:
         self._unlent.add(slot)
         self._sampler.start()
 
-    def _sample(self, shared: int, others: float | None) -> bool:
+    def _sample(self, shared: int, others: float | None) -> float:
         if self._stopped or not self._tabs:
             self._state = Lending()
-            return False
+            return NEVER
+        step, idle = Step.NONE, 0.0 if others is None else 1 - others / shared
         if others is not None:
-            self._state, step = observed(self._state, 1 - others / shared)
-            if step is not Step.NONE:
-                self._take(step, shared)
-            if step is Step.CUT and 1 - others / shared < FULL:
-                self._sampler.sample_in(_AFTER_CUT)
+            self._state, step = observed(self._state, idle)
+        if step is not Step.NONE:
+            self._take(step, shared)
         if self._unlent:
             self.queue.add(None)
         if self._state.samples % _COUNT_EVERY == 0:
@@ -132,7 +129,7 @@ class LoanController:
                 self._review(slot)  # The ledger says nothing of a container that it has dropped.
                 if tab := self._tabs.get(slot):
                     self._count(slot, tab)
-        return True
+        return pace(self._state, step, idle)
 
     def _take(self, step: Step, shared: int) -> None:
         before, use = self._state, dict[Hashable, float]()

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from itertools import islice
 
 from runtimehook.engine.controllers.door import Door
-from runtimehook.engine.load.sampler import LoadSampler
+from runtimehook.engine.load.sampler import NEVER, LoadSampler
 from runtimehook.engine.workqueue import WorkQueue, in_slices
 from runtimehook.host.machine import Host
 from runtimehook.model.cpuset import EMPTY, CpuSet
@@ -92,11 +92,11 @@ class ElasticPoolController:
     def _batch(self) -> tuple[dict[str, int], CpuSet]:
         if self._outdated:
             self._survey()
-        return self._terms, CpuSet.union(map(self.cpus, self._sizings))
+        return self._terms, CpuSet.union(map(self.cpus, self._sizings)) if self._sizings else EMPTY
 
-    def _sample(self, shared: int, others: float | None) -> bool:
+    def _sample(self, shared: int, others: float | None) -> float:
         if not self._members:
-            return self._outdated
+            return 1 if self._outdated else NEVER
         moved = [pool for pool in list(self._sizings) if others is not None and self._resize(pool, shared, others)]
         self._members.rotate(_CHECKED)
         at_rest = (one for one in islice(self._members, _CHECKED) if one.run.progress.free)
@@ -106,7 +106,7 @@ class ElasticPoolController:
             moved = list(self._sizings)
         if moved:
             self.moves.add(None)
-        return True
+        return 1
 
     async def _narrow_all(self, _: None) -> None:
         async for slots in in_slices(self._members):

@@ -1,5 +1,6 @@
 """Samples the load on the shared CPUs, for the elastic pools and for the elastic quota."""
 
+import math
 from collections.abc import Callable, Mapping
 
 from runtimehook.engine.guard import guard
@@ -11,8 +12,9 @@ from runtimehook.plan.cpus.lending import SAMPLE_SECONDS
 from runtimehook.plan.ledger.ledger import Ledger
 
 # It takes the number of shared CPUs, and how many were busy with other work than batch, or None at the first sample.
-# It returns whether it wants more samples.
-Listener = Callable[[int, float | None], bool]
+# It returns when it wants the next sample, in multiples of SAMPLE_SECONDS, or NEVER.
+Listener = Callable[[int, float | None], float]
+NEVER = math.inf
 
 
 class LoadSampler:
@@ -29,21 +31,20 @@ class LoadSampler:
     def start(self) -> None:
         if self._meter is None and not self._closed:
             self._meter = LoadMeter(self._host.root, self._host.cgroups)
-            self.sample_in(0)
-
-    def sample_in(self, seconds: float) -> None:
-        self._timers.set(None, seconds, self.sample)
+            self._timers.set(None, 0, self.sample)
 
     def sample(self) -> None:
         if meter := self._meter:
-            self.sample_in(SAMPLE_SECONDS)
+            pace = 1.0
             with guard({"in": "load"}):
-                topology, (terms, theirs) = self._ledger.node.topology, self.batch()
+                topology = self._ledger.node.topology
                 shared = topology.balanced - self._ledger.grants.supply.closed
-                others = meter.others(shared, topology.online, terms, theirs)
-                wanted = [listener(len(shared), others) for listener in self.listeners]
-                if not any(wanted):
-                    self._stop()
+                others, count = meter.others(shared, topology.online, *self.batch()), len(shared)
+                pace = min([listener(count, others) for listener in self.listeners])
+            if pace == NEVER:
+                self._stop()
+            else:
+                self._timers.set(None, pace * SAMPLE_SECONDS, self.sample)
 
     def close(self) -> None:
         self._closed = True

@@ -4,12 +4,11 @@ import os
 import re
 import time
 from collections.abc import Mapping
-from functools import lru_cache
 from pathlib import Path
 
 from runtimehook.host.cgroup.hierarchy import Cgroups, CgroupsV2
 from runtimehook.host.files import read_value
-from runtimehook.model.cpuset import CpuSet
+from runtimehook.model.cpuset import EMPTY, CpuSet
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _MAX_OPEN = 256  # well within the usual limit of 1,024 descriptors
@@ -19,17 +18,24 @@ _TOTAL = re.compile(b"cpu" + _IDLE)
 _clock = time.monotonic
 
 
-@lru_cache(maxsize=4)
-def _lines_of(cpus: CpuSet) -> re.Pattern[bytes]:
-    return re.compile(rb"\ncpu(?:%b)%b" % (b"|".join(b"%d" % cpu for cpu in cpus), _IDLE))
+class _Counted:
+    """The CPUs whose idle time counts.
 
+    That is the kernel's total less the other CPUs' lines, because parsing every line costs more than a whole sample.
+    """
 
-def _idle_seconds(stat: bytes, without: CpuSet) -> float | None:
-    """Subtracts from the kernel's total, because parsing every CPU's line costs more than the rest of a sample."""
-    if not (total := _TOTAL.match(stat)):
-        return None
-    apart = _lines_of(without).findall(stat) if without else ()
-    return (int(total[1]) + int(total[2]) - sum(int(idle) + int(iowait) for idle, iowait in apart)) / _TICKS
+    def __init__(self, cpus: CpuSet, online: CpuSet) -> None:
+        self.key, self.count = (cpus.bits, online.bits), len(cpus)
+        numbers = b"|".join(b"%d" % cpu for cpu in online - cpus)
+        self._apart = re.compile(rb"\ncpu(?:%b)%b" % (numbers, _IDLE)) if numbers else None
+
+    def idle_seconds(self, stat: bytes) -> float | None:
+        if not (total := _TOTAL.match(stat)):
+            return None
+        ticks = int(total[1]) + int(total[2])
+        for idle, iowait in self._apart.findall(stat) if self._apart else ():
+            ticks -= int(idle) + int(iowait)
+        return ticks / _TICKS
 
 
 class LoadMeter:
@@ -39,7 +45,8 @@ class LoadMeter:
         self._open: dict[str, int] = {}
         self._terms: Mapping[str, int] = {}
         self._time = 0.0
-        self._last_stat = b""
+        self._last_stat, self._counted = b"", _Counted(EMPTY, EMPTY)
+        self._idle: float | None = None
         self._used: dict[str, int] = {}
 
     def others(self, cpus: CpuSet, online: CpuSet, terms: Mapping[str, int], theirs: CpuSet) -> float | None:
@@ -51,21 +58,22 @@ class LoadMeter:
         if terms != self._terms:
             self.close()
             self._terms = terms
-        now, stat = _clock(), self._read_start(self._stat, _LINE * (len(online) + 1))
-        used = {path: total for path in terms if (total := self._read_used(path)) is not None}
-        seconds, stat_before, used_before = now - self._time, self._last_stat, self._used
-        self._time, self._last_stat, self._used = now, stat, used
-        steady = used.keys() == used_before.keys()
+        now, stat = _clock(), self._read_start(self._stat, _LINE * (online.bits.bit_count() + 1))
+        used = {path: total for path in terms if (total := self._read_used(path)) is not None} if terms else {}
+        steady = used.keys() == self._used.keys()
         counted = cpus if steady else cpus - theirs
-        apart = online - counted
-        idle, idle_before = _idle_seconds(stat, apart), _idle_seconds(stat_before, apart)
-        if idle is None or idle_before is None or seconds <= 0:
+        if (counted.bits, online.bits) != self._counted.key:
+            self._counted = _Counted(counted, online)
+            self._idle = self._counted.idle_seconds(self._last_stat)
+        seconds, idle_before, used_before = now - self._time, self._idle, self._used
+        self._time, self._idle, self._used, self._last_stat = now, self._counted.idle_seconds(stat), used, stat
+        if self._idle is None or idle_before is None or seconds <= 0:
             return None
         # The kernel times idleness exactly, and the rest only by sampling at each tick. Steal and interrupt time count
         # as busy on purpose: other workloads cannot use that time, so it must not pass for the idle buffer.
-        busy = len(counted) - max(idle - idle_before, 0) / seconds  # The total can fall when a CPU goes offline.
-        own = sum(terms[path] * (total - used_before[path]) for path, total in used.items()) if steady else 0
-        return max(busy - max(own, 0) / self._per_second / seconds, 0)
+        idle = max(self._idle - idle_before, 0)  # The total can fall when a CPU goes offline.
+        own = sum(terms[path] * (total - used_before[path]) for path, total in used.items()) if steady and used else 0
+        return max(self._counted.count - (idle + max(own, 0) / self._per_second) / seconds, 0)
 
     def close(self) -> None:
         while self._open:

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-SAMPLE_SECONDS = 0.24  # With the time that a sample takes, this makes four a second.
+SAMPLE_SECONDS = 0.24
 # These are shares of the shared CPUs. A cut leaves the buffer idle, and none is made while half of it is.
-BUFFER, _SHORT, FULL, _LEAST_GROWTH = 0.2, 0.1, 0.05, 0.05
+BUFFER, _SHORT, _FULL, _LEAST_GROWTH = 0.2, 0.1, 0.05, 0.05
 _QUIET = 0.5
 # The rest is counted in samples. One short sample is noise, or a spike of the kind that a loan is for.
 _BEFORE_CUT, _BEFORE_TAKING_ALL = 2, 8
@@ -63,12 +63,22 @@ def observed(state: Lending, idle: float) -> tuple[Lending, Step]:
     return state, _step_when_short(state, idle) if short_for else _step_with_room(state)
 
 
+def pace(state: Lending, step: Step, idle: float) -> float:
+    """Returns when the next sample is due, in multiples of SAMPLE_SECONDS.
+
+    Waking up is most of what a quiet node costs. Even from there, every loan is back within a second of its filling.
+    """
+    if step is Step.CUT and idle < _FULL:
+        return 0.5
+    return 1.4 if idle >= _QUIET and not (state.all_back or state.held) else 1
+
+
 def _step_when_short(state: Lending, idle: float) -> Step:
     if state.all_back:
         return Step.NONE
     if state.short_for < _BEFORE_CUT:
         return Step.MEASURE
-    stays_full = idle < FULL and state.short_for > _BEFORE_CUT
+    stays_full = idle < _FULL and state.short_for > _BEFORE_CUT
     return Step.TAKE_BACK if stays_full or state.short_for >= _BEFORE_TAKING_ALL else Step.CUT
 
 
@@ -124,7 +134,7 @@ def _cut(
     borrowers = {key: members[key] for key in use if use[key] > members[key].limit and lent[key]}
     borrowed = sum(use[key] - one.limit for key, one in borrowers.items())
     # A full node does not show how much more the others want.
-    room = 0 if state.idle[-1] < FULL else (state.idle[-1] - BUFFER) * shared + borrowed
+    room = 0 if state.idle[-1] < _FULL else (state.idle[-1] - BUFFER) * shared + borrowed
     return _changed(state, False, below | _split(room, borrowers, lent)) if borrowers else state
 
 

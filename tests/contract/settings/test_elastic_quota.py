@@ -206,6 +206,19 @@ async def test_a_loan_comes_back_after_a_reload_of_systemd(world, load):
     assert [quotas(world, *one) for one in members] == [LENT] * 20
 
 
+@needs_outcomes
+async def test_beside_a_grant_each_lent_pods_cpuset_is_repaired_at_the_next_drift_check(world, load):
+    await world.configure(RULE)
+    await start(world, "pinned", 2000, ask={"cpuset": "exclusive"})
+    members = [await start(world, f"app-{number}") for number in range(20)]
+    await load.quiet()
+    for pod, _ in members:
+        world.tree.write(pod.cgroup, "cpuset.cpus", "")
+    await world.tick()
+    assert {world.tree.read(pod.cgroup, "cpuset.cpus") for pod, _ in members} == {"0-1,4-7"}
+    assert [quotas(world, *one) for one in members] == [LENT] * 20
+
+
 @pytest.mark.parametrize("end", ["observe", "no rule", "clean stop"])
 async def test_every_loan_is_given_back_and_no_mark_is_left(world, load, end):
     pod, container = await lent(world, load)

@@ -14,7 +14,6 @@ class NodeLoad:
     def __init__(self, world, monkeypatch):
         self.world, self._seconds, self._idle, self._used, real = world, 0, Counter(), Counter(), counters.now
         monkeypatch.setattr(sampler, "SAMPLE_SECONDS", 3600)
-        monkeypatch.setattr(loans, "_AFTER_CUT", 3600)
         monkeypatch.setattr(loans, "_COUNT_EVERY", 1)
         monkeypatch.setattr(load, "_clock", lambda: self._seconds)
         monkeypatch.setattr(counters, "now", lambda: real() + self._seconds)

@@ -5,7 +5,7 @@ from benchmarks.loan_traces import RANDOM, STEADY, TRACES, Elastic, Koordinator,
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runtimehook.plan.cpus.lending import Lending, Member, decided, observed
+from runtimehook.plan.cpus.lending import SAMPLE_SECONDS, Lending, Member, Step, decided, observed, pace
 
 MEMBERS = {"a": Member(0.1, 0.5, 1.5), "b": Member(2, 2, 8), "c": Member(0, 1, 1)}
 _SAMPLES = st.lists(st.tuples(st.floats(0, 1), st.floats(0, 9), st.integers(1, 15)), max_size=12)
@@ -19,6 +19,18 @@ def test_every_quota_stays_between_its_limit_and_its_ceiling_and_three_full_samp
             state = decided(*observed(state, idle), 16, MEMBERS, dict.fromkeys(MEMBERS, use))
             assert [key for key, one in MEMBERS.items() if not one.limit <= state.quota(key, one) <= one.ceiling] == []
     assert [state.quota(key, one) for key, one in MEMBERS.items()] == [one.limit for one in MEMBERS.values()]
+
+
+@given(st.floats(0.1, 1), st.floats(0, 1))
+def test_whenever_between_two_samples_the_node_fills_every_loan_is_back_within_a_second(idle_before, part):
+    state = Lending(all_back=False)
+    seconds, idle = part * pace(state, Step.NONE, idle_before) * SAMPLE_SECONDS, idle_before * (1 - part)
+    while True:
+        state, step = observed(state, idle)
+        if (state := decided(state, step, 16, MEMBERS, dict.fromkeys(MEMBERS, 0))).all_back:
+            break
+        seconds, idle = seconds + pace(state, step, idle) * SAMPLE_SECONDS, 0
+    assert seconds < 0.95
 
 
 @pytest.mark.parametrize("name", STEADY)

@@ -25,7 +25,7 @@ SETUPS = {
     NO_LIMIT: ({"cpuQuota": "none"}, "max", 0),
     WITH_BURST: ({"elasticCpuQuota": "300%", "cpuBurst": "100%"}, 150000, 50000),
 }
-_LIMIT, _SECONDS, _SPIKES = 0.5, 12, (6, 20)
+_LIMIT, _SECONDS, _SPIKES = 0.5, 12, (6, 12, 20)
 _FULL, _FILLING = "full", "filling"
 _CASES = dict.fromkeys(_SPIKES, list(SETUPS)[:5]) | {_FULL: (DEFAULT, CONTROL, ELASTIC, NO_LIMIT)}
 _CASES[_FILLING] = (ELASTIC, WITH_BURST)

@@ -76,14 +76,14 @@ def tables(results):
     def column(case, setup, key, form="{:,.0f}", scale=1):
         return spread([run[key] / scale for run in results[case][setup]], form)
 
-    quiet = [("Spikes", "Set-up", "Throttled periods", "The same of its pod", "Median, against the limit's")]
-    quiet[0] += ("p99, against the limit's", "p99, against no limit's")
+    quiet = [("Spikes", "Set-up", "Throttled periods", "The same of its pod", "Throttled periods, against the limit's")]
+    quiet[0] += ("Median, against the limit's", "p99, against the limit's", "p99, against no limit's")
     for spike in _SPIKES:
         for setup in _CASES[spike]:
-            against = [(DEFAULT, "median"), (DEFAULT, "p99"), (NO_LIMIT, "p99")]
-            latencies = (ratios(results[spike], setup, key, base) for base, key in against)
+            against = [(DEFAULT, "throttled"), (DEFAULT, "median"), (DEFAULT, "p99"), (NO_LIMIT, "p99")]
+            shares = (ratios(results[spike], setup, key, base) for base, key in against)
             periods = (column(spike, setup, key) for key in ("throttled", "pod_throttled"))
-            quiet.append((f"{spike} requests" * (setup == DEFAULT), setup, *periods, *latencies))
+            quiet.append((f"{spike} requests" * (setup == DEFAULT), setup, *periods, *shares))
     full = [
         ("Set-up", "The runaway's CPU use, against its limit", "The neighbour's run-queue wait, against the default")
     ]

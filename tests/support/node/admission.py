@@ -3,6 +3,9 @@
 import json
 import time
 import uuid
+from functools import partial
+
+from testnode import NodeError
 
 from tests.support.scenarios.rules import PINS, resource_rule
 
@@ -36,5 +39,12 @@ def wait_for_admission(cluster):
 
 
 def apply_rules(cluster, *rules):
-    cluster.kubectl("apply", "-f", "-", input=as_list(*rules))
+    apply = partial(cluster.kubectl, "apply", "-f", "-", input=as_list(*rules))
+    try:
+        apply()
+    except NodeError as error:
+        if "Kind=ResourceRule not found" not in str(error):
+            raise
+        wait_for_admission(cluster)  # Helm has only just installed the CRD.
+        apply()
     wait_for_admission(cluster)

@@ -93,8 +93,7 @@ def test_hand_edits_come_back_and_a_settled_node_is_left_alone(rig):
     assert findings(rig) == {}
 
     def activity():
-        updates = rig.node.run("journalctl --quiet --unit containerd").count("UpdateContainerResources")
-        return updates, rig.log(), rig.node.run("stat -c %y /run/runtimehook/*/*")
+        return rig.updates_by_cri(), rig.log(), rig.node.run("stat -c %y /run/runtimehook/*/*")
 
     before = activity()
     time.sleep(10)

@@ -82,6 +82,7 @@ def test_devices_outlast_ten_grants_a_preemption_a_promotion_and_a_rollback(rig)
     urgent = rule("urgent", priority=10, **EXCLUSIVE)
     rig.configure(urgent, rule("victim", **EXCLUSIVE))
     with without_kubelet(rig) as pods:
+        updates = rig.updates_by_cri()
         neighbours = pods.add_neighbours()
         gpus, script = [Gpu(rig, name) for name in neighbours], report_cpus_of(rig, neighbours)
         for turn in range(10):
@@ -122,7 +123,7 @@ def test_devices_outlast_ten_grants_a_preemption_a_promotion_and_a_rollback(rig)
         for name, gpu in zip(others, gpus, strict=True):
             expect_cpus(rig, name, "0-7")
             gpu.assert_unharmed()
-        assert "UpdateContainerResources" not in rig.node.run("journalctl --quiet --unit containerd --output cat")
+        assert rig.updates_by_cri() == updates
         # The control needs a scope. On mismatched `legacy` there is none, and `runc update` leaves the device open.
         if not rig.setup.mismatched:
             gpus[0].assert_lost_to_an_update()

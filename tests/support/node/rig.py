@@ -251,6 +251,11 @@ class Rig:
             return self.node.run("cat /var/log/pods/*/runtimehook/*.log", check=False)
         return self.node.run(f"journalctl --quiet --output cat --unit {self.unit}")
 
+    def updates_by_cri(self):
+        """Returns containerd's log lines about container updates. Earlier tests on this set-up may have left some."""
+        journal = self.node.run("journalctl --quiet --output cat --unit containerd")
+        return [line for line in journal.splitlines() if "UpdateContainerResources" in line]
+
     def cli(self, arguments):
         return json.loads(self.node.try_run(f"runtimehook {arguments} --json").stdout)
 
@@ -270,7 +275,16 @@ class Rig:
 
     def call(self, method, reply, request=None, channel=None):
         call = (channel or self.channel).unary_unary(f"/runtime.v1.RuntimeService/{method}")
-        return reply.FromString(call((request or cri.Id()).SerializeToString(), timeout=120, wait_for_ready=True))
+
+        def answer():
+            try:
+                return [call((request or cri.Id()).SerializeToString(), timeout=120, wait_for_ready=True)]
+            except grpc.RpcError as error:
+                # containerd listens before it has recovered its containers, and refuses every call until then.
+                if "server is not initialized yet" not in error.details():
+                    raise
+
+        return reply.FromString(*self.node.wait(answer, "containerd to recover its containers"))
 
     def call_as_kubelet(self, method, request):
         with dial(self.kubelets_socket) as channel:

@@ -35,7 +35,6 @@ async def sampling(size):
     world = await World("nri", api=True).open()
     try:
         with pytest.MonkeyPatch.context() as patch:
-            clock = Workloads(world, patch)
             await world.configure(cluster={"conditions": True})
             for number in range(size):
                 world.api.bind(f"app-{number}")
@@ -44,6 +43,8 @@ async def sampling(size):
                 write_counters(world.tree, cgroup, {})
                 write_counters(world.tree, posixpath.dirname(cgroup), {})
             await world.settle()
+            # This stops the sampler's clock, so a container that started later would have a negative age.
+            clock = Workloads(world, patch)
 
             async def passes(sampler, minutes):
                 began = time.thread_time()

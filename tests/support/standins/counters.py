@@ -100,8 +100,10 @@ class Workloads:
         await self.second(0)
 
     def make_older_than_the_daemon(self):
+        """The daemon forgets its samples, and its first pass, which has counted only if the pod watch was current."""
         self.ahead += 300
         self.world.engine.context.sampler.histories.clear()
+        self.world.engine.context.held_up._first_pass = None
         self._take_new_runs()
 
     def unit(self, name, rates):

@@ -109,7 +109,8 @@ async def test_a_resize_moves_the_limit_and_the_ceiling(world, load, millicores)
     pod, container = await lent(world, load, RULE | {"cpuBurst": "100%"})
     await world.kubelet.resize(pod, resources(cpu=millicores), {container: resources(cpu=millicores)})
     await load.samples(1)
-    assert quotas(world, pod, container) == [f"{millicores * 300} 100000"] * 2
+    # kubelet lowers the pod's quota last. If that overwrites the daemon's value, the daemon writes again 2 s later.
+    await eventually(lambda: quotas(world, pod, container), equals=[f"{millicores * 300} 100000"] * 2)
     assert world.runtime.containers[container].spec.cpu_quota == millicores * 100
     await load.full()
     assert quotas(world, pod, container) == [f"{millicores * 100} 100000"] * 2

@@ -152,4 +152,5 @@ class Workloads:
         for _ in range(seconds // 30):
             self.grow(30)
             if self.world.engine:
+                self._take_new_runs()  # In a slow test, one of those looks could take the sample that is due.
                 await self.world.tick()

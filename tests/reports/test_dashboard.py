@@ -34,7 +34,7 @@ def panels():
 async def test_every_panel_has_data(world, panels, monkeypatch, caplog, tmp_path):
     load = Workloads(world, monkeypatch)
     await load.run("app", RECLAIMED | BURSTY | {"burst": 0.01}, ask={"cpu-quota": "lots"})
-    node = NodeLoad(world, monkeypatch)
+    node = NodeLoad(world, monkeypatch, load)
     await world.configure({"match": {"labels": {"app": "borrower"}}, "elasticCpuQuota": "300%"})
     borrower = await world.kubelet.run(await world.kubelet.pod(cpu=500, labels={"app": "borrower"}), cpu=500)
     empty = {(panel["title"], one["refId"]): one["expr"] for panel in panels for one in panel["targets"]}

@@ -277,6 +277,7 @@ class Rig:
         call = (channel or self.channel).unary_unary(f"/runtime.v1.RuntimeService/{method}")
 
         def answer():
+            """The reply is in a list, because `wait` would take an empty one for no answer."""
             try:
                 return [call((request or cri.Id()).SerializeToString(), timeout=120, wait_for_ready=True)]
             except grpc.RpcError as error:

@@ -11,12 +11,15 @@ from tests.support.standins.tree import write_tree
 class NodeLoad:
     """Writes what the kernel would count on the 8 CPUs. Only the test takes samples, and each is a second."""
 
-    def __init__(self, world, monkeypatch):
-        self.world, self._seconds, self._idle, self._used, real = world, 0, Counter(), Counter(), counters.now
+    def __init__(self, world, monkeypatch, workloads=None):
+        """Real time does not count, or a slow test would have other rates. The time of `workloads` does."""
+        self.world, self._seconds, self._idle, self._used = world, 0, Counter(), Counter()
+        began = counters.now() + 60  # A container that the test starts later must not have a negative age.
+        now = workloads.now if workloads else lambda: began
         monkeypatch.setattr(sampler, "SAMPLE_SECONDS", 3600)
         monkeypatch.setattr(loans, "_COUNT_EVERY", 1)
         monkeypatch.setattr(load, "_clock", lambda: self._seconds)
-        monkeypatch.setattr(counters, "now", lambda: real() + self._seconds)
+        monkeypatch.setattr(counters, "now", lambda: now() + self._seconds)
 
     def quota(self, container):
         quota, period = self.world.read(container, "cpu.max").split()

@@ -56,7 +56,8 @@ class Workloads:
         self.containers, self._asked = {}, {}
         self.idle, self.steal = 0.8, 0  # the share of each CPU's time
         self._times = Counter(idle=began * self.idle)
-        monkeypatch.setattr(counters, "now", lambda: began + self.ahead)
+        self.now = lambda: began + self.ahead
+        monkeypatch.setattr(counters, "now", self.now)
 
     async def run(self, name, rates, cpu=200, limit=None, namespace="shop", on_pod=None, earlier=None, **pod):
         """A pod with one container. `on_pod` has the rates of its own cgroup, and `earlier` its counts so far."""

@@ -75,7 +75,7 @@ async def test_an_event_that_is_throttled_is_sent_later(world):
 )
 async def test_status_doctor_and_a_metric_say_why_the_api_server_cannot_be_reached(world, reason, words):
     async def refuse():
-        return int(words)
+        return None if reason == "connection" else int(words)  # A request may be under way when the server stops.
 
     async def reports():
         await world.settle()

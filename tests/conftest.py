@@ -61,6 +61,8 @@ def no_internal_errors(request, caplog, monkeypatch):
     monkeypatch.setattr(configuration, "_STEADY_FOR", 0)
     monkeypatch.setattr(link, "_RETRY_SECONDS", 0.01)
     monkeypatch.setattr(link, "_STALL_CHECK_SECONDS", 0.002)
+    # On a busy machine the daemon would give up on its records before the test reads them.
+    monkeypatch.setattr("runtimehook.engine.controllers.records._LONGEST_WAIT", 20)
     caplog.set_level(logging.INFO, "runtimehook")
     yield
     if not request.node.get_closest_marker("faulty"):

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from runtimehook.engine.controllers.records import _LONGEST_WAIT
 from runtimehook.frontends.nri import link
 from runtimehook.host.distro.kubelet import KubeletFiles
 from runtimehook.store.config_file import ConfigFile
@@ -121,6 +122,7 @@ async def test_replies_come_in_time_while_the_disk_systemd_and_the_runtime_all_s
     await world.start_daemon()
     world.systemd.fault = world.runtime.before["ListContainers"] = gate = Gate()
     disk = threading.Event()
+    monkeypatch.setattr("runtimehook.engine.controllers.records._LONGEST_WAIT", _LONGEST_WAIT)  # as shipped
     for kind, name in ((ConfigFile, "read"), (RecordStore, "write_all"), (KubeletFiles, "read")):
         real = getattr(kind, name)
         monkeypatch.setattr(kind, name, lambda *given, real=real: disk.wait(20) and real(*given))

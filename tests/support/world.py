@@ -171,7 +171,6 @@ class World:
                     self.engine.observe(Unsure(slot.run.id))
         async with asyncio.timeout(20):
             await self.engine.idle()
-            await self.engine._records.queue.settled([None])  # The daemon itself waits only briefly for its disk.
 
     def lose_patience(self):
         self.engine.frontend.deadlines = replace(self.engine.frontend.deadlines, patience=0.05)

@@ -29,6 +29,7 @@ async def test_a_refusal_is_an_event_once_and_a_pod_cannot_flood(world):
     noisy = await world.kubelet.pod("noisy", ask={"cpu-quota": "lots", "cpu-qouta": "1"})
     for number in range(8):
         await world.kubelet.run(noisy, f"c{number}")
+    await world.settle()  # A daemon that stops does not send the Events that it still has.
     await world.restart_daemon()
     assert len(world.api.events) == 1 + 10
 

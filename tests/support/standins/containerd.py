@@ -108,7 +108,8 @@ class FakeContainerd(grpc.GenericRpcHandler):
                 # As in containerd, work that has begun goes on when the caller hangs up.
                 work = asyncio.ensure_future(self._call(name, kind.get(name, cri.Id).FromString(data)))
                 work.add_done_callback(lambda done: done.cancelled() or done.exception())
-                return (await asyncio.shield(work) or cri.Id()).SerializeToString()
+                await asyncio.wait([work])  # From Python 3.14, `shield` would log such work's failure as an error.
+                return (work.result() or cri.Id()).SerializeToString()
             except Failure as failure:
                 await context.abort(failure.code, str(failure))
 

@@ -197,14 +197,22 @@ async def scaling(small, large, rounds):
     return [_ratio(f"Create with ten times the containers, {small.frontend}", many[0] / few[0], 1.3, detail)]
 
 
-async def restart(small, large):
-    large.measured()
-    few, many = await small.start_daemon(), await large.start_daemon()
-    answered = sum(large.measured()["seconds"]["Synchronize"])
+async def restart(small, large, rounds=7):
+    ratios, answered, listed = [], [], []
+    for _ in range(rounds):
+        few = await small.start_daemon()
+        await small.at_rest()
+        large.measured()
+        ratios.append(await large.start_daemon() / few)
+        await large.at_rest()
+        answered.append(sum(large.measured()["seconds"]["Synchronize"]))
+        listed.append(large.listed_after)
+    ratio, spread = statistics.median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"
+    slowest = max(answered)
     return [
-        Row("Synchronize with ten times the containers", f"{answered * 1e3:.0f} ms", "under 1 s", answered < 1),
-        _ratio("NRI start to serving with ten times the containers", many / few, 2, f"{many:.2f} s / {few:.2f} s"),
-        Row("The same start, until every container is known", f"{large.listed_after:.2f} s"),
+        Row("Slowest Synchronize with ten times the containers", f"{slowest * 1e3:.0f} ms", "under 1 s", slowest < 1),
+        _ratio("NRI start to serving with ten times the containers", ratio, 2, spread),
+        Row("The same start, until every container is known", f"{statistics.median(listed):.2f} s"),
     ]
 
 
@@ -224,7 +232,7 @@ async def longest_stall(stage, disturb):
     await stage.at_rest()
     waits, probing = [], asyncio.create_task(probe())
     await asyncio.to_thread(disturb)
-    await stage.at_rest()
+    await stage.at_rest(share=0.3)  # The probes alone can keep it above the usual share.
     probing.cancel()
     return max(waits)
 

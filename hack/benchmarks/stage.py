@@ -132,10 +132,10 @@ class Stage:
         self._stack.push_async_callback(kubelet.channel.close)
         return kubelet
 
-    async def at_rest(self, quiet=0.3):
-        """Waits until the daemon has done its background work."""
+    async def at_rest(self, quiet=0.3, share=1 / 15):
+        """Waits until the daemon has done its background work, and uses no more than this share of a core."""
         before = -1
-        while (spent := cpu_seconds(self.daemon.pid)) - before > quiet / 15:
+        while (spent := cpu_seconds(self.daemon.pid)) - before > quiet * share:
             before = spent
             await asyncio.sleep(quiet)
 

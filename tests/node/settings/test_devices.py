@@ -8,6 +8,7 @@ from tests.support.node.rig import on, pod
 
 LOCAL = {"cpuset": "exclusive", "cpuset-mems": "local"}
 NEAR = LOCAL | {"near-devices": "true"}
+STRICT = NEAR | {"require": "near-devices"}
 PLACE = f"{MEMS}\ntrue </dev/vda && echo disk=opened"
 WITH_FILE = "example.com/disk"
 # As with NVIDIA's plugin, the create request has no device file. Only kubelet's PodResources API can locate this one.
@@ -26,8 +27,9 @@ def place(seen):
 @pytest.mark.spoils
 @on(node="stable", mismatched=False, frontend="nri", gate="nri")
 def test_a_pod_starts_beside_a_device_that_only_kubelet_can_locate(rig):
+    """An emulated kubelet can miss the daemon's 200 ms. The requirement then makes kubelet retry the create."""
     with disk(rig.node) as numa_node, offering(rig.node, WITHOUT_FILE, numa_node):
-        assert place(*rig.run(two_cpus("near", LOCAL, WITHOUT_FILE))) == ("4-5", "1", False)
+        assert place(*rig.run(two_cpus("near", STRICT, WITHOUT_FILE))) == ("4-5", "1", False)
 
 
 @pytest.mark.spoils
@@ -45,7 +47,7 @@ def test_a_pod_starts_beside_its_device_and_if_there_is_no_room_it_waits_or_is_s
         assert place(*rig.run(two_cpus("filler", LOCAL, WITH_FILE))) == ("6-7", "1", True)
         node.wait(lambda: all(one.state for one in rig.sandboxes("control")), "the control to stop")
 
-        rig.add(two_cpus("strict", NEAR | {"require": "near-devices"}, WITHOUT_FILE))
+        rig.add(two_cpus("strict", STRICT, WITHOUT_FILE))
         why = "2 exclusive CPUs needed near its devices, on NUMA node 1, 0 free"
         errors = "journalctl --quiet --output cat --unit kubelet | grep 'Error syncing pod.*strict-node'"
         node.wait(lambda: why in node.run(errors, check=False), "kubelet to learn why the pod waits")
